@@ -1,0 +1,1 @@
+//! The C structs and entry points of libibverbs and librdmacm.

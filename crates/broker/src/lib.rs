@@ -1,0 +1,3 @@
+//! The per-user stand-in for the kernel.
+
+#![forbid(unsafe_code)]

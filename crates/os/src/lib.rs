@@ -1,0 +1,1 @@
+//! Safe wrappers for the system calls and application memory that softverbs uses.

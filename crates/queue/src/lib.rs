@@ -1,0 +1,3 @@
+//! What verbs mean: QP states, work queues, CQs, keys, errors and flushing.
+
+#![forbid(unsafe_code)]

@@ -1,0 +1,1 @@
+//! The link between processes on one host: rings, direct copies and wake-ups.

@@ -1,0 +1,3 @@
+//! PSNs, acknowledgements, RNR and retries, over any link.
+
+#![forbid(unsafe_code)]
