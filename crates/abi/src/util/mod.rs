@@ -1,0 +1,6 @@
+//! The calls of libibverbs that involve no device.
+
+mod fork;
+mod names;
+mod rate;
+mod sysfs;

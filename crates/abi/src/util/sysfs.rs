@@ -1,0 +1,93 @@
+//! Reading the small text files of sysfs.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_sysfs_path() -> *const c_char {
+    c"/sys".as_ptr()
+}
+
+/// Reads `dir/file` into `buf` as a C string without its final newline, and returns its length.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_read_sysfs_file(
+    dir: *const c_char,
+    file: *const c_char,
+    buf: *mut c_char,
+    size: usize,
+) -> c_int {
+    if dir.is_null() || file.is_null() || buf.is_null() {
+        return fail(Errno::INVAL);
+    }
+    // SAFETY: the caller passes C strings, and they are not null.
+    let (dir, file) = unsafe { (CStr::from_ptr(dir), CStr::from_ptr(file)) };
+    match read_text(dir.to_bytes(), file.to_bytes(), size) {
+        Ok(text) => {
+            // SAFETY: the caller's buffer holds `size` bytes, which is more than `text` has.
+            unsafe {
+                buf.copy_from_nonoverlapping(text.as_ptr().cast(), text.len());
+                buf.add(text.len()).write(0);
+            }
+            text.len() as c_int
+        }
+        Err(errno) => fail(errno),
+    }
+}
+
+/// Providers call this with the record of a kernel device, and we never hand them one.
+///
+/// The C function goes on with a format string and its arguments, which need no reading.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_read_ibdev_sysfs_file() -> c_int {
+    fail(Errno::NOENT)
+}
+
+/// The file's text, if it leaves room for a terminator in `capacity` bytes.
+fn read_text(dir: &[u8], file: &[u8], capacity: usize) -> Result<Vec<u8>, Errno> {
+    /// A sysfs attribute is at most a page, and no page is larger than this.
+    const LONGEST: usize = 64 << 10;
+
+    if dir.is_empty() {
+        return Err(Errno::INVAL);
+    }
+    // rustix's calls are not cancellation points, so no thread is cancelled inside our frames.
+    let path = [dir, b"/", file].concat();
+    let fd = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let mut text = vec![0; capacity.min(LONGEST)];
+    let length = rustix::io::read(&fd, &mut text)?;
+    text.truncate(length);
+    text.pop_if(|last| *last == b'\n');
+    if text.len() < capacity { Ok(text) } else { Err(Errno::OVERFLOW) }
+}
+
+fn fail(errno: Errno) -> c_int {
+    // SAFETY: libc returns the address of this thread's errno.
+    unsafe { *libc::__errno_location() = errno.raw_os_error() };
+    -1
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+
+    fn read(content: &str, capacity: usize) -> Result<Vec<u8>, Errno> {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("board_id"), content).unwrap();
+        read_text(dir.path().as_os_str().as_bytes(), b"board_id", capacity)
+    }
+
+    #[test]
+    fn the_terminator_replaces_the_newline() {
+        assert_eq!(read("abc\n", 4), Ok(b"abc".to_vec()));
+    }
+
+    #[test]
+    fn text_that_leaves_no_room_for_the_terminator_is_refused() {
+        assert_eq!(read("abcd", 4), Err(Errno::OVERFLOW));
+        assert_eq!(read("", 0), Err(Errno::OVERFLOW));
+    }
+}

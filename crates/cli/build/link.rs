@@ -1,0 +1,56 @@
+//! Links one core, which holds all the code, and an empty alias for each other name that programs
+//! load. The aliases depend on the core, so a process has one copy of our state whatever it loads.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::Result;
+
+use crate::exports::Exports;
+use crate::{run, sources};
+
+const CORE: &str = "libibverbs.so.1";
+
+/// Each alias's name, and the prefix of its version nodes.
+const ALIASES: [(&str, &str); 3] =
+    [("librdmacm.so.1", "RDMACM"), ("libibverbs.so", "IBVERBS"), ("librdmacm.so", "RDMACM")];
+
+/// Returns the libraries' paths, the core's first.
+pub fn libraries(
+    out: &Path,
+    archive: &Path,
+    exports: &Exports,
+    strip: bool,
+) -> Result<Vec<PathBuf>> {
+    fs::write(out.join("stubs.c"), sources::stubs(exports))?;
+    let built = exports.symbols.iter().filter(|symbol| symbol.stub.is_none());
+    run(shared_library(out, CORE, &sources::core_versions(exports))?
+        .args(built.map(|symbol| format!("-Wl,--undefined={}", symbol.name)))
+        .args(["-O2", "-fPIC", "stubs.c"])
+        .arg(archive)
+        .args(["-Wl,--gc-sections,-Bsymbolic,-z,defs,-z,relro,-z,now"])
+        // Our thread and our signal handler outlive a `dlclose`.
+        .arg("-Wl,-z,nodelete")
+        .args(strip.then_some("-Wl,--strip-debug"))
+        .args(["-Wl,--as-needed", "-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]))?;
+
+    let mut paths = vec![out.join(CORE)];
+    for (name, family) in ALIASES {
+        run(shared_library(out, name, &sources::alias_versions(exports, family))?.args([
+            "-nostdlib",
+            "-Wl,--no-as-needed,-rpath,$ORIGIN",
+            CORE,
+        ]))?;
+        paths.push(out.join(name));
+    }
+    Ok(paths)
+}
+
+fn shared_library(out: &Path, name: &str, versions: &str) -> Result<Command> {
+    fs::write(out.join(format!("{name}.map")), versions)?;
+    let mut cc = Command::new(env::var_os("RUSTC_LINKER").unwrap_or_else(|| "cc".into()));
+    cc.current_dir(out).args(["-shared", "-o", name]);
+    cc.arg(format!("-Wl,-soname,{name},--version-script,{name}.map,-z,noexecstack"));
+    Ok(cc)
+}
