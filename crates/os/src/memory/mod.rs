@@ -1,0 +1,134 @@
+//! The application's memory, reached by address as a NIC reaches it.
+//!
+//! We cannot pin pages, so any access may fault; here a fault is an error, not a crash. Addresses
+//! that are written must come from a region that the application registered, or from a buffer that
+//! the caller holds exclusively: Rust cannot check that, any more than for `/proc/self/mem`.
+
+#[cfg(not(target_arch = "x86_64"))]
+compile_error!("softverbs has fault-recovering copy routines for x86-64 only");
+
+mod maps;
+mod recovery;
+mod x86_64;
+
+pub use maps::is_accessible;
+pub(crate) use recovery::FAULTS;
+pub use recovery::recover_from_faults;
+
+use x86_64 as arch;
+
+/// An access touched memory that is unmapped or protected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault;
+
+fn checked(succeeded: bool) -> Result<(), Fault> {
+    succeeded.then_some(()).ok_or(Fault)
+}
+
+/// Copies `len` bytes. The last byte is stored last and only once, because programs poll on it.
+#[inline]
+pub fn copy(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    // SAFETY: the routine recovers from faults; see the module's comment for the rest.
+    checked(unsafe { arch::softverbs_copy(to, from, len) })
+}
+
+#[inline]
+pub fn read(from: u64, into: &mut [u8]) -> Result<(), Fault> {
+    copy(into.as_mut_ptr().expose_provenance() as u64, from, into.len())
+}
+
+#[inline]
+pub fn write(to: u64, bytes: &[u8]) -> Result<(), Fault> {
+    copy(to, address_of(bytes), bytes.len())
+}
+
+#[inline]
+pub fn address_of<T: ?Sized>(value: &T) -> u64 {
+    std::ptr::from_ref(value).expose_provenance() as u64
+}
+
+/// Adds to the aligned word at `address`, and returns what it held.
+pub fn fetch_add(address: u64, amount: u64) -> Result<u64, Fault> {
+    let mut previous = 0;
+    // SAFETY: as for `copy`.
+    checked(unsafe { arch::softverbs_fetch_add(address, amount, &mut previous) })?;
+    Ok(previous)
+}
+
+/// Replaces the aligned word at `address` if it equals `expected`, and returns what it held.
+pub fn compare_swap(address: u64, expected: u64, new: u64) -> Result<u64, Fault> {
+    let mut previous = 0;
+    // SAFETY: as for `copy`.
+    checked(unsafe { arch::softverbs_compare_swap(address, expected, new, &mut previous) })?;
+    Ok(previous)
+}
+
+/// Asks for the cache line of `value`, to be read soon.
+#[inline]
+pub fn prefetch<T>(value: &T) {
+    arch::prefetch(address_of(value));
+}
+
+/// Asks for sole ownership of the cache line of `value`, to be written soon.
+#[inline]
+pub fn prefetch_for_write<T>(value: &T) {
+    arch::prefetch_for_write(address_of(value));
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+
+    use super::*;
+
+    pub const PAGE: u64 = 4096;
+
+    /// Three pages: writable, read-only and inaccessible.
+    pub fn three_pages() -> u64 {
+        let (all, page) = (ProtFlags::READ | ProtFlags::WRITE, PAGE as usize);
+        // SAFETY: only the fresh mapping is affected.
+        unsafe {
+            let start =
+                mm::mmap_anonymous(std::ptr::null_mut(), 3 * page, all, MapFlags::PRIVATE).unwrap();
+            mm::mprotect(start.byte_add(page), page, MprotectFlags::READ).unwrap();
+            mm::mprotect(start.byte_add(2 * page), page, MprotectFlags::empty()).unwrap();
+            start as u64
+        }
+    }
+
+    #[test]
+    fn every_length_copies_its_bytes_and_no_others() {
+        let source: Vec<u8> = (0..9000u32).map(|i| (i % 251) as u8 + 1).collect();
+        for len in (0..1200).chain([4095, 4096, 4097, 8999]) {
+            for lead in [0, 1, 31] {
+                let mut target = vec![0; lead + len + 70];
+                read(address_of(&source[1..]), &mut target[lead..lead + len]).unwrap();
+                assert_eq!(target[lead..lead + len], source[1..=len], "{len} bytes");
+                assert!(target[..lead].iter().chain(&target[lead + len..]).all(|&byte| byte == 0));
+            }
+        }
+    }
+
+    #[test]
+    fn a_fault_is_an_error() {
+        recover_from_faults();
+        let start = three_pages();
+        for len in [1, 3, 4, 7, 8, 16, 31, 200, 3000] {
+            let mut buffer = vec![0; len];
+            assert_eq!(write(start + PAGE - len as u64, &buffer), Ok(()));
+            assert_eq!(write(start + PAGE - len as u64 + 1, &buffer), Err(Fault));
+            assert_eq!(read(start + 2 * PAGE - len as u64 + 1, &mut buffer), Err(Fault));
+        }
+        assert_eq!(fetch_add(start + PAGE, 1), Err(Fault));
+        assert_eq!(compare_swap(0, 0, 1), Err(Fault));
+    }
+
+    #[test]
+    fn atomics_return_the_previous_value() {
+        let word = three_pages();
+        assert_eq!(fetch_add(word, 5), Ok(0));
+        assert_eq!(compare_swap(word, 4, 9), Ok(5));
+        assert_eq!(compare_swap(word, 5, 9), Ok(5));
+        assert_eq!(fetch_add(word, 0), Ok(9));
+    }
+}

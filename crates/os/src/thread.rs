@@ -1,0 +1,94 @@
+//! Threads: starting ours, and reaching into another process through one of its own.
+
+use std::sync::atomic::AtomicU64;
+use std::thread::JoinHandle;
+use std::{io, mem, ptr};
+
+/// Starts a thread that takes none of the application's signals.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // SAFETY: all-zero is a valid signal set, and the calls only fill the two sets.
+    let previous = unsafe {
+        let (mut blocked, mut previous) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        // A fault that is blocked kills the process instead of running our handler.
+        for signal in crate::memory::FAULTS {
+            libc::sigdelset(&mut blocked, signal);
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, &mut previous);
+        previous
+    };
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    // SAFETY: `previous` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut()) };
+    thread
+}
+
+/// A kernel thread id, as the pid namespace of whoever took it numbers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tid(pub u32);
+
+/// A range of our own memory; laid out as `struct iovec`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Span {
+    pub address: u64,
+    pub len: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+impl Tid {
+    /// The calling thread's id, without a system call after the first.
+    pub fn current() -> Self {
+        use std::cell::Cell;
+
+        use crate::fork::Generation;
+
+        thread_local!(static KNOWN: Cell<Option<(Generation, Tid)>> = const { Cell::new(None) });
+        match KNOWN.get() {
+            Some((generation, tid)) if !generation.is_inherited() => tid,
+            _ => {
+                let tid = Self(rustix::thread::gettid().as_raw_pid() as u32);
+                KNOWN.set(Some((Generation::current(), tid)));
+                tid
+            }
+        }
+    }
+
+    /// Whether the thread is known to be stopped, asleep or gone, and so not inside a copy.
+    pub fn is_at_rest(self) -> bool {
+        match std::fs::read(format!("/proc/{0}/task/{0}/stat", self.0)) {
+            // The state follows the name, which may hold anything.
+            Ok(stat) => {
+                let state = stat.rsplit(|&byte| byte == b')').next().and_then(|rest| rest.get(1));
+                !matches!(state, Some(b'R' | b'D'))
+            }
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        }
+    }
+
+    /// Copies between `local` and this thread's memory, and returns how many bytes moved.
+    ///
+    /// The kernel reads the address and length in `remote` when the call begins, so whoever else
+    /// can write them can call the copy off. `local` follows the rule of [`crate::memory`].
+    pub fn copy(
+        self,
+        direction: Direction,
+        local: &[Span],
+        remote: &[AtomicU64; 2],
+    ) -> io::Result<usize> {
+        let call = match direction {
+            Direction::Read => libc::process_vm_readv,
+            Direction::Write => libc::process_vm_writev,
+        };
+        // SAFETY: both arrays have the layout of `iovec`, and the kernel checks what they point to.
+        let moved = unsafe {
+            call(self.0 as _, local.as_ptr().cast(), local.len() as _, remote.as_ptr().cast(), 1, 0)
+        };
+        usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+    }
+}
