@@ -1,8 +1,12 @@
 //! Safe wrappers for the system calls and application memory that softverbs uses.
 
+pub mod daemon;
 pub mod fork;
 pub mod lock;
 pub mod mapping;
 pub mod memory;
+pub mod netlink;
+pub mod route;
 pub mod thread;
 pub mod tokens;
+pub mod unix;

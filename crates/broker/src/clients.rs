@@ -1,0 +1,173 @@
+//! The connections that the broker serves, and the processes behind them.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::rc::Rc;
+
+use control::connection::{Connection, Delivery};
+use control::protocol::{Identity, MAX_CARD_FDS};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use serde::Serialize;
+use wire::Slot;
+
+/// Never reused, so a late event for a client that has gone finds nobody.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ClientId(u64);
+
+/// What the poller reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Listener,
+    Netlink,
+    Socket(ClientId),
+    /// The client's pidfd.
+    Exit(ClientId),
+}
+
+impl Source {
+    pub fn token(self) -> u64 {
+        match self {
+            Self::Listener => 0,
+            Self::Netlink => 1,
+            Self::Socket(ClientId(id)) => 2 * id,
+            Self::Exit(ClientId(id)) => 2 * id + 1,
+        }
+    }
+
+    pub fn from_token(token: u64) -> Self {
+        match token {
+            0 => Self::Listener,
+            1 => Self::Netlink,
+            _ if token.is_multiple_of(2) => Self::Socket(ClientId(token / 2)),
+            _ => Self::Exit(ClientId(token / 2)),
+        }
+    }
+
+    pub fn watch(self, poller: &OwnedFd, fd: impl std::os::fd::AsFd) -> io::Result<()> {
+        Ok(epoll::add(poller, fd, EventData::new_u64(self.token()), EventFlags::IN)?)
+    }
+}
+
+pub struct Client {
+    pub connection: Connection,
+    /// Whether versions have been exchanged.
+    pub greeted: bool,
+    pub slot: Option<Slot>,
+    pidfd: Option<OwnedFd>,
+}
+
+pub struct Card {
+    pub bytes: Vec<u8>,
+    pub fds: Vec<OwnedFd>,
+}
+
+/// A client that holds a slot.
+pub struct Process {
+    pub client: ClientId,
+    pub card: Rc<Card>,
+    /// Those to whom it has been introduced.
+    pub peers: HashSet<Slot>,
+}
+
+pub struct Clients {
+    pub poller: OwnedFd,
+    last_id: u64,
+    by_id: HashMap<ClientId, Client>,
+    pub processes: HashMap<Slot, Process>,
+    /// Those whose connection failed while the broker was sending, still to be removed.
+    pub failed: Vec<ClientId>,
+}
+
+impl Clients {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            poller: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            last_id: 0,
+            by_id: HashMap::new(),
+            processes: HashMap::new(),
+            failed: Vec::new(),
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    pub fn get(&mut self, id: ClientId) -> Option<&mut Client> {
+        self.by_id.get_mut(&id)
+    }
+
+    /// Starts to serve a connection, unless it is another user's or cannot be watched.
+    pub fn admit(&mut self, socket: OwnedFd) {
+        let user = rustix::process::geteuid().as_raw();
+        if os::unix::peer_uid(&socket).ok() != Some(user) {
+            return;
+        }
+        self.last_id += 1;
+        let id = ClientId(self.last_id);
+        let mut connection = Connection::new(socket);
+        if connection.watch(&self.poller, Source::Socket(id).token()).is_ok() {
+            self.by_id.insert(id, Client { connection, greeted: false, slot: None, pidfd: None });
+        }
+    }
+
+    /// Makes a client the process in `slot`.
+    pub fn attach(
+        &mut self,
+        id: ClientId,
+        slot: Slot,
+        identity: Identity,
+        mut fds: Vec<OwnedFd>,
+    ) -> io::Result<()> {
+        let client = self.by_id.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
+        if client.slot.is_some() || identity.card_fds > fds.len().min(MAX_CARD_FDS) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        client.pidfd = fds.split_off(identity.card_fds).pop();
+        if let Some(pidfd) = &client.pidfd {
+            Source::Exit(id).watch(&self.poller, pidfd)?;
+        }
+        client.slot = Some(slot);
+        let card = Rc::new(Card { bytes: identity.card, fds });
+        self.processes.insert(slot, Process { client: id, card, peers: HashSet::new() });
+        Ok(())
+    }
+
+    /// Forgets a client, and returns the slot that it held.
+    pub fn remove(&mut self, id: ClientId) -> Option<Slot> {
+        let client = self.by_id.remove(&id)?;
+        client.connection.close(&self.poller);
+        if let Some(pidfd) = client.pidfd {
+            // Others may hold the same open file, which would keep it in the poller.
+            let _ = epoll::delete(&self.poller, pidfd);
+        }
+        let slot = client.slot?;
+        for peer in self.processes.remove(&slot)?.peers {
+            self.processes.get_mut(&peer).map(|peer| peer.peers.remove(&slot));
+        }
+        Some(slot)
+    }
+
+    pub fn send(
+        &mut self,
+        id: ClientId,
+        message: &impl Serialize,
+        fds: &[BorrowedFd<'_>],
+        delivery: Delivery,
+    ) {
+        self.write(id, |connection| connection.send(message, fds, delivery));
+    }
+
+    pub fn flush(&mut self, id: ClientId) {
+        self.write(id, Connection::flush);
+    }
+
+    fn write(&mut self, id: ClientId, write: impl FnOnce(&mut Connection) -> io::Result<()>) {
+        let Some(Client { connection, .. }) = self.by_id.get_mut(&id) else { return };
+        let token = Source::Socket(id).token();
+        if write(connection).and_then(|()| connection.watch(&self.poller, token)).is_err() {
+            self.failed.push(id);
+        }
+    }
+}

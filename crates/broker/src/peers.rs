@@ -1,0 +1,60 @@
+//! Introducing two processes to each other.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use control::connection::Delivery;
+use control::protocol::FromBroker;
+use rustix::fs::{MemfdFlags, SealFlags};
+use wire::Slot;
+
+use crate::clients::Clients;
+
+impl Clients {
+    /// Gives two processes a socket, memory and each other's cards, unless they have them.
+    /// Returns whether there is another process in `other`.
+    pub fn introduce(&mut self, asker: Slot, other: Slot, shared_len: u64) -> io::Result<bool> {
+        if asker == other {
+            return Ok(false);
+        }
+        let [Some(first), Some(second)] = self.processes.get_disjoint_mut([&asker, &other]) else {
+            return Ok(false);
+        };
+        if first.peers.contains(&other) {
+            return Ok(true);
+        }
+        let shared = sealed_memory(shared_len)?;
+        let sockets = os::unix::pair()?;
+        first.peers.insert(other);
+        second.peers.insert(asker);
+
+        // The other side first, so that it has heard of the asker before the asker can act.
+        let sides = [
+            (second.client, asker, first.card.clone(), sockets.0),
+            (first.client, other, second.card.clone(), sockets.1),
+        ];
+        for (client, slot, card, socket) in sides {
+            let fds: Vec<_> =
+                [&socket, &shared].into_iter().chain(&card.fds).map(AsFd::as_fd).collect();
+            let notice = FromBroker::Peer { slot, first: slot == other, card: card.bytes.clone() };
+            self.send(client, &notice, &fds, Delivery::Reliable);
+        }
+        Ok(true)
+    }
+
+    /// Lets two processes be introduced again.
+    pub fn forget_introduction(&mut self, one: Slot, other: Slot) {
+        for (slot, peer) in [(one, other), (other, one)] {
+            self.processes.get_mut(&slot).map(|process| process.peers.remove(&peer));
+        }
+    }
+}
+
+/// Memory that neither side can shrink under the other, which would fault on its next access.
+fn sealed_memory(len: u64) -> io::Result<OwnedFd> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let memory = rustix::fs::memfd_create(c"softverbs-link", flags)?;
+    rustix::fs::ftruncate(&memory, len)?;
+    rustix::fs::fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(memory)
+}

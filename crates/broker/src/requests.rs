@@ -1,0 +1,106 @@
+//! What the broker does for each message.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
+
+use control::Host;
+use control::connection::{Delivery, Envelope};
+use control::protocol::{Call, FromBroker, Identity, Refusal, Reply, ToBroker};
+use rustix::io::Errno;
+use wire::Slot;
+
+use crate::clients::ClientId;
+use crate::server::Broker;
+
+impl Broker {
+    /// Acts on one message. An error means that the client broke the protocol.
+    pub fn handle(&mut self, id: ClientId, envelope: Envelope<ToBroker>) -> io::Result<()> {
+        let Some(client) = self.clients.get(id) else { return Ok(()) };
+        let slot = client.slot;
+        if let Some(recovery) = &mut self.recovery
+            && !slot.is_some_and(|slot| recovery.absent.contains(&slot))
+            && !matches!(envelope.message, ToBroker::Resume { .. })
+        {
+            recovery.postponed.push((id, envelope));
+            return Ok(());
+        }
+
+        let fds = envelope.fds.ok_or_else(|| io::Error::from(Errno::MFILE));
+        match (envelope.message, slot) {
+            (ToBroker::Call(call_id, call), _) => {
+                let mut reply_fd = None;
+                let reply = match (call, slot) {
+                    (Call::Host, _) => Ok(Reply::Host(self.current_host())),
+                    (Call::Attach(identity), None) => {
+                        self.attach(id, identity, fds).map(|(slot, lease)| {
+                            reply_fd = Some(lease);
+                            Reply::Attached { slot, host: self.host.clone() }
+                        })
+                    }
+                    (Call::Introduce { slot: other, shared_len }, Some(slot)) => {
+                        let found = self.clients.introduce(slot, other, shared_len);
+                        found.map(Reply::Introduced).map_err(Refusal::from)
+                    }
+                    _ => return Err(io::ErrorKind::InvalidData.into()),
+                };
+                let fd = reply_fd.as_ref().map(AsFd::as_fd);
+                self.clients.send(
+                    id,
+                    &FromBroker::Reply(call_id, reply),
+                    fd.as_slice(),
+                    Delivery::Reliable,
+                );
+            }
+            (ToBroker::Resume { slot, identity, host }, None) => {
+                self.resume(id, slot, identity, fds?, &host)?
+            }
+            (ToBroker::Resumed, Some(slot)) => {
+                self.recovery.as_mut().map(|recovery| recovery.absent.remove(&slot));
+            }
+            (ToBroker::Forget(other), Some(slot)) => self.clients.forget_introduction(slot, other),
+            _ => return Err(io::ErrorKind::InvalidData.into()),
+        }
+        Ok(())
+    }
+
+    /// Includes a change that was made before the call but whose event is still to be handled.
+    fn current_host(&mut self) -> Host {
+        self.follow_changes();
+        self.host.clone()
+    }
+
+    fn attach(
+        &mut self,
+        id: ClientId,
+        identity: Identity,
+        fds: io::Result<Vec<OwnedFd>>,
+    ) -> Result<(Slot, OwnedFd), Refusal> {
+        self.follow_changes();
+        let in_use = |slot| self.clients.processes.contains_key(&slot);
+        let (slot, lease) = self.slots.lease(Instant::now(), in_use)?;
+        self.clients.attach(id, slot, identity, fds?)?;
+        Ok((slot, lease))
+    }
+
+    fn resume(
+        &mut self,
+        id: ClientId,
+        slot: Slot,
+        identity: Identity,
+        fds: Vec<OwnedFd>,
+        host: &Host,
+    ) -> io::Result<()> {
+        // The process holds the lease, so this can only be a connection that it has given up.
+        if let Some(earlier) = self.clients.processes.get(&slot) {
+            self.dismiss(earlier.client);
+        }
+        // Its GID indices are in use, and nobody has seen ours yet.
+        if self.clients.processes.is_empty() {
+            self.refresh_host(host);
+        }
+        self.clients.attach(id, slot, identity, fds)?;
+        self.clients.send(id, &FromBroker::Host(self.host.clone()), &[], Delivery::Latest);
+        Ok(())
+    }
+}

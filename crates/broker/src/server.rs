@@ -1,0 +1,197 @@
+//! The event loop: who comes, who goes, and when the broker itself does.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use control::connection::{Buffer, Delivery, Envelope};
+use control::protocol::{FromBroker, ToBroker, Version};
+use control::{Host, Settings};
+use os::netlink::Monitor;
+use rustix::buffer::spare_capacity;
+use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+use wire::Slot;
+
+use crate::clients::{ClientId, Clients, Source};
+use crate::slots::Slots;
+use crate::{Error, Result};
+
+/// How long the broker waits for its first client, and for another after its last.
+const FIRST_WAIT: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_millis(100);
+/// How long requests wait for an earlier broker's processes to come back. One may be stopped.
+const RECOVERY: Duration = Duration::from_secs(1);
+/// How often to look for what raises no event: an absentee's exit, or a descriptor coming free.
+const TICK: Duration = Duration::from_millis(20);
+/// The most messages from one client before the others have their turn.
+const TURN: usize = 64;
+
+pub struct Broker {
+    listener: OwnedFd,
+    /// When to accept again, after running out of descriptors.
+    paused_until: Option<Instant>,
+    monitor: Monitor,
+    buffer: Buffer,
+    pub clients: Clients,
+    pub slots: Slots,
+    pub host: Host,
+    pub recovery: Option<Recovery>,
+}
+
+/// The wait for the processes of an earlier broker. Until they are back, this one would deny
+/// that they exist and give away their ports.
+pub struct Recovery {
+    deadline: Instant,
+    pub absent: HashSet<Slot>,
+    pub postponed: Vec<(ClientId, Envelope<ToBroker>)>,
+}
+
+impl Broker {
+    pub fn new(settings: &Settings, listener: OwnedFd) -> Result<Self> {
+        // Subscribed before the first look, so that no change falls between the two.
+        let monitor = Monitor::new().map_err(Error::Interfaces)?;
+        let host = Host::default().following(os::netlink::links().map_err(Error::Interfaces)?);
+        let clients = Clients::new()?;
+        Source::Listener.watch(&clients.poller, &listener)?;
+        Source::Netlink.watch(&clients.poller, &monitor)?;
+
+        let slots = Slots::new(settings);
+        let absent: HashSet<_> = Slots::all().filter(|slot| slots.is_leased(*slot)).collect();
+        let deadline = Instant::now() + RECOVERY;
+        let recovery =
+            (!absent.is_empty()).then(|| Recovery { deadline, absent, postponed: Vec::new() });
+        let buffer = Buffer::default();
+        Ok(Self { listener, paused_until: None, monitor, buffer, clients, slots, host, recovery })
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let mut events = Vec::with_capacity(256);
+        let mut exit_at = Some(Instant::now() + FIRST_WAIT);
+        loop {
+            let timeout = if self.recovery.is_some() || self.paused_until.is_some() {
+                Some(TICK)
+            } else {
+                exit_at.map(|at| at.saturating_duration_since(Instant::now()))
+            };
+            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+            match epoll::wait(&self.clients.poller, spare_capacity(&mut events), timeout.as_ref()) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => return Err(Error::Io(errno.into())),
+            }
+            for event in events.drain(..) {
+                self.dispatch(Source::from_token(event.data.u64()))?;
+                exit_at.take_if(|_| !self.clients.is_empty());
+            }
+            self.tick()?;
+            while let Some(id) = self.clients.failed.pop() {
+                self.dismiss(id);
+            }
+            let now = Instant::now();
+            if self.clients.is_empty() && now >= *exit_at.get_or_insert(now + LINGER) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn dispatch(&mut self, source: Source) -> io::Result<()> {
+        match source {
+            Source::Listener => self.accept()?,
+            Source::Netlink => self.follow_changes(),
+            Source::Socket(id) => {
+                self.clients.flush(id);
+                if self.read(id, TURN).is_err() {
+                    self.remove(id);
+                }
+            }
+            Source::Exit(id) => self.dismiss(id),
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        match os::unix::accept(&self.listener) {
+            Ok(socket) => socket.into_iter().for_each(|socket| self.clients.admit(socket)),
+            Err(_) => {
+                epoll::delete(&self.clients.poller, &self.listener)?;
+                self.paused_until = Some(Instant::now() + TICK);
+            }
+        }
+        Ok(())
+    }
+
+    fn tick(&mut self) -> io::Result<()> {
+        if self.paused_until.take_if(|until| Instant::now() >= *until).is_some() {
+            Source::Listener.watch(&self.clients.poller, &self.listener)?;
+        }
+        let recovered = self.recovery.take_if(|recovery| {
+            !recovery.absent.iter().any(|slot| self.slots.is_leased(*slot))
+                || Instant::now() >= recovery.deadline
+        });
+        for (id, envelope) in recovered.into_iter().flat_map(|recovery| recovery.postponed) {
+            if self.handle(id, envelope).is_err() {
+                self.remove(id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Handles up to `limit` messages. An error is the end of the client.
+    fn read(&mut self, id: ClientId, limit: usize) -> io::Result<()> {
+        for _ in 0..limit {
+            let Some(client) = self.clients.get(id) else { break };
+            if client.greeted {
+                let Some(envelope) = client.connection.receive(&mut self.buffer)? else { break };
+                self.handle(id, envelope)?;
+            } else {
+                let Some(theirs) = client.connection.receive::<Version>(&mut self.buffer)? else {
+                    break;
+                };
+                client.greeted = true;
+                self.clients.send(id, &Version::ours(), &[], Delivery::Reliable);
+                if theirs.message != Version::ours() {
+                    return Err(io::ErrorKind::Unsupported.into());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes a client, after acting on the last things that it said.
+    pub fn dismiss(&mut self, id: ClientId) {
+        if let Some(client) = self.clients.get(id) {
+            let _ = rustix::net::shutdown(&client.connection, rustix::net::Shutdown::Read);
+        }
+        // This ends in an error, at the end of the stream.
+        let _ = self.read(id, usize::MAX);
+        self.remove(id);
+    }
+
+    fn remove(&mut self, id: ClientId) {
+        if let Some(slot) = self.clients.remove(id) {
+            self.slots.release(slot, Instant::now());
+        }
+    }
+
+    pub fn follow_changes(&mut self) {
+        if self.monitor.changed() {
+            self.refresh_host(&self.host.clone());
+        }
+    }
+
+    /// Reads the interfaces afresh, keeping the GID indices of `earlier`, and announces any change.
+    pub fn refresh_host(&mut self, earlier: &Host) {
+        // If the kernel cannot list them now, the tables stand until its next announcement.
+        let Ok(links) = os::netlink::links() else { return };
+        let host = earlier.following(links);
+        if host != self.host {
+            let notice = FromBroker::Host(host.clone());
+            self.host = host;
+            let clients: Vec<_> = self.clients.processes.values().map(|it| it.client).collect();
+            for id in clients {
+                self.clients.send(id, &notice, &[], Delivery::Latest);
+            }
+        }
+    }
+}

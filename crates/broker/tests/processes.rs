@@ -1,0 +1,171 @@
+//! Clients against a broker in a process of its own. This executable doubles as that broker.
+
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Barrier, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use control::{Card, Client, Error, Keeper, Notice, Settings};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags, Signal};
+use wire::Slot;
+
+const SHARED_LEN: usize = 8192;
+const LIMIT: Duration = Duration::from_secs(10);
+
+fn settings(test: &str) -> Settings {
+    Settings {
+        instance: Some(format!("{test}-{}", std::process::id())),
+        executable: std::env::current_exe().ok(),
+        ..Settings::default()
+    }
+}
+
+fn is_readable(fd: impl AsFd, within: Duration) -> bool {
+    let within = Timespec::try_from(within).unwrap();
+    rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&within)).unwrap() == 1
+}
+
+/// Finds the process that was started for an instance. Its socket names only the starter.
+fn server_pids(settings: &Settings) -> Vec<Pid> {
+    let environment = format!("SOFTVERBS_INSTANCE={}\0", settings.instance.as_ref().unwrap());
+    let pids = std::fs::read_dir("/proc").unwrap().filter_map(|entry| {
+        let pid = entry.ok()?.file_name().to_str()?.parse().ok()?;
+        let found = std::fs::read(format!("/proc/{pid}/environ")).ok()? == environment.as_bytes();
+        Pid::from_raw(pid).filter(|_| found)
+    });
+    pids.collect()
+}
+
+/// An attached client whose reader has not started, like a stopped process.
+struct Stopped(Client, Slot);
+
+impl Stopped {
+    fn attach(settings: &Settings, name: &str) -> Self {
+        let client = Client::connect(settings).unwrap();
+        let fds = vec![std::fs::File::open("/dev/null").unwrap().into()];
+        let slot = client.attach(Card { bytes: name.into(), fds }).unwrap().slot;
+        Self(client, slot)
+    }
+
+    fn start(self) -> Running {
+        let (client, (sender, notices)) = (Arc::new(self.0), mpsc::channel());
+        let reader = Arc::downgrade(&client);
+        thread::spawn(move || {
+            while let Some(client) = reader.upgrade() {
+                if is_readable(&*client, Duration::from_millis(10))
+                    && client.receive(|notice| drop(sender.send(notice))).is_err()
+                {
+                    client.reconnect().unwrap();
+                }
+            }
+        });
+        Running { client, slot: self.1, notices }
+    }
+}
+
+struct Running {
+    client: Arc<Client>,
+    slot: Slot,
+    notices: mpsc::Receiver<Notice>,
+}
+
+/// `<this executable> broker` runs this test alone, which then serves. No other may match.
+#[test]
+fn broker() {
+    if std::env::args().nth(1).as_deref() == Some("broker") {
+        softverbs_broker::serve(&Settings::from_env().unwrap()).unwrap();
+        return;
+    }
+    let settings = settings("second");
+    let _keeper = Keeper::hold(&settings).unwrap();
+    let second = softverbs_broker::serve(&settings);
+    assert!(matches!(second, Err(softverbs_broker::Error::AlreadyRunning(_))));
+}
+
+#[test]
+fn twenty_at_once_share_one_server_which_leaves_after_them() {
+    let (settings, barrier) = (settings("twenty"), Barrier::new(20));
+    let clients: Vec<_> = thread::scope(|scope| {
+        let attach = || {
+            barrier.wait();
+            Stopped::attach(&settings, "")
+        };
+        let threads: Vec<_> = (0..20).map(|_| scope.spawn(attach)).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    let mut slots: Vec<_> = clients.iter().map(|client| client.1.index()).collect();
+    slots.sort();
+    assert_eq!(slots, Vec::from_iter(1..=20));
+
+    let [server] = server_pids(&settings)[..] else { panic!("not exactly one") };
+    let exit = rustix::process::pidfd_open(server, PidfdFlags::empty()).unwrap();
+    assert!(!is_readable(&exit, Duration::from_millis(300)));
+    drop(clients);
+    assert!(is_readable(&exit, LIMIT));
+}
+
+#[test]
+fn a_pair_is_introduced_once_even_if_one_side_is_stopped() {
+    let settings = settings("pair");
+    let (asker, other) = (Stopped::attach(&settings, "a").start(), Stopped::attach(&settings, "b"));
+    for _ in 0..2 {
+        assert!(asker.client.introduce(other.1, SHARED_LEN).unwrap());
+    }
+    assert!(!asker.client.introduce(Slot::new(99).unwrap(), SHARED_LEN).unwrap());
+    let Ok(Notice::Peer { slot, first: true, card, socket, shared }) = asker.notices.try_recv()
+    else {
+        panic!("the notice must precede the reply");
+    };
+    assert_eq!((slot, &card.bytes[..], card.fds.len()), (other.1, &b"b"[..], 1));
+    assert_eq!(rustix::fs::fstat(&shared).unwrap().st_size, SHARED_LEN as i64);
+    assert!(rustix::fs::ftruncate(&shared, 0).is_err());
+    std::fs::File::from(socket).write_all(b"hello").unwrap();
+
+    let other = other.start();
+    assert!(other.client.introduce(asker.slot, SHARED_LEN).unwrap());
+    let Ok(Notice::Peer { slot, first: false, socket, .. }) = other.notices.try_recv() else {
+        panic!("the notice must wait for a stopped process");
+    };
+    assert_eq!((slot, rustix::io::read(socket, &mut [0; 8])), (asker.slot, Ok(5)));
+    assert!(asker.notices.try_recv().is_err() && other.notices.try_recv().is_err());
+}
+
+#[test]
+fn slots_and_cards_outlive_a_killed_server() {
+    let settings = settings("killed");
+    let stopped = Stopped::attach(&settings, "stopped");
+    let survivor = Stopped::attach(&settings, "survivor").start();
+    let keeper = Keeper::hold(&settings).unwrap();
+    assert!(!is_readable(&keeper, Duration::ZERO));
+    rustix::process::kill_process(server_pids(&settings)[0], Signal::KILL).unwrap();
+    assert!(is_readable(&keeper, LIMIT));
+
+    let newcomer = Stopped::attach(&settings, "newcomer").start();
+    assert_eq!([stopped.1, survivor.slot, newcomer.slot].map(Slot::index), [1, 2, 3]);
+    assert!(newcomer.client.introduce(survivor.slot, SHARED_LEN).unwrap());
+    let notice = newcomer.notices.try_recv();
+    assert!(matches!(notice, Ok(Notice::Peer { card, .. }) if card.bytes == b"survivor"));
+    assert!(stopped.start().client.introduce(newcomer.slot, SHARED_LEN).unwrap());
+}
+
+#[test]
+fn a_listener_that_never_answers_is_an_error() {
+    let settings = settings("wedged");
+    let _listener = os::unix::listen(&settings.broker_socket()).unwrap();
+    let start = Instant::now();
+    assert!(matches!(Client::connect(&settings), Err(Error::Unresponsive(_))));
+    assert!(start.elapsed() < LIMIT);
+}
+
+#[test]
+fn a_server_that_cannot_start_is_an_error() {
+    let connect = |executable: Option<&str>| {
+        let executable = executable.map(Into::into);
+        Client::connect(&Settings { executable, ..settings("broken") })
+    };
+    assert!(matches!(connect(None), Err(Error::NoExecutable)));
+    assert!(matches!(connect(Some("/no/such/file")), Err(Error::Spawn { .. })));
+    assert!(matches!(connect(Some("/bin/false")), Err(Error::BrokerFails)));
+}

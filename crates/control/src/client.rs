@@ -1,0 +1,311 @@
+//! A process's connection to the broker.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use os::fork::Private;
+use rustix::event::epoll;
+use rustix::io::Errno;
+use rustix::process::PidfdFlags;
+use wire::Slot;
+
+use crate::connection::{Buffer, Connection, Delivery, Envelope};
+use crate::patience::Patience;
+use crate::protocol::{Call, CallId, FromBroker, Identity, MAX_CARD_FDS, Reply, ToBroker};
+use crate::rendezvous::{self, lost_or_io};
+use crate::{Error, Host, Result, Settings};
+
+/// How long a process leaves it to its run to start a broker. The run may have ended.
+const DEFERENCE_TO_RUN: Duration = Duration::from_millis(500);
+/// The most messages in one `receive`, so that a flood cannot starve the caller's other work.
+const RECEIVE_BATCH: usize = 64;
+
+/// What a process shows its peers. The broker only keeps it and hands it on.
+#[derive(Debug, Default)]
+pub struct Card {
+    pub bytes: Vec<u8>,
+    /// At most [`MAX_CARD_FDS`].
+    pub fds: Vec<OwnedFd>,
+}
+
+#[derive(Debug)]
+pub struct Welcome {
+    pub slot: Slot,
+    pub host: Host,
+}
+
+/// What the broker tells a process unasked.
+#[derive(Debug)]
+pub enum Notice {
+    /// The interfaces or their GID tables may have changed.
+    Host(Host),
+    /// An introduction to the process in `slot`. `first` is true on exactly one of the two sides.
+    ///
+    /// A pair is introduced once by each broker, and only when one of the two asks.
+    Peer { slot: Slot, first: bool, card: Card, socket: OwnedFd, shared: OwnedFd },
+    /// An introduction was lost, because this process is at its limit on descriptors.
+    MissedPeer { slot: Slot },
+}
+
+/// A connection to the broker.
+///
+/// After [`attach`](Self::attach), one thread is the reader. It polls [`as_fd`](Self::as_fd) and
+/// calls [`receive`](Self::receive) and [`reconnect`](Self::reconnect), but makes no call that waits
+/// for a reply. Other threads may. No send ever blocks, and no wait exceeds a few seconds.
+pub struct Client {
+    settings: Settings,
+    /// Watches whichever connection is current, for reading and for room to flush.
+    poller: Private<OwnedFd>,
+    state: Mutex<State>,
+    /// Signalled for each reply, and when the connection is lost or made again.
+    changed: Condvar,
+}
+
+struct State {
+    /// `None` from the loss of one broker until `reconnect` finds the next.
+    connection: Option<Connection>,
+    buffer: Buffer,
+    attachment: Option<Attachment>,
+    last_call: CallId,
+    /// The calls that somebody waits for, each with its outcome once that is known.
+    calls: HashMap<CallId, Option<Result<Reply>>>,
+}
+
+/// What the next broker must be told.
+struct Attachment {
+    slot: Slot,
+    _lease: Private<OwnedFd>,
+    identity: Identity,
+    identity_fds: Vec<Private<OwnedFd>>,
+    host: Host,
+}
+
+impl Client {
+    /// Connects to this user's broker, which is started if there is none.
+    pub fn connect(settings: &Settings) -> Result<Self> {
+        let poller = Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let mut connection = meet(settings)?;
+        connection.watch(&poller, 0)?;
+        let state = Mutex::new(State {
+            connection: Some(connection),
+            buffer: Buffer::default(),
+            attachment: None,
+            last_call: CallId::default(),
+            calls: HashMap::new(),
+        });
+        Ok(Self { settings: settings.clone(), poller, state, changed: Condvar::new() })
+    }
+
+    /// The interfaces and GID tables as they are now.
+    pub fn host(&self) -> Result<Host> {
+        let mut state = self.lock();
+        let reply = if state.attachment.is_some() {
+            drop(state);
+            self.call(|| Call::Host)?
+        } else {
+            self.call_as_reader(&mut state, || Call::Host, &[])?.message
+        };
+        let Reply::Host(host) = reply else { return Err(Error::Unexpected) };
+        Ok(host)
+    }
+
+    /// Leases a slot, and makes this process known to others by `card`. Call it once.
+    pub fn attach(&self, card: Card) -> Result<Welcome> {
+        assert!(card.fds.len() <= MAX_CARD_FDS);
+        let identity = Identity { card: card.bytes, card_fds: card.fds.len() };
+        // Without a pidfd, the closing of the socket is the only sign of our death.
+        let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
+        let identity_fds: Vec<_> = card.fds.into_iter().chain(pidfd).map(Private::new).collect();
+
+        let mut state = self.lock();
+        let attach = || Call::Attach(identity.clone());
+        let reply = self.call_as_reader(&mut state, attach, &borrowed(&identity_fds))?;
+        let Reply::Attached { slot, host } = reply.message else { return Err(Error::Unexpected) };
+        let _lease = Private::new(reply.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?);
+        state.attachment =
+            Some(Attachment { slot, _lease, identity, identity_fds, host: host.clone() });
+        Ok(Welcome { slot, host })
+    }
+
+    /// Has the broker send [`Notice::Peer`] to this process and the one in `slot`, unless it has
+    /// already. The reader has handled ours when this returns. `false`: no other process is there.
+    pub fn introduce(&self, slot: Slot, shared_len: usize) -> Result<bool> {
+        match self.call(|| Call::Introduce { slot, shared_len: shared_len as u64 })? {
+            Reply::Introduced(found) => Ok(found),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Hands waiting notices to `handle` and replies to their callers, in order, without blocking.
+    /// Some may be left for the next call, so poll level-triggered. No lock is held in `handle`.
+    ///
+    /// An error means that the broker is gone, and it is time to [`reconnect`](Self::reconnect).
+    pub fn receive(&self, mut handle: impl FnMut(Notice)) -> Result<()> {
+        for _ in 0..RECEIVE_BATCH {
+            let mut state = self.lock();
+            let notice = match self.read(&mut state) {
+                Ok(Some(envelope)) => self.interpret(&mut state, envelope),
+                Ok(None) => break,
+                Err(error) => {
+                    self.disconnect(&mut state);
+                    return Err(error);
+                }
+            };
+            drop(state);
+            notice.into_iter().for_each(&mut handle);
+        }
+        Ok(())
+    }
+
+    /// Finds or starts another broker, and tells it what this process holds. A [`Notice::Host`]
+    /// follows. After an error it may be called again.
+    pub fn reconnect(&self) -> Result<()> {
+        let connection = meet(&self.settings)?;
+        let mut state = self.lock();
+        self.resume(&mut state, connection)
+    }
+
+    fn resume(&self, state: &mut State, mut connection: Connection) -> Result<()> {
+        if let Some(Attachment { slot, identity, identity_fds, host, .. }) = &state.attachment {
+            let resume =
+                ToBroker::Resume { slot: *slot, identity: identity.clone(), host: host.clone() };
+            connection.send(&resume, &borrowed(identity_fds), Delivery::Reliable)?;
+            connection.send(&ToBroker::Resumed, &[], Delivery::Reliable)?;
+        }
+        connection.watch(&self.poller, 0)?;
+        self.disconnect(state);
+        state.connection = Some(connection);
+        Ok(())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn disconnect(&self, state: &mut State) {
+        if let Some(connection) = state.connection.take() {
+            connection.close(&self.poller);
+        }
+        for outcome in state.calls.values_mut() {
+            outcome.get_or_insert(Err(Error::Lost));
+        }
+        self.changed.notify_all();
+    }
+
+    fn read(&self, state: &mut State) -> Result<Option<Envelope<FromBroker>>> {
+        let connection = state.connection.as_mut().ok_or(Error::Lost)?;
+        connection.flush().map_err(lost_or_io)?;
+        connection.watch(&self.poller, 0)?;
+        connection.receive(&mut state.buffer).map_err(lost_or_io)
+    }
+
+    fn interpret(&self, state: &mut State, envelope: Envelope<FromBroker>) -> Option<Notice> {
+        match envelope.message {
+            FromBroker::Reply(call, reply) => {
+                *state.calls.get_mut(&call)? = Some(reply.map_err(Error::from));
+                self.changed.notify_all();
+                None
+            }
+            FromBroker::Host(host) => {
+                state.attachment.as_mut()?.host.clone_from(&host);
+                Some(Notice::Host(host))
+            }
+            FromBroker::Peer { slot, first, card } => {
+                let mut fds = envelope.fds.unwrap_or_default().into_iter();
+                let (Some(socket), Some(shared)) = (fds.next(), fds.next()) else {
+                    self.post(state, &ToBroker::Forget(slot));
+                    return Some(Notice::MissedPeer { slot });
+                };
+                let card = Card { bytes: card, fds: fds.collect() };
+                Some(Notice::Peer { slot, first, card, socket, shared })
+            }
+        }
+    }
+
+    /// Sends a message that has no reply. A failure is the reader's to find and repair.
+    fn post(&self, state: &mut State, message: &ToBroker) {
+        let Some(connection) = &mut state.connection else { return };
+        let sent = connection.send(message, &[], Delivery::Reliable);
+        if sent.and_then(|()| connection.watch(&self.poller, 0)).is_err() {
+            let _ = rustix::net::shutdown(&*connection, rustix::net::Shutdown::Both);
+        }
+    }
+
+    /// Makes a call and waits for the reader to bring its reply. If the broker goes first, what
+    /// it did has gone with it, so the next one is asked.
+    fn call(&self, call: impl Fn() -> Call) -> Result<Reply> {
+        let mut patience = Patience::new();
+        let mut state = self.lock();
+        let id = state.next_call();
+        loop {
+            let asked = match state.calls.remove(&id) {
+                Some(Some(Err(Error::Lost))) | None => false,
+                Some(Some(outcome)) => return outcome,
+                Some(None) => true,
+            };
+            patience.spend()?;
+            if state.connection.is_some() {
+                if !asked {
+                    self.post(&mut state, &ToBroker::Call(id, call()));
+                }
+                state.calls.insert(id, None);
+            }
+            let woken = self.changed.wait_timeout(state, Patience::SLICE);
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    /// Makes a call before there is a reader, when the next message can only be its reply.
+    fn call_as_reader(
+        &self,
+        state: &mut State,
+        call: impl Fn() -> Call,
+        fds: &[BorrowedFd<'_>],
+    ) -> Result<Envelope<Reply>> {
+        let mut patience = Patience::new();
+        let id = state.next_call();
+        loop {
+            let answer = state.connection.as_mut().ok_or(Error::Lost).and_then(|connection| {
+                let message = ToBroker::Call(id, call());
+                connection.send(&message, fds, Delivery::Reliable).map_err(lost_or_io)?;
+                rendezvous::next_message(connection, &mut state.buffer, &mut patience)
+            });
+            match answer {
+                Ok(Envelope { message: FromBroker::Reply(to, reply), fds }) if to == id => {
+                    return Ok(Envelope { message: reply?, fds });
+                }
+                Ok(_) => return Err(Error::Unexpected),
+                Err(Error::Lost) => {
+                    patience.spend()?;
+                    self.resume(state, meet(&self.settings)?)?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// Polls readable when [`Client::receive`] has work. It stays the same when the broker changes.
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+impl State {
+    fn next_call(&mut self) -> CallId {
+        self.last_call.0 += 1;
+        self.last_call
+    }
+}
+
+fn meet(settings: &Settings) -> Result<Connection> {
+    let deference = if settings.run.is_some() { DEFERENCE_TO_RUN } else { Duration::ZERO };
+    rendezvous::meet(settings, deference)
+}
+
+fn borrowed(fds: &[Private<OwnedFd>]) -> Vec<BorrowedFd<'_>> {
+    fds.iter().map(AsFd::as_fd).collect()
+}

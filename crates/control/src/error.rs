@@ -1,0 +1,73 @@
+//! What can go wrong between a process and its broker.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use crate::protocol::{Refusal, Version};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{variable}={value:?} is not valid: {reason}")]
+    Setting { variable: &'static str, value: String, reason: String },
+    #[error(
+        "device {device} is to use interface {interface}, which does not exist (there are: {known})"
+    )]
+    NoSuchInterface { device: String, interface: String, known: String },
+    #[error(
+        "cannot start a broker, because SOFTVERBS_EXE is not set; use `softverbs run` or `softverbs env`"
+    )]
+    NoExecutable,
+    #[error("cannot start `{} broker`: {cause}", executable.display())]
+    Spawn { executable: PathBuf, cause: io::Error },
+    #[error("the broker exits as soon as it starts; `softverbs broker` shows why")]
+    BrokerFails,
+    #[error(
+        "socket @{socket} belongs to user {owner}, and not to us; set SOFTVERBS_INSTANCE to use another"
+    )]
+    ForeignBroker { socket: String, owner: u32 },
+    #[error(
+        "the running broker is {theirs} and this is {ours}; end the programs that use it, or set SOFTVERBS_INSTANCE to start another"
+    )]
+    Version { ours: Version, theirs: Version },
+    #[error("the broker has not answered for {0:?}; is it stopped?")]
+    Unresponsive(Duration),
+    #[error("the connection to the broker was lost")]
+    Lost,
+    #[error("the broker sent an unexpected message")]
+    Unexpected,
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("cannot talk to the broker: {0}")]
+    Io(#[from] io::Error),
+}
+
+impl Error {
+    /// The nearest errno, for a C caller.
+    pub fn errno(&self) -> i32 {
+        let errno = match self {
+            Self::Setting { .. } => Errno::INVAL,
+            Self::NoSuchInterface { .. } => Errno::NODEV,
+            Self::NoExecutable => Errno::NOENT,
+            Self::Spawn { cause, .. } | Self::Io(cause) => {
+                Errno::from_io_error(cause).unwrap_or(Errno::IO)
+            }
+            Self::ForeignBroker { .. } => Errno::ACCESS,
+            Self::Version { .. } | Self::Unexpected => Errno::PROTO,
+            Self::Unresponsive(_) => Errno::TIMEDOUT,
+            Self::BrokerFails | Self::Lost => Errno::IO,
+            Self::Refused(refusal) => refusal.errno(),
+        };
+        errno.raw_os_error()
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        Self::Io(errno.into())
+    }
+}

@@ -1,0 +1,217 @@
+//! The host's interfaces with their GID tables, and the devices that a process makes of them.
+
+use std::net::IpAddr;
+
+use os::netlink::Link;
+use serde::{Deserialize, Serialize};
+use wire::Gid;
+
+use crate::{Error, Result, Settings};
+
+/// The slots in each GID table. Addresses beyond it wait for a slot to come free.
+pub const GID_TABLE_LEN: usize = 64;
+
+/// Every interface of the network namespace: the default route's first, loopback last.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    pub interfaces: Vec<Interface>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interface {
+    pub index: u32,
+    pub name: String,
+    /// Made up from the index if the interface has none.
+    pub mac: [u8; 6],
+    pub mtu: u32,
+    pub up: bool,
+    pub loopback: bool,
+    /// Whether it has ever had an address beyond link-local, which makes it a device by default.
+    pub addressed: bool,
+    /// The GID table up to its last entry. Slot 0 is the default GID, and entries never move.
+    pub gids: Vec<Option<Gid>>,
+}
+
+/// A device as one process sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceName {
+    pub name: String,
+    /// The index of its interface.
+    pub interface: u32,
+}
+
+impl Host {
+    pub fn interface(&self, index: u32) -> Option<&Interface> {
+        self.interfaces.iter().find(|interface| interface.index == index)
+    }
+
+    /// The interface that has this address. All of 127/8 belongs to loopback.
+    pub fn owner(&self, gid: Gid) -> Option<&Interface> {
+        self.interfaces.iter().find(|interface| {
+            interface.gid_index(gid).is_some()
+                || (interface.loopback && gid.ip().is_ipv4() && gid.ip().is_loopback())
+        })
+    }
+
+    /// The devices of a process with these settings, in the order in which it lists them.
+    pub fn devices(&self, settings: &Settings) -> Result<Vec<DeviceName>> {
+        if settings.devices.is_empty() {
+            let addressed = self.interfaces.iter().filter(|interface| interface.addressed);
+            let device = |interface: &Interface| DeviceName {
+                name: format!("sv_{}", interface.name),
+                interface: interface.index,
+            };
+            return Ok(addressed.map(device).collect());
+        }
+        let mut devices: Vec<DeviceName> = Vec::new();
+        for spec in &settings.devices {
+            if devices.iter().any(|device| device.name == spec.name) {
+                let reason = format!("there is already a device named {}", spec.name);
+                return Err(Error::Setting {
+                    variable: "--device",
+                    value: spec.to_string(),
+                    reason,
+                });
+            }
+            let interface =
+                self.interfaces.iter().find(|interface| interface.name == spec.interface);
+            let interface = interface.ok_or_else(|| Error::NoSuchInterface {
+                device: spec.name.clone(),
+                interface: spec.interface.clone(),
+                known: self.interfaces.iter().map(|it| &*it.name).collect::<Vec<_>>().join(", "),
+            })?;
+            devices.push(DeviceName { name: spec.name.clone(), interface: interface.index });
+        }
+        Ok(devices)
+    }
+
+    /// What this host becomes now that the kernel reports `links`.
+    pub fn following(&self, mut links: Vec<Link>) -> Self {
+        links.sort_by_key(|link| (link.loopback, !link.default_route, link.index));
+        let follow =
+            |link: Link| self.interface(link.index).cloned().unwrap_or_default().following(link);
+        Self { interfaces: links.into_iter().map(follow).collect() }
+    }
+}
+
+impl Interface {
+    /// The modified EUI-64 of the MAC address, read as a big-endian number. It is never zero.
+    pub fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac;
+        u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The entry in a slot, or `None` if the slot is empty or beyond the table.
+    pub fn gid(&self, index: usize) -> Option<Gid> {
+        self.gids.get(index).copied().flatten()
+    }
+
+    pub fn gid_index(&self, gid: Gid) -> Option<usize> {
+        self.gids.iter().position(|entry| *entry == Some(gid))
+    }
+
+    fn following(self, link: Link) -> Self {
+        let [a, b, c, d] = link.index.to_be_bytes();
+        let mut interface = Self {
+            index: link.index,
+            name: link.name,
+            mac: link.mac.unwrap_or([2, 0, a, b, c, d]),
+            mtu: link.mtu,
+            up: link.up,
+            loopback: link.loopback,
+            addressed: self.addressed || !link.addresses.iter().all(is_link_local),
+            gids: self.gids,
+        };
+        interface.set_addresses(link.addresses.into_iter().map(Gid::from).collect());
+        interface
+    }
+
+    fn set_addresses(&mut self, addresses: Vec<Gid>) {
+        let default = Gid((0xfe80 << 112 | u128::from(self.guid())).to_be_bytes());
+        self.gids.resize(GID_TABLE_LEN, None);
+        for entry in &mut self.gids {
+            entry.take_if(|gid| *gid == default || !addresses.contains(gid));
+        }
+        self.gids[0] = Some(default);
+        for gid in addresses {
+            if self.gid_index(gid).is_none()
+                && let Some(free) = self.gids.iter_mut().find(|entry| entry.is_none())
+            {
+                *free = Some(gid);
+            }
+        }
+        while self.gids.pop_if(|entry| entry.is_none()).is_some() {}
+    }
+}
+
+fn is_link_local(address: &IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn link(index: u32, name: &str, addresses: &[&str]) -> Link {
+        Link {
+            index,
+            name: name.into(),
+            mac: Some(if name == "lo" { [0; 6] } else { [2, 0xfc, 0, 0, 0, index as u8] }),
+            loopback: name == "lo",
+            default_route: name == "wan",
+            addresses: addresses.iter().map(|address| address.parse().unwrap()).collect(),
+            ..Link::default()
+        }
+    }
+
+    fn table(host: &Host) -> Vec<String> {
+        let text = |entry: &Option<Gid>| entry.map(|gid| gid.ip().to_string()).unwrap_or_default();
+        host.interfaces[0].gids.iter().map(text).collect()
+    }
+
+    fn names(host: &Host, specs: &[&str]) -> Result<Vec<String>> {
+        let devices = specs.iter().map(|spec| spec.parse().unwrap()).collect();
+        let devices = host.devices(&Settings { devices, ..Settings::default() })?;
+        Ok(devices.into_iter().map(|it| format!("{}@{}", it.name, it.interface)).collect())
+    }
+
+    #[test]
+    fn entries_never_move_and_holes_are_refilled() {
+        let follow = |host: &Host, addresses| host.following(vec![link(2, "eth0", addresses)]);
+        let host = follow(&Host::default(), &["10.0.0.1", "fd00::1", "fe80::fc:ff:fe00:2"]);
+        assert_eq!(table(&host), ["fe80::fc:ff:fe00:2", "10.0.0.1", "fd00::1"]);
+        let host = follow(&host, &["fd00::1"]);
+        assert_eq!(table(&host), ["fe80::fc:ff:fe00:2", "", "fd00::1"]);
+        let host = follow(&host, &["10.0.0.2", "10.0.0.3", "fd00::1"]);
+        assert_eq!(table(&host), ["fe80::fc:ff:fe00:2", "10.0.0.2", "fd00::1", "10.0.0.3"]);
+    }
+
+    #[test]
+    fn loopback_alone_and_without_ipv6_is_a_device() {
+        let host = Host::default().following(vec![link(1, "lo", &["127.0.0.1"])]);
+        assert_eq!(table(&host), ["fe80::200:ff:fe00:0", "127.0.0.1"]);
+        assert_eq!(names(&host, &[]).unwrap(), ["sv_lo@1"]);
+        let owner = |address: &str| host.owner(address.parse::<IpAddr>().unwrap().into()).is_some();
+        assert_eq!(["127.0.0.1", "127.9.9.9", "::1"].map(owner), [true, true, false]);
+    }
+
+    #[test]
+    fn devices_are_ordered_and_outlast_their_addresses() {
+        let links = |lan| {
+            vec![
+                link(1, "lo", &["127.0.0.1"]),
+                link(2, "lan", lan),
+                link(3, "veth", &["fe80::1"]),
+                link(4, "wan", &["10.1.0.1"]),
+            ]
+        };
+        let host = Host::default().following(links(&["10.0.0.1"])).following(links(&[]));
+        assert_eq!(names(&host, &[]).unwrap(), ["sv_wan@4", "sv_lan@2", "sv_lo@1"]);
+        assert_eq!(names(&host, &["b=veth", "a=veth"]).unwrap(), ["b@3", "a@3"]);
+        assert!(matches!(names(&host, &["a=eth9"]), Err(Error::NoSuchInterface { .. })));
+        assert!(matches!(names(&host, &["a=lo", "a=lan"]), Err(Error::Setting { .. })));
+    }
+}

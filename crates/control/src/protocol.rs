@@ -1,0 +1,117 @@
+//! The messages between a process and the broker.
+//!
+//! Each side first sends its [`Version`]. After that the process sends [`ToBroker`] and the broker
+//! [`FromBroker`].
+
+use std::fmt;
+
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use wire::Slot;
+
+use crate::Host;
+
+/// The most descriptors on a card.
+pub const MAX_CARD_FDS: usize = 4;
+
+/// The one message whose encoding never changes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    /// Goes up with every change to these messages or to the memory that peers share.
+    pub protocol: u32,
+    pub release: String,
+}
+
+impl Version {
+    pub fn ours() -> Self {
+        Self { protocol: 1, release: env!("CARGO_PKG_VERSION").to_owned() }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "softverbs {} (protocol {})", self.release, self.protocol)
+    }
+}
+
+/// Matches a reply to its call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CallId(pub u64);
+
+/// Who a process is. Its descriptors are the card's, then a pidfd if the kernel gave one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub card: Vec<u8>,
+    pub card_fds: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToBroker {
+    Call(CallId, Call),
+    /// The first message of a process whose earlier broker has gone. It has the descriptors of
+    /// the identity, and `host` is the last that the process saw.
+    Resume {
+        slot: Slot,
+        identity: Identity,
+        host: Host,
+    },
+    /// The process has told this broker all that it held under the earlier one.
+    Resumed,
+    /// The descriptors of an introduction did not arrive, so the pair may be introduced again.
+    Forget(Slot),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    Host,
+    Attach(Identity),
+    Introduce { slot: Slot, shared_len: u64 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromBroker {
+    Reply(CallId, Result<Reply, Refusal>),
+    Host(Host),
+    /// Its descriptors are the socket, the shared memory, then the card's.
+    Peer {
+        slot: Slot,
+        first: bool,
+        card: Vec<u8>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Host(Host),
+    /// Its one descriptor holds the slot's name.
+    Attached {
+        slot: Slot,
+        host: Host,
+    },
+    Introduced(bool),
+}
+
+/// Why the broker did not do what a call asked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("all {} slots are leased: too many processes use RDMA at once", Slot::COUNT - 1)]
+    NoSlot,
+    #[error("the broker ran out of a resource: {}", std::io::Error::from_raw_os_error(*.0))]
+    System(i32),
+}
+
+impl Refusal {
+    pub(crate) fn errno(&self) -> Errno {
+        match self {
+            Self::NoSlot => Errno::USERS,
+            Self::System(errno @ 1..4096) => Errno::from_raw_os_error(*errno),
+            Self::System(_) => Errno::IO,
+        }
+    }
+}
+
+impl From<std::io::Error> for Refusal {
+    fn from(error: std::io::Error) -> Self {
+        Self::System(error.raw_os_error().unwrap_or_default())
+    }
+}

@@ -1,0 +1,199 @@
+//! What `softverbs run` tells the libraries, through the environment.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use rustix::rand::GetRandomFlags;
+use wire::Slot;
+
+use crate::{Error, Result};
+
+pub(crate) const INSTANCE: &str = "SOFTVERBS_INSTANCE";
+const RUN: &str = "SOFTVERBS_RUN";
+const DEVICES: &str = "SOFTVERBS_DEVICES";
+const QUIET: &str = "SOFTVERBS_QUIET";
+const EXECUTABLE: &str = "SOFTVERBS_EXE";
+
+/// A device's name must fit `ibv_device.name`, and an instance's a socket address.
+const MAX_NAME_LEN: usize = 63;
+const MAX_INTERFACE_LEN: usize = 15;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// Names a private broker. Processes of different instances do not see each other.
+    pub instance: Option<String>,
+    /// Set only while a `softverbs run` keeps a broker for this process, so not by `softverbs env`.
+    pub run: Option<RunId>,
+    /// Replaces the default devices, unless it is empty.
+    pub devices: Vec<DeviceSpec>,
+    pub quiet: bool,
+    /// The `softverbs` command, which is also the broker.
+    pub executable: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
+    pub const VARIABLES: [&str; 5] = [INSTANCE, RUN, DEVICES, QUIET, EXECUTABLE];
+
+    pub fn from_env() -> Result<Self> {
+        Self::from_lookup(|variable| std::env::var_os(variable))
+    }
+
+    /// The variables from which [`Self::from_env`] makes these settings, less the unset ones.
+    pub fn to_env(&self) -> Vec<(&'static str, OsString)> {
+        let devices: Vec<_> = self.devices.iter().map(DeviceSpec::to_string).collect();
+        let values = [
+            self.instance.clone().map(OsString::from),
+            self.run.map(|run| run.to_string().into()),
+            (!devices.is_empty()).then(|| devices.join(",").into()),
+            self.quiet.then(|| "1".into()),
+            self.executable.clone().map(OsString::from),
+        ];
+        Self::VARIABLES
+            .into_iter()
+            .zip(values)
+            .filter_map(|(name, value)| Some((name, value?)))
+            .collect()
+    }
+
+    /// The abstract socket on which this user's broker listens.
+    pub fn broker_socket(&self) -> String {
+        let user = rustix::process::geteuid().as_raw();
+        format!("softverbs/{user}/{}", self.instance.as_deref().unwrap_or_default())
+    }
+
+    /// The abstract name that the holder of `slot` keeps bound, so that the lease outlives a broker.
+    pub fn slot_socket(&self, slot: Slot) -> String {
+        format!("{}/{}", self.broker_socket(), slot.index())
+    }
+
+    fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let get = |variable| lookup(variable).filter(|value| !value.is_empty());
+        Ok(Self {
+            instance: parse(INSTANCE, get(INSTANCE), parse_name)?,
+            run: parse(RUN, get(RUN), str::parse)?,
+            devices: parse(DEVICES, get(DEVICES), parse_devices)?.unwrap_or_default(),
+            quiet: get(QUIET).is_some_and(|value| value != "0"),
+            executable: get(EXECUTABLE).map(PathBuf::from),
+        })
+    }
+}
+
+fn parse<T>(
+    variable: &'static str,
+    value: Option<OsString>,
+    parser: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>> {
+    let Some(value) = value else { return Ok(None) };
+    let value = value.to_string_lossy().into_owned();
+    parser(&value).map(Some).map_err(|reason| Error::Setting { variable, value, reason })
+}
+
+fn parse_name(name: &str) -> Result<String, String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    if name.is_empty()
+        || name.len() > MAX_NAME_LEN
+        || name.starts_with('.')
+        || !name.chars().all(allowed)
+    {
+        return Err(format!(
+            "a name is 1 to {MAX_NAME_LEN} letters, digits, `_`, `-` or `.`, and does not start with `.`"
+        ));
+    }
+    Ok(name.to_owned())
+}
+
+fn parse_devices(list: &str) -> Result<Vec<DeviceSpec>, String> {
+    list.split(',').map(str::parse).collect()
+}
+
+/// Tells the processes of one `softverbs run` from all others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RunId(u64);
+
+impl RunId {
+    pub fn random() -> std::io::Result<Self> {
+        let mut bytes = [0; 8];
+        rustix::rand::getrandom(&mut bytes, GetRandomFlags::empty())?;
+        Ok(Self(u64::from_ne_bytes(bytes)))
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for RunId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        u64::from_str_radix(text, 16).map(Self).map_err(|_| "expected 16 hexadecimal digits".into())
+    }
+}
+
+/// One `--device NAME=INTERFACE`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceSpec {
+    pub name: String,
+    pub interface: String,
+}
+
+impl fmt::Display for DeviceSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.name, self.interface)
+    }
+}
+
+impl FromStr for DeviceSpec {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, interface) =
+            text.split_once('=').ok_or("expected NAME=INTERFACE, such as mlx5_0=eth0")?;
+        if interface.is_empty() || interface.len() > MAX_INTERFACE_LEN || interface.contains(',') {
+            return Err(format!(
+                "an interface's name is 1 to {MAX_INTERFACE_LEN} bytes, with no `,`"
+            ));
+        }
+        Ok(Self { name: parse_name(name)?, interface: interface.to_owned() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, OsString)]) -> Result<Settings> {
+        Settings::from_lookup(|wanted| {
+            variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.clone())
+        })
+    }
+
+    #[test]
+    fn settings_survive_the_environment() {
+        let settings = Settings {
+            instance: Some("ci-7".into()),
+            run: Some(RunId::random().unwrap()),
+            devices: parse_devices("mlx5_0=eth0.7,mlx5_1=lo").unwrap(),
+            quiet: true,
+            executable: Some("/opt/soft verbs".into()),
+        };
+        assert_eq!(read(&settings.to_env()).unwrap(), settings);
+        assert_eq!(Settings::default().to_env(), []);
+        assert_eq!(read(&[(DEVICES, "".into())]).unwrap(), Settings::default());
+    }
+
+    #[test]
+    fn a_bad_value_is_named() {
+        let too_long = format!("{}=lo", "n".repeat(64));
+        for value in ["mlx5_0", "=lo", "a=", "../a=lo", "a=lo,", &too_long] {
+            let message = read(&[(DEVICES, value.into())]).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("{DEVICES}={value:?}")), "{message}");
+        }
+        assert!(read(&[(INSTANCE, "a/1".into())]).is_err());
+    }
+}

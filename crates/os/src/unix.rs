@@ -1,0 +1,168 @@
+//! Non-blocking `SOCK_SEQPACKET` sockets in the abstract namespace, which carry descriptors.
+//!
+//! An abstract name belongs to a network namespace and vanishes with its socket, so nothing is
+//! left to clean up. It has no permissions either: check [`peer_uid`].
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+/// The most descriptors in one message.
+pub const MAX_FDS: usize = 8;
+const FD_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+}
+
+fn address(name: &str) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+}
+
+/// Takes `name` for as long as the returned socket is open. `None` if somebody else has it.
+pub fn claim(name: &str) -> io::Result<Option<OwnedFd>> {
+    let socket = socket()?;
+    match net::bind(&socket, &address(name)?) {
+        Ok(()) => Ok(Some(socket)),
+        Err(Errno::ADDRINUSE) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Listens on `name`. `None` if somebody else has it.
+pub fn listen(name: &str) -> io::Result<Option<OwnedFd>> {
+    let Some(socket) = claim(name)? else { return Ok(None) };
+    net::listen(&socket, libc::SOMAXCONN)?;
+    Ok(Some(socket))
+}
+
+/// Whether `socket` is bound to `name`.
+pub fn is_bound_to(socket: impl AsFd, name: &str) -> bool {
+    let bound = net::getsockname(socket).and_then(SocketAddrUnix::try_from);
+    bound.is_ok_and(|bound| bound.abstract_name() == Some(name.as_bytes()))
+}
+
+/// The next waiting connection, if there is one.
+pub fn accept(listener: impl AsFd) -> io::Result<Option<OwnedFd>> {
+    match net::accept_with(listener, FLAGS) {
+        Ok(socket) => Ok(Some(socket)),
+        Err(Errno::AGAIN | Errno::CONNABORTED) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Connects to `name`. `None` if nobody listens there, or the listener's backlog is full.
+pub fn connect(name: &str) -> io::Result<Option<OwnedFd>> {
+    let socket = socket()?;
+    match net::connect(&socket, &address(name)?) {
+        Ok(()) => Ok(Some(socket)),
+        Err(Errno::CONNREFUSED | Errno::AGAIN) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+}
+
+/// The effective user of whoever made the other end.
+pub fn peer_uid(socket: impl AsFd) -> io::Result<u32> {
+    // rustix's type for this cannot hold pid 0, which a peer in another pid namespace has.
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: `peer` is writable for the `len` bytes that the kernel is told of.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Sends one message, or returns `false` if the socket has no room for it.
+pub fn send(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<bool> {
+    let mut space = [MaybeUninit::uninit(); FD_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(Errno::TOOMANYREFS.into());
+    }
+    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    match net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags) {
+        Ok(_) => Ok(true),
+        Err(Errno::AGAIN) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// One received message.
+#[derive(Debug)]
+pub struct Received {
+    pub len: usize,
+    /// `None` if any were lost, which happens at this process's limit on descriptors.
+    pub fds: Option<Vec<OwnedFd>>,
+}
+
+/// Takes the next message, if there is one. After the peer's last, the error is `UnexpectedEof`.
+pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<Option<Received>> {
+    let mut space = [MaybeUninit::uninit(); FD_SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let message = loop {
+        match net::recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, flags) {
+            Ok(message) => break message,
+            Err(Errno::AGAIN) => return Ok(None),
+            // Reported once, ahead of what the peer sent before it closed with messages unread.
+            Err(Errno::CONNRESET) => {}
+            Err(error) => return Err(error.into()),
+        }
+    };
+    if message.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if message.flags.contains(ReturnFlags::TRUNC) {
+        return Err(Errno::MSGSIZE.into());
+    }
+    let mut fds = Vec::new();
+    for item in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = item {
+            fds.extend(rights);
+        }
+    }
+    let complete = !message.flags.contains(ReturnFlags::CTRUNC);
+    Ok(Some(Received { len: message.bytes, fds: complete.then_some(fds) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_has_one_holder_until_it_closes() {
+        let name = format!("softverbs-test/{}/claim", std::process::id());
+        let holder = claim(&name).unwrap().unwrap();
+        assert!(is_bound_to(&holder, &name));
+        assert!(claim(&name).unwrap().is_none());
+        assert!(connect(&name).unwrap().is_none());
+    }
+
+    #[test]
+    fn the_last_messages_outlive_a_peer_that_left_some_unread() {
+        let (ours, theirs) = pair().unwrap();
+        assert_eq!(peer_uid(&ours).unwrap(), rustix::process::geteuid().as_raw());
+        assert!(send(&ours, b"unread", &[]).unwrap());
+        assert!(send(&theirs, b"last", &[ours.as_fd()]).unwrap());
+        net::shutdown(&theirs, net::Shutdown::Write).unwrap();
+        drop(theirs);
+
+        let mut buffer = [0; 16];
+        let last = receive(&ours, &mut buffer).unwrap().unwrap();
+        assert_eq!((&buffer[..last.len], last.fds.unwrap().len()), (&b"last"[..], 1));
+        assert_eq!(receive(&ours, &mut buffer).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+}
