@@ -1,3 +1,33 @@
 //! What verbs mean: QP states, work queues, CQs, keys, errors and flushing.
+//!
+//! A [`QueuePair`] decides whether a request is allowed, where its bytes go and which completion
+//! follows. It does no I/O: it reaches application memory through [`Memory`], and collects
+//! completions and events for its owner to deliver.
 
 #![forbid(unsafe_code)]
+
+mod attributes;
+mod completion;
+mod cq;
+mod error;
+pub mod limits;
+mod memory;
+mod qp;
+mod receive_queue;
+mod region;
+mod request;
+mod send_queue;
+mod storage;
+mod transition;
+
+pub use attributes::{AddressVector, Attributes, Capacity, Mask, Path, QpState, QpType};
+pub use completion::{Completion, Event, Opcode, Origin, Outcome, Side, Status};
+pub use cq::{Arm, CompletionQueue, Pushed, Seat};
+pub use error::{Error, ErrorKind};
+pub use memory::{Address, Fault, Inbound, Memory, Piece};
+pub use qp::{Config, Ending, GRH_LEN, QueuePair, Refusal, Rights};
+pub use receive_queue::{Claim, ReceiveQueue, SharedReceives, Srq};
+pub use region::{Access, Key, PdId, Region};
+pub use request::{Atomic, Destination, Operation, Remote, SendFlags, SendRequest, Sge};
+pub use send_queue::{Posted, Ticket};
+pub use storage::Occupancy;

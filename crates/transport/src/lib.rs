@@ -1,3 +1,21 @@
 //! PSNs, acknowledgements, RNR and retries, over any link.
+//!
+//! A [`Requester`] turns a QP's send queue into [`Request`]s and retires it by the [`Response`]s;
+//! a [`Responder`] does the opposite. PSNs always count packets of the path MTU, as on a wire, but
+//! a link may carry many packets' worth in one fragment.
 
 #![forbid(unsafe_code)]
+
+mod datagram;
+mod link;
+mod packet;
+mod requester;
+mod responder;
+mod timing;
+
+pub use datagram::{Datagram, DatagramLink, send_datagrams};
+pub use link::{Flow, Outbound, RequestLink, ResponseLink, Unsent};
+pub use packet::{Ask, Nak, Reply, Request, Response};
+pub use requester::Requester;
+pub use responder::Responder;
+pub use timing::Clock;

@@ -115,7 +115,7 @@ impl Sub for Psn {
     type Output = u32;
 
     fn sub(self, earlier: Self) -> u32 {
-        self.0.wrapping_sub(earlier.0) & MASK_24
+        Self::new(self.0.wrapping_sub(earlier.0)).0
     }
 }
 

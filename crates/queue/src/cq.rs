@@ -1,0 +1,154 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use crate::{Completion, Error, Occupancy, Outcome, Status, limits};
+
+/// Which completion raises the next notification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Arm {
+    Solicited,
+    Any,
+}
+
+/// A work queue's place at a CQ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat(u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pushed {
+    Quietly,
+    /// The CQ was armed, and its channel is owed an event.
+    Notify,
+    /// The completion did not fit, and the CQ is broken from now on.
+    Overrun,
+    /// The CQ was broken already.
+    Lost,
+}
+
+struct Entry {
+    completion: Completion,
+    seat: Seat,
+    frees: u32,
+}
+
+pub struct CompletionQueue {
+    entries: VecDeque<Entry>,
+    capacity: u32,
+    seats: Slab<Arc<Occupancy>>,
+    armed: Option<Arm>,
+    broken: bool,
+}
+
+impl CompletionQueue {
+    pub fn new(wanted: u32) -> Result<Self, Error> {
+        Error::check_range("cqe", wanted, 1, limits::MAX_CQE)?;
+        let capacity = (wanted + 1).next_power_of_two() - 1;
+        let mut entries = VecDeque::new();
+        entries.try_reserve_exact(capacity as usize)?;
+        Ok(Self { entries, capacity, seats: Slab::new(), armed: None, broken: false })
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn attach(&mut self, queue: Arc<Occupancy>) -> Seat {
+        Seat(self.seats.insert(queue) as u32)
+    }
+
+    /// Removes a work queue's unpolled completions, as RESET and destroy do on a NIC.
+    pub fn purge(&mut self, seat: Seat) {
+        let queue = &self.seats[seat.0 as usize];
+        self.entries.retain(|entry| {
+            if entry.seat == seat {
+                queue.free(entry.frees);
+            }
+            entry.seat != seat
+        });
+    }
+
+    pub fn detach(&mut self, seat: Seat) {
+        self.purge(seat);
+        self.seats.remove(seat.0 as usize);
+    }
+
+    /// A wider request replaces a narrower one, but not the reverse.
+    pub fn arm(&mut self, arm: Arm) {
+        self.armed = self.armed.max(Some(arm));
+    }
+
+    #[inline]
+    pub fn push(&mut self, seat: Seat, outcome: &Outcome) -> Pushed {
+        if self.broken || self.entries.len() == self.capacity as usize {
+            self.seats[seat.0 as usize].free(outcome.frees);
+            let was_broken = std::mem::replace(&mut self.broken, true);
+            return if was_broken { Pushed::Lost } else { Pushed::Overrun };
+        }
+        let Outcome { completion, solicited, frees, .. } = *outcome;
+        self.entries.push_back(Entry { completion, seat, frees });
+        let urgent = solicited || completion.status != Status::Success;
+        match self.armed.take_if(|arm| urgent || *arm == Arm::Any) {
+            Some(_) => Pushed::Notify,
+            None => Pushed::Quietly,
+        }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Completion> {
+        let entry = self.entries.pop_front()?;
+        self.seats[entry.seat.0 as usize].free(entry.frees);
+        if self.entries.is_empty() {
+            // Starts again at the front, so that a large CQ stays in a few cache lines.
+            self.entries.clear();
+        }
+        Some(entry.completion)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wire::Qpn;
+
+    use super::*;
+    use crate::{Opcode, Side};
+
+    fn outcome(status: Status, solicited: bool) -> Outcome {
+        let completion = Completion::bare(1, Qpn::new(2), status, Opcode::Receive);
+        Outcome { completion, side: Side::Receive, solicited, frees: 1 }
+    }
+
+    #[test]
+    fn arming_gives_one_notification() {
+        let mut cq = CompletionQueue::new(8).unwrap();
+        let seat = cq.attach(Arc::default());
+        let plain = outcome(Status::Success, false);
+        for urgent in [outcome(Status::Success, true), outcome(Status::Flushed, false)] {
+            cq.arm(Arm::Solicited);
+            assert_eq!(cq.push(seat, &plain), Pushed::Quietly);
+            assert_eq!(cq.push(seat, &urgent), Pushed::Notify);
+            assert_eq!(cq.push(seat, &urgent), Pushed::Quietly);
+        }
+        cq.arm(Arm::Any);
+        cq.arm(Arm::Solicited);
+        assert_eq!(cq.push(seat, &plain), Pushed::Notify);
+    }
+
+    #[test]
+    fn an_overrun_breaks_the_queue_for_good() {
+        let mut cq = CompletionQueue::new(2).unwrap();
+        let (seat, plain) = (cq.attach(Arc::default()), outcome(Status::Success, false));
+        let pushed = [(); 4].map(|()| cq.push(seat, &plain));
+        assert_eq!(pushed, [Pushed::Quietly, Pushed::Quietly, Pushed::Quietly, Pushed::Overrun]);
+        assert!(cq.pop().is_some());
+        assert_eq!(cq.push(seat, &plain), Pushed::Lost);
+    }
+}

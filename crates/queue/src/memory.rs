@@ -1,0 +1,56 @@
+//! How the queues reach memory that is not theirs.
+
+use crate::{Atomic, Key, Region};
+
+/// A place in the application's memory. Others may change what is there, so it is never a slice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Address(pub u64);
+
+/// The memory was unmapped or protected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault;
+
+/// One process's registered regions and the memory behind them.
+pub trait Memory {
+    fn region(&self, key: Key) -> Option<Region>;
+    fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault>;
+    fn write(&self, to: Address, bytes: &[u8]) -> Result<(), Fault>;
+    /// Returns the previous value.
+    fn atomic(&self, at: Address, operation: Atomic) -> Result<u64, Fault>;
+}
+
+/// A stretch of an outgoing payload.
+#[derive(Clone, Copy, Debug)]
+pub enum Piece<'a> {
+    Memory { address: Address, len: u32 },
+    Bytes(&'a [u8]),
+}
+
+/// The payload of a fragment that has arrived.
+pub trait Inbound {
+    fn size(&self) -> u32;
+    /// Copies `len` bytes, from `offset` on, with the last byte stored last.
+    fn copy_to(
+        &self,
+        offset: u32,
+        len: u32,
+        to: Address,
+        memory: &impl Memory,
+    ) -> Result<(), Fault>;
+}
+
+impl Inbound for [u8] {
+    fn size(&self) -> u32 {
+        self.len() as u32
+    }
+
+    fn copy_to(
+        &self,
+        offset: u32,
+        len: u32,
+        to: Address,
+        memory: &impl Memory,
+    ) -> Result<(), Fault> {
+        memory.write(to, &self[offset as usize..][..len as usize])
+    }
+}

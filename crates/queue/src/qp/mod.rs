@@ -1,0 +1,219 @@
+//! A queue pair: its state, what may be posted, and flushing.
+
+mod requester;
+mod responder;
+
+use std::sync::Arc;
+
+pub use responder::{Ending, GRH_LEN, Refusal, Rights};
+use wire::Qpn;
+
+use self::responder::Arrival;
+use crate::send_queue::SendQueue;
+use crate::{
+    Attributes, Capacity, Claim, Completion, Error, Event, Mask, Occupancy, Opcode, Outcome, PdId,
+    QpState, QpType, ReceiveQueue, Sge, SharedReceives, Side, Status, limits, transition,
+};
+
+/// What is fixed when a QP is created.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub qp_type: QpType,
+    pub pd: PdId,
+    pub capacity: Capacity,
+    pub signal_all: bool,
+}
+
+enum Receives {
+    Own(ReceiveQueue),
+    Shared(Arc<dyn SharedReceives>),
+}
+
+pub struct QueuePair {
+    qpn: Qpn,
+    config: Config,
+    attributes: Attributes,
+    reached_rts: bool,
+    heard_from_peer: bool,
+    sends: SendQueue,
+    receives: Receives,
+    claim: Claim,
+    /// Whether `claim` holds a receive. It outlasts a message that is dropped.
+    claimed: bool,
+    arrival: Arrival,
+    /// Completions and events in the order they happened, for the owner to take and deliver.
+    pub outcomes: Vec<Outcome>,
+    pub events: Vec<Event>,
+}
+
+impl QueuePair {
+    pub fn new(
+        qpn: Qpn,
+        mut config: Config,
+        srq: Option<Arc<dyn SharedReceives>>,
+    ) -> Result<Self, Error> {
+        let capacity = &mut config.capacity;
+        if srq.is_some() {
+            (capacity.recv_wr, capacity.recv_sge) = (0, 0);
+        }
+        Error::check_range("max_send_wr", capacity.send_wr, 0, limits::MAX_WR)?;
+        Error::check_range("max_recv_wr", capacity.recv_wr, 0, limits::MAX_WR)?;
+        Error::check_range("max_send_sge", capacity.send_sge, 0, limits::MAX_SGE)?;
+        Error::check_range("max_recv_sge", capacity.recv_sge, 0, limits::MAX_SGE)?;
+        Error::check_range("max_inline_data", capacity.inline, 0, limits::MAX_INLINE)?;
+        // The smallest WQE of a NIC has room for one entry.
+        capacity.send_sge = capacity.send_sge.max(1);
+        let receives = match srq {
+            Some(srq) => Receives::Shared(srq),
+            None => {
+                capacity.recv_sge = capacity.recv_sge.max(1);
+                Receives::Own(ReceiveQueue::new(config.pd, capacity.recv_wr, capacity.recv_sge)?)
+            }
+        };
+        Ok(Self {
+            qpn,
+            config,
+            attributes: Attributes::default(),
+            reached_rts: false,
+            heard_from_peer: false,
+            sends: SendQueue::new(config.qp_type, &config.capacity)?,
+            receives,
+            claim: Claim::default(),
+            claimed: false,
+            arrival: Arrival::None,
+            outcomes: Vec::new(),
+            events: Vec::new(),
+        })
+    }
+
+    #[inline]
+    pub fn qpn(&self) -> Qpn {
+        self.qpn
+    }
+
+    /// The configuration, with the capacities that the QP really has.
+    #[inline]
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    #[inline]
+    pub fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        self.attributes.state
+    }
+
+    pub fn occupancy(&self, side: Side) -> Arc<Occupancy> {
+        match (side, &self.receives) {
+            (Side::Send, _) => self.sends.occupancy(),
+            (Side::Receive, Receives::Own(queue)) => queue.occupancy(),
+            (Side::Receive, Receives::Shared(srq)) => srq.occupancy(),
+        }
+    }
+
+    /// The attributes that [`Self::modify`] would leave.
+    pub fn check_modify(&self, mask: Mask, change: &Attributes) -> Result<Attributes, Error> {
+        let from = self.state();
+        let to = if mask.contains(Mask::STATE) { change.state } else { from };
+        transition::check(self.config.qp_type, from, to, mask)?;
+        if mask.contains(Mask::CUR_STATE) && change.current_state != from {
+            return Err(Error::WrongCurrentState { claimed: change.current_state, actual: from });
+        }
+        self.attributes.with(mask, change)
+    }
+
+    /// Changes everything that `mask` names, or nothing. After a RESET the owner purges the CQs.
+    pub fn modify(&mut self, mask: Mask, change: &Attributes) -> Result<(), Error> {
+        let attributes = self.check_modify(mask, change)?;
+        match attributes.state {
+            QpState::Reset => self.reset(),
+            QpState::Err => self.fail(),
+            state => {
+                self.reached_rts |= state == QpState::Rts;
+                self.attributes = attributes;
+            }
+        }
+        Ok(())
+    }
+
+    /// Discards all requests, without completions.
+    pub fn reset(&mut self) {
+        self.sends.discard();
+        if let Receives::Own(queue) = &mut self.receives {
+            queue.discard();
+        }
+        if std::mem::take(&mut self.claimed) {
+            self.occupancy(Side::Receive).free(1);
+        }
+        self.attributes = Attributes::default();
+        (self.reached_rts, self.heard_from_peer, self.arrival) = (false, false, Arrival::None);
+    }
+
+    /// Enters the error state for a reason that no completion can report.
+    pub fn fail_fatally(&mut self) {
+        if self.state() != QpState::Err {
+            self.events.push(Event::Fatal);
+            self.fail();
+        }
+    }
+
+    /// Enters the error state, and flushes both queues.
+    #[cold]
+    fn fail(&mut self) {
+        if std::mem::replace(&mut self.attributes.state, QpState::Err) == QpState::Err {
+            return;
+        }
+        self.flush_sends();
+        self.arrival = Arrival::None;
+        self.flush_receives();
+        if matches!(self.receives, Receives::Shared(_)) {
+            self.events.push(Event::LastReceiveReached);
+        }
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), Error> {
+        let Receives::Own(queue) = &mut self.receives else { return Err(Error::ReceiveOnSharedQp) };
+        if self.attributes.state == QpState::Reset {
+            return Err(Error::ReceiveInReset);
+        }
+        queue.post(wr_id, sges)?;
+        if self.attributes.state == QpState::Err {
+            self.flush_receives();
+        }
+        Ok(())
+    }
+
+    /// An SRQ's receives are left to its other QPs, except one that this QP had begun to fill.
+    #[cold]
+    fn flush_receives(&mut self) {
+        while self.claimed || (matches!(self.receives, Receives::Own(_)) && self.claim_receive()) {
+            self.fail_receive(Status::Flushed);
+        }
+    }
+
+    #[inline]
+    fn claim_receive(&mut self) -> bool {
+        self.claimed = self.claimed
+            || match &mut self.receives {
+                Receives::Own(queue) => queue.claim(&mut self.claim),
+                Receives::Shared(srq) => srq.claim(&mut self.claim),
+            };
+        self.claimed
+    }
+
+    fn fail_receive(&mut self, status: Status) {
+        let completion = Completion::bare(self.claim.wr_id, self.qpn, status, Opcode::Receive);
+        self.complete_receive(completion, false);
+    }
+
+    #[inline]
+    fn complete_receive(&mut self, completion: Completion, solicited: bool) {
+        self.claimed = false;
+        self.outcomes.push(Outcome { completion, side: Side::Receive, solicited, frees: 1 });
+    }
+}

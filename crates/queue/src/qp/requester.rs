@@ -1,0 +1,151 @@
+//! A QP's own requests: posting them, reaching their buffers and retiring them.
+
+use crate::region::Buffer;
+use crate::{
+    Access, Atomic, Completion, Destination, Error, Fault, Inbound, Memory, Operation, Outcome,
+    Piece, Posted, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge, Side, Status, Ticket,
+    limits,
+};
+
+impl QueuePair {
+    #[inline]
+    pub fn post_send(&mut self, request: &SendRequest, memory: &impl Memory) -> Result<(), Error> {
+        if !self.reached_rts {
+            return Err(Error::SendBeforeRts(self.state()));
+        }
+        if request.operation.fetches() && request.flags.contains(SendFlags::INLINE) {
+            return Err(Error::InlineResponse);
+        }
+        let sending = self.state() == QpState::Rts;
+        let len = Sge::total(request.sges);
+        let defect = self.defect(&request.operation, len);
+        let is_datagram = self.config.qp_type == QpType::Ud;
+        if is_datagram && sending && defect.is_none() && request.destination.is_none() {
+            return Err(Error::NoDestination);
+        }
+        let destination = request.destination.filter(|_| is_datagram);
+        self.sends.post(&SendRequest { destination, ..*request }, len, defect, memory)?;
+        if !sending {
+            self.flush_sends();
+        }
+        Ok(())
+    }
+
+    /// A NIC accepts these requests, and fails them when it comes to them.
+    #[inline]
+    fn defect(&self, operation: &Operation, len: u64) -> Option<Status> {
+        let supported = match self.config.qp_type {
+            QpType::Rc => true,
+            QpType::Uc => !operation.fetches(),
+            QpType::Ud => matches!(operation, Operation::Send { .. }),
+        };
+        let fits = match operation {
+            Operation::Atomic { .. } => len == Atomic::LEN.into(),
+            _ => len <= limits::MAX_MESSAGE.into(),
+        };
+        match (supported, fits) {
+            (false, _) => Some(Status::LocalQpOperation),
+            (_, false) => Some(Status::LocalLength),
+            _ => None,
+        }
+    }
+
+    /// The oldest unfinished request, or the next to be posted if there is none.
+    #[inline]
+    pub fn oldest_send(&self) -> Ticket {
+        self.sends.oldest()
+    }
+
+    /// The request, if it is posted and unfinished.
+    #[inline]
+    pub fn send(&self, ticket: Ticket) -> Option<&Posted> {
+        self.sends.get(ticket)
+    }
+
+    /// Where an unfinished UD send without a defect goes.
+    pub fn destination(&self, ticket: Ticket) -> Destination {
+        const USE_OWN_QKEY: u32 = 1 << 31;
+        let mut destination = *self.sends.destination(ticket);
+        if destination.qkey & USE_OWN_QKEY != 0 {
+            destination.qkey = self.attributes.qkey;
+        }
+        destination
+    }
+
+    /// Visits `len` bytes of a request's local buffer, from `offset` on, checking its keys.
+    #[inline]
+    pub fn visit(
+        &self,
+        ticket: Ticket,
+        offset: u32,
+        len: u32,
+        memory: &impl Memory,
+        mut visitor: impl FnMut(Piece) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let send = self.sends.get(ticket).ok_or(Fault)?;
+        if send.flags.contains(SendFlags::INLINE) {
+            let data = self.sends.inline_data(ticket, send);
+            return visitor(Piece::Bytes(&data[offset as usize..][..len as usize]));
+        }
+        let buffer = self.buffer(ticket, send);
+        if offset == 0 && len < send.len {
+            // A bad key late in the list must stop the message before any of it has left.
+            buffer.visit(0, send.len, memory, |_, _| Ok(()))?;
+        }
+        buffer.visit(offset, len, memory, |address, len| visitor(Piece::Memory { address, len }))
+    }
+
+    /// Places part of the response to the oldest request, a READ or an atomic.
+    pub fn place_response(
+        &self,
+        offset: u32,
+        payload: &(impl Inbound + ?Sized),
+        memory: &impl Memory,
+    ) -> Result<(), Fault> {
+        let ticket = self.sends.oldest();
+        let send = self.sends.get(ticket).ok_or(Fault)?;
+        self.buffer(ticket, send).scatter(offset, payload, memory)
+    }
+
+    #[inline]
+    fn buffer(&self, ticket: Ticket, send: &Posted) -> Buffer<'_> {
+        let needed = if send.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        Buffer { sges: self.sends.sges(ticket, send), pd: self.config.pd, needed }
+    }
+
+    /// The oldest request succeeded.
+    #[inline]
+    pub fn finish_send(&mut self) {
+        self.retire_send(Status::Success);
+    }
+
+    /// The oldest request failed, and so do all after it. An unreliable QP goes on receiving.
+    #[cold]
+    pub fn fail_send(&mut self, status: Status) {
+        self.retire_send(status);
+        if self.config.qp_type == QpType::Rc {
+            self.fail();
+        } else {
+            self.attributes.state = QpState::Sqe;
+            self.flush_sends();
+        }
+    }
+
+    #[cold]
+    pub(super) fn flush_sends(&mut self) {
+        while self.retire_send(Status::Flushed) {}
+    }
+
+    #[inline]
+    fn retire_send(&mut self, status: Status) -> bool {
+        let Some(send) = self.sends.retire() else { return false };
+        let signaled = self.config.signal_all || send.flags.contains(SendFlags::SIGNALED);
+        if signaled || status != Status::Success {
+            let bare = Completion::bare(send.wr_id, self.qpn, status, send.operation.opcode());
+            let completion = Completion { len: send.len, ..bare };
+            let frees = self.sends.report();
+            self.outcomes.push(Outcome { completion, side: Side::Send, solicited: false, frees });
+        }
+        true
+    }
+}

@@ -1,0 +1,142 @@
+//! Receive queues, a QP's own or shared.
+
+use std::sync::Arc;
+
+use crate::region::Buffer;
+use crate::storage::{Rows, Slots};
+use crate::{Access, Error, Occupancy, PdId, Sge, Side, limits};
+
+#[derive(Clone, Copy, Default)]
+struct Receive {
+    wr_id: u64,
+    sge_count: u8,
+}
+
+/// The receive that a QP has taken off its queue to fill.
+#[derive(Default)]
+pub struct Claim {
+    pub(crate) wr_id: u64,
+    pub(crate) capacity: u64,
+    pd: PdId,
+    sges: Vec<Sge>,
+}
+
+impl Claim {
+    #[inline]
+    pub(crate) fn buffer(&self) -> Buffer<'_> {
+        Buffer { sges: &self.sges, pd: self.pd, needed: Access::LOCAL_WRITE }
+    }
+}
+
+pub struct ReceiveQueue {
+    receives: Rows<Receive>,
+    sges: Rows<Sge>,
+    slots: Slots,
+    max_sge: u32,
+    pd: PdId,
+    /// The unclaimed receives are `oldest..end`.
+    oldest: u64,
+    end: u64,
+}
+
+impl ReceiveQueue {
+    pub(crate) fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self, Error> {
+        Ok(Self {
+            receives: Rows::new(max_wr, 1)?,
+            sges: Rows::new(max_wr, max_sge)?,
+            slots: Slots::new(max_wr),
+            max_sge,
+            pd,
+            oldest: 0,
+            end: 0,
+        })
+    }
+
+    pub fn occupancy(&self) -> Arc<Occupancy> {
+        self.slots.occupancy.clone()
+    }
+
+    pub fn max_wr(&self) -> u32 {
+        self.slots.capacity
+    }
+
+    pub fn max_sge(&self) -> u32 {
+        self.max_sge
+    }
+
+    #[inline]
+    pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), Error> {
+        self.slots.check_room(self.end)?;
+        if sges.len() > self.max_sge as usize {
+            let (count, max) = (sges.len(), self.max_sge);
+            return Err(Error::TooManySges { side: Side::Receive, count, max });
+        }
+        self.sges.set(self.end, sges);
+        self.receives.get_mut(self.end, 1)[0] = Receive { wr_id, sge_count: sges.len() as u8 };
+        self.end += 1;
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn claim(&mut self, claim: &mut Claim) -> bool {
+        if self.oldest == self.end {
+            return false;
+        }
+        let Receive { wr_id, sge_count } = self.receives.get(self.oldest, 1)[0];
+        let sges = self.sges.get(self.oldest, sge_count.into());
+        (claim.wr_id, claim.pd, claim.capacity) = (wr_id, self.pd, Sge::total(sges));
+        claim.sges.clear();
+        match sges {
+            [only] => claim.sges.push(*only),
+            _ => claim.sges.extend_from_slice(sges),
+        }
+        self.oldest += 1;
+        true
+    }
+
+    pub(crate) fn discard(&mut self) {
+        self.slots.occupancy.free((self.end - self.oldest) as u32);
+        self.oldest = self.end;
+    }
+}
+
+/// A QP's view of an SRQ, which its owner keeps behind a lock.
+pub trait SharedReceives: Send + Sync {
+    fn claim(&self, claim: &mut Claim) -> bool;
+    fn occupancy(&self) -> Arc<Occupancy>;
+}
+
+/// A receive queue for many QPs.
+pub struct Srq {
+    pub queue: ReceiveQueue,
+    limit: u32,
+}
+
+impl Srq {
+    pub fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self, Error> {
+        Error::check_range("max_wr", max_wr, 1, limits::MAX_WR)?;
+        Error::check_range("max_sge", max_sge, 0, limits::MAX_SGE)?;
+        Ok(Self { queue: ReceiveQueue::new(pd, max_wr, max_sge.max(1))?, limit: 0 })
+    }
+
+    pub fn limit(&self) -> u32 {
+        self.limit
+    }
+
+    pub fn set_limit(&mut self, limit: u32) -> Result<(), Error> {
+        Error::check_range("srq_limit", limit, 0, self.queue.max_wr())?;
+        self.limit = limit;
+        Ok(())
+    }
+
+    /// Calls `limit_reached`, and disarms the limit, if fewer receives than that remain.
+    #[inline]
+    pub fn claim(&mut self, claim: &mut Claim, limit_reached: impl FnOnce()) -> bool {
+        let claimed = self.queue.claim(claim);
+        if claimed && self.queue.end - self.queue.oldest < self.limit.into() {
+            self.limit = 0;
+            limit_reached();
+        }
+        claimed
+    }
+}

@@ -1,0 +1,138 @@
+//! Memory regions and the rights that their keys give.
+
+use crate::{Address, Error, Fault, Inbound, Memory, Sge};
+
+/// An lkey or rkey.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Key(pub u32);
+
+/// Names a protection domain within its process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PdId(pub u32);
+
+bitflags::bitflags! {
+    /// The values are those of `enum ibv_access_flags`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        const LOCAL_WRITE = 1;
+        const REMOTE_WRITE = 1 << 1;
+        const REMOTE_READ = 1 << 2;
+        const REMOTE_ATOMIC = 1 << 3;
+        const MW_BIND = 1 << 4;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub pd: PdId,
+    pub access: Access,
+    pub start: Address,
+    /// The address by which work requests name `start`.
+    pub iova: u64,
+    pub len: u64,
+}
+
+impl Region {
+    /// Refuses what cannot be registered, whatever memory is behind it.
+    pub fn check(&self) -> Result<(), Error> {
+        let changed_remotely = self.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        if changed_remotely && !self.access.contains(Access::LOCAL_WRITE) {
+            return Err(Error::RemoteWithoutLocalWrite(self.access));
+        }
+        match [self.start.0, self.iova].into_iter().find(|at| at.checked_add(self.len).is_none()) {
+            Some(start) => Err(Error::RangeWraps { start, len: self.len }),
+            None => Ok(()),
+        }
+    }
+
+    /// Where `len` bytes at `iova` are, if a QP of `pd` may reach them with `needed` rights.
+    #[inline]
+    pub fn resolve(&self, pd: PdId, needed: Access, iova: u64, len: u32) -> Option<Address> {
+        let offset = iova.checked_sub(self.iova)?;
+        let inside = offset.checked_add(len.into())? <= self.len;
+        (inside && self.pd == pd && self.access.contains(needed))
+            .then(|| Address(self.start.0.wrapping_add(offset)))
+    }
+}
+
+/// A request's local buffer: its scatter/gather list, and what using it takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffer<'a> {
+    pub sges: &'a [Sge],
+    pub pd: PdId,
+    pub needed: Access,
+}
+
+impl Buffer<'_> {
+    /// Visits the memory that holds `len` bytes from `offset` on. The list must be that long.
+    /// Keys are checked on each visit, so that deregistration takes effect inside a message.
+    #[inline]
+    pub fn visit(
+        self,
+        mut offset: u32,
+        mut len: u32,
+        memory: &impl Memory,
+        mut visitor: impl FnMut(Address, u32) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        for sge in self.sges {
+            if len == 0 {
+                break;
+            }
+            if offset >= sge.len {
+                offset -= sge.len;
+                continue;
+            }
+            let region = memory.region(sge.key).ok_or(Fault)?;
+            let start = region.resolve(self.pd, self.needed, sge.iova, sge.len).ok_or(Fault)?;
+            let part = len.min(sge.len - offset);
+            visitor(Address(start.0 + u64::from(offset)), part)?;
+            (offset, len) = (0, len - part);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn scatter(
+        self,
+        offset: u32,
+        payload: &(impl Inbound + ?Sized),
+        memory: &impl Memory,
+    ) -> Result<(), Fault> {
+        let mut placed = 0;
+        self.visit(offset, payload.size(), memory, |to, len| {
+            placed += len;
+            payload.copy_to(placed - len, len, to, memory)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REGION: Region = Region {
+        pd: PdId(1),
+        access: Access::REMOTE_READ,
+        start: Address(0x5000),
+        iova: 100,
+        len: 50,
+    };
+
+    #[test]
+    fn a_key_reaches_its_region_and_nothing_else() {
+        let read = |iova, len| REGION.resolve(PdId(1), Access::REMOTE_READ, iova, len);
+        assert_eq!(read(100, 50), Some(Address(0x5000)));
+        assert_eq!(read(149, 1), Some(Address(0x5031)));
+        assert_eq!([read(99, 1), read(149, 2), read(u64::MAX, 200)], [None; 3]);
+        assert_eq!(REGION.resolve(PdId(2), Access::REMOTE_READ, 100, 1), None);
+        assert_eq!(REGION.resolve(PdId(1), Access::REMOTE_WRITE, 100, 1), None);
+    }
+
+    #[test]
+    fn impossible_regions_are_refused() {
+        assert_eq!(REGION.check(), Ok(()));
+        assert!(Region { access: Access::REMOTE_ATOMIC, ..REGION }.check().is_err());
+        assert!(Region { iova: u64::MAX - 49, ..REGION }.check().is_err());
+    }
+}

@@ -1,0 +1,90 @@
+//! What work queues are made of.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::Error;
+
+/// A ring with a fixed-size row for each request. Its memory is reserved at once, so that posting
+/// never allocates, but only touched when used.
+pub(crate) struct Rows<T> {
+    cells: Vec<T>,
+    width: usize,
+    mask: usize,
+}
+
+impl<T: Clone + Default> Rows<T> {
+    pub fn new(rows: u32, width: u32) -> Result<Self, Error> {
+        let (rows, width) = (rows.next_power_of_two() as usize, width as usize);
+        let mut cells = Vec::new();
+        cells.try_reserve_exact(rows * width)?;
+        Ok(Self { cells, width, mask: rows - 1 })
+    }
+
+    /// The first `len` cells of a row that has been written.
+    #[inline]
+    pub fn get(&self, row: u64, len: usize) -> &[T] {
+        let start = (row as usize & self.mask) * self.width;
+        &self.cells[start..start + len]
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, row: u64, len: usize) -> &mut [T] {
+        let start = (row as usize & self.mask) * self.width;
+        if self.cells.len() < start + len {
+            self.touch(start + len);
+        }
+        &mut self.cells[start..start + len]
+    }
+
+    #[cold]
+    fn touch(&mut self, cells: usize) {
+        self.cells.resize(cells, T::default());
+    }
+
+    #[inline]
+    pub fn set(&mut self, row: u64, cells: &[T]) {
+        // One cell is the common case, and too short to be worth a call to `memcpy`.
+        match (self.get_mut(row, cells.len()), cells) {
+            ([to], [from]) => *to = from.clone(),
+            (to, from) => to.clone_from_slice(from),
+        }
+    }
+}
+
+/// Counts the slots of a work queue that have been freed. As on a NIC, that happens when a
+/// completion is polled, so the queue shares this with its CQs.
+#[derive(Debug, Default)]
+pub struct Occupancy {
+    freed: AtomicU32,
+}
+
+impl Occupancy {
+    #[inline]
+    pub(crate) fn free(&self, slots: u32) {
+        self.freed.fetch_add(slots, Relaxed);
+    }
+}
+
+/// The queue's own side of its [`Occupancy`].
+pub(crate) struct Slots {
+    pub capacity: u32,
+    pub occupancy: Arc<Occupancy>,
+}
+
+impl Slots {
+    pub fn new(capacity: u32) -> Self {
+        Self { capacity, occupancy: Arc::default() }
+    }
+
+    /// Refuses another request if the `posted` ones so far still take every slot.
+    #[inline]
+    pub fn check_room(&self, posted: u64) -> Result<(), Error> {
+        let taken = (posted as u32).wrapping_sub(self.occupancy.freed.load(Relaxed));
+        if taken < self.capacity {
+            return Ok(());
+        }
+        Err(Error::QueueFull { capacity: self.capacity })
+    }
+}

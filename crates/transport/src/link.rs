@@ -1,0 +1,102 @@
+//! What the transport needs from a link.
+
+use queue::{Fault, Memory, Piece, Posted, QueuePair, Ticket};
+
+use crate::{Request, Response};
+
+/// The payload of a fragment that is leaving.
+pub trait Outbound {
+    fn size(&self) -> u32;
+    fn pieces(&self, visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault>;
+}
+
+impl Outbound for Piece<'_> {
+    #[inline]
+    fn size(&self) -> u32 {
+        match self {
+            Piece::Memory { len, .. } => *len,
+            Piece::Bytes(bytes) => bytes.len() as u32,
+        }
+    }
+
+    #[inline]
+    fn pieces(&self, mut visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
+        visitor(*self)
+    }
+}
+
+/// Part of a posted request's buffer.
+pub(crate) struct Fragment<'a, M> {
+    pub qp: &'a QueuePair,
+    pub ticket: Ticket,
+    pub offset: u32,
+    pub len: u32,
+    pub memory: &'a M,
+}
+
+impl<M: Memory> Outbound for Fragment<'_, M> {
+    #[inline]
+    fn size(&self) -> u32 {
+        self.len
+    }
+
+    #[inline]
+    fn pieces(&self, visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
+        self.qp.visit(self.ticket, self.offset, self.len, self.memory, visitor)
+    }
+}
+
+/// Why a link sent nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unsent {
+    /// There is no room now.
+    Full,
+    /// The payload could not be read.
+    Fault,
+    /// Nobody is at the other end, so the fragment counts as sent and dropped.
+    Unreachable,
+}
+
+impl From<Fault> for Unsent {
+    fn from(_: Fault) -> Self {
+        Self::Fault
+    }
+}
+
+/// Why transmission paused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Flow {
+    /// Only a post, a response or a timer can give it more to do.
+    Idle,
+    /// Call again once the link has room.
+    Blocked,
+}
+
+/// The way from one QP to its peer.
+pub trait RequestLink {
+    /// The most payload in one fragment, and in the response to one READ request.
+    /// It is a multiple of the path MTU.
+    fn fragment_limit(&self) -> u32;
+
+    fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent>;
+
+    /// Whether it pays to hold `send` back until [`Self::take_shortcut`] may be tried.
+    fn awaits_shortcut(&self, _send: &Posted) -> bool {
+        false
+    }
+
+    /// Carries out the oldest request without packets, or returns false. Nothing is in flight.
+    fn take_shortcut(&mut self, _qp: &QueuePair) -> bool {
+        false
+    }
+}
+
+/// The way back. A request is only handed over when there is room for what it can cause: one
+/// acknowledgement and one more response.
+pub trait ResponseLink {
+    /// The most payload in one response.
+    fn fragment_limit(&self) -> u32;
+
+    fn respond(&mut self, response: Response, payload: Piece) -> Result<(), Fault>;
+}

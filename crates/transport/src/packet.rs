@@ -1,0 +1,69 @@
+//! What the two ends of a connection say to each other, whatever the link's format.
+
+use queue::{Atomic, Ending, Remote};
+use wire::Psn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub psn: Psn,
+    /// How many PSNs the sender counts for this fragment.
+    pub packets: u32,
+    pub ask: Ask,
+}
+
+/// An `ending` marks the last fragment of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ask {
+    Send {
+        first: bool,
+        ending: Option<Ending>,
+    },
+    /// The first fragment has the `target` and length of the whole message.
+    Write {
+        target: Option<(Remote, u32)>,
+        ending: Option<Ending>,
+    },
+    /// Asks for `len` bytes, of the `extent` that the work request still lacks.
+    Read {
+        remote: Remote,
+        len: u32,
+        extent: u32,
+    },
+    Atomic {
+        remote: Remote,
+        atomic: Atomic,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Response {
+    pub psn: Psn,
+    pub reply: Reply,
+}
+
+/// Every reply but `Dropped` also acknowledges all packets before its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Ack,
+    /// The payload is the data of a READ.
+    Data,
+    Atomic {
+        previous: u64,
+    },
+    /// No receive was posted; `timer` is the code of the time to wait.
+    NotReady {
+        timer: u8,
+    },
+    Nak(Nak),
+    /// The request got no answer. A link that loses nothing says so, which lets its requesters
+    /// run no timer until then. On a wire this is silence.
+    Dropped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nak {
+    Sequence,
+    InvalidRequest,
+    Access,
+    Operation,
+}

@@ -1,0 +1,135 @@
+//! Retiring requests by their responses.
+
+use queue::{Inbound, Memory, Operation, QpState, QueuePair, Status};
+
+use super::{Requester, Timer};
+use crate::{Clock, Nak, Reply, Response, timing};
+
+const RETRY_FOREVER: u8 = 7;
+
+impl Requester {
+    /// Transmit afterwards.
+    #[inline]
+    pub fn on_response(
+        &mut self,
+        qp: &mut QueuePair,
+        Response { psn, reply }: Response,
+        payload: &(impl Inbound + ?Sized),
+        memory: &impl Memory,
+        clock: &impl Clock,
+    ) {
+        if qp.state() != QpState::Rts {
+            return;
+        }
+        let before = psn - self.oldest.psn;
+        if reply == Reply::Dropped {
+            // Later packets are dropped whenever the oldest was refused, and are sent again with it.
+            if before == 0 {
+                self.expect_silence(qp, clock);
+            }
+            return;
+        }
+        if before >= self.in_flight() {
+            // The peer counts differently, and will never give an answer that we accept.
+            return self.expect_silence(qp, clock);
+        }
+        if !self.acknowledge(qp, before + u32::from(reply == Reply::Ack)) {
+            return self.on_gap(qp, clock);
+        }
+        match reply {
+            Reply::Ack | Reply::Dropped => {}
+            Reply::Data => self.on_data(qp, false, payload, memory),
+            Reply::Atomic { previous } => {
+                self.on_data(qp, true, previous.to_ne_bytes().as_slice(), memory);
+            }
+            Reply::NotReady { timer } => self.on_not_ready(qp, timer, clock),
+            Reply::Nak(Nak::Sequence) => self.on_gap(qp, clock),
+            Reply::Nak(Nak::InvalidRequest) => self.fail(qp, Status::RemoteInvalidRequest),
+            Reply::Nak(Nak::Access) => self.fail(qp, Status::RemoteAccess),
+            Reply::Nak(Nak::Operation) => self.fail(qp, Status::RemoteOperation),
+        }
+    }
+
+    /// Retires the oldest `packets`. Returns false on meeting a request whose data has not come.
+    #[inline]
+    fn acknowledge(&mut self, qp: &mut QueuePair, mut packets: u32) -> bool {
+        let mtu = qp.attributes().mtu;
+        while packets > 0 {
+            let total = match qp.send(self.oldest.ticket) {
+                Some(send) if !send.operation.fetches() => send.len,
+                _ => return false,
+            };
+            let left = total - self.oldest.offset;
+            let covered = packets.min(mtu.packets(left));
+            packets -= covered;
+            self.progress(qp, left.min(covered * mtu.bytes()), total);
+        }
+        true
+    }
+
+    /// `len` more bytes of the oldest request, which has `total`, are done.
+    #[inline]
+    fn progress(&mut self, qp: &mut QueuePair, len: u32, total: u32) {
+        if self.oldest.advance(len, total, qp.attributes().mtu) {
+            qp.finish_send();
+        }
+        if self.next.psn.precedes(self.oldest.psn) {
+            self.next = self.oldest;
+        }
+        (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.timer = Timer::Off;
+    }
+
+    fn on_data(
+        &mut self,
+        qp: &mut QueuePair,
+        atomic: bool,
+        payload: &(impl Inbound + ?Sized),
+        memory: &impl Memory,
+    ) {
+        let (Some(&send), Some(&end)) = (qp.send(self.oldest.ticket), self.fetch_ends.front())
+        else {
+            return self.fail(qp, Status::BadResponse);
+        };
+        let (mtu, size, left) =
+            (qp.attributes().mtu, payload.size(), send.len - self.oldest.offset);
+        let whole_packets = size == left || size < left && size == mtu.packets(size) * mtu.bytes();
+        let expected = send.operation.fetches()
+            && atomic == matches!(send.operation, Operation::Atomic { .. })
+            && mtu.packets(size) <= end - self.oldest.psn;
+        if !(expected && whole_packets) {
+            return self.fail(qp, Status::BadResponse);
+        }
+        if qp.place_response(self.oldest.offset, payload, memory).is_err() {
+            return self.fail(qp, Status::LocalProtection);
+        }
+        self.progress(qp, size, send.len);
+        if self.oldest.psn == end {
+            self.fetch_ends.pop_front();
+        }
+    }
+
+    fn on_not_ready(&mut self, qp: &mut QueuePair, timer: u8, clock: &impl Clock) {
+        if matches!(self.timer, Timer::NotReady(_)) {
+            return;
+        }
+        let allowed = qp.attributes().rnr_retry;
+        if allowed != RETRY_FOREVER {
+            if self.rnr_retries >= allowed {
+                return self.fail(qp, Status::RnrRetryExceeded);
+            }
+            self.rnr_retries += 1;
+        }
+        (self.next, self.retries) = (self.oldest, 0);
+        self.timer = Timer::NotReady(clock.now() + timing::rnr_delay(timer));
+    }
+
+    /// The oldest packet, or its response, did not arrive although a later one did.
+    fn on_gap(&mut self, qp: &mut QueuePair, clock: &impl Clock) {
+        if std::mem::replace(&mut self.recovering, true) {
+            self.expect_silence(qp, clock);
+        } else if !matches!(self.timer, Timer::NotReady(_)) {
+            self.retry(qp);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Cutting posted requests into fragments.
+
+use queue::{Ending, Memory, Operation, Posted, QpState, QpType, QueuePair, SendFlags, Status};
+use wire::Psn;
+
+use super::{Requester, Timer};
+use crate::link::Fragment;
+use crate::{Ask, Clock, Flow, Request, RequestLink, Unsent};
+
+/// Leaves room below [`Psn::WINDOW`] for the fragment that crosses it.
+const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
+
+impl Requester {
+    /// Sends all that may be sent now.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        qp: &mut QueuePair,
+        link: &mut impl RequestLink,
+        memory: &impl Memory,
+        clock: &impl Clock,
+    ) -> Flow {
+        if qp.state() != QpState::Rts || matches!(self.timer, Timer::NotReady(_)) {
+            return Flow::Idle;
+        }
+        if qp.config().qp_type == QpType::Uc && self.next.ticket < qp.oldest_send() {
+            // Requests that were posted in SQE have been flushed without us.
+            self.next.ticket = qp.oldest_send();
+        }
+        while let Some(&send) = qp.send(self.next.ticket) {
+            let is_oldest = self.next.ticket == qp.oldest_send();
+            let sent = match send.defect {
+                Some(status) => Err(status),
+                None if self.must_wait(qp, &send, is_oldest, link) => break,
+                None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),
+                None => match self.send_fragment(qp, &send, link, memory, clock) {
+                    Err(Unsent::Full) => return Flow::Blocked,
+                    sent => sent.map_err(|_| Status::LocalProtection),
+                },
+            };
+            if let Err(status) = sent {
+                // Requests finish in order, so a bad one is tried again when it is the oldest.
+                if is_oldest {
+                    self.fail(qp, status);
+                }
+                break;
+            }
+        }
+        Flow::Idle
+    }
+
+    #[inline]
+    fn must_wait(
+        &self,
+        qp: &QueuePair,
+        send: &Posted,
+        is_oldest: bool,
+        link: &impl RequestLink,
+    ) -> bool {
+        if self.in_flight() == 0 {
+            return false;
+        }
+        let fenced = send.flags.contains(SendFlags::FENCE)
+            && self.next.offset == 0
+            && self.fetch_ends.front().is_some_and(|&end| !self.next.psn.precedes(end));
+        let is_new = self.next.psn == self.frontier;
+        let depth = usize::from(qp.attributes().max_rd_atomic.max(1));
+        fenced
+            || is_new
+                && (self.in_flight() >= MOST_IN_FLIGHT
+                    || send.operation.fetches() && self.fetch_ends.len() >= depth
+                    || !is_oldest && self.next.offset == 0 && link.awaits_shortcut(send))
+    }
+
+    /// A request that takes the shortcut uses no PSNs, since the responder never sees it.
+    #[inline]
+    fn try_shortcut(&mut self, qp: &mut QueuePair, link: &mut impl RequestLink) -> bool {
+        let reliable = qp.config().qp_type == QpType::Rc;
+        let taken = reliable && self.next.offset == 0 && link.take_shortcut(qp);
+        if taken {
+            qp.finish_send();
+            self.next.ticket = self.next.ticket.next();
+            self.oldest = self.next;
+        }
+        taken
+    }
+
+    #[inline]
+    fn send_fragment(
+        &mut self,
+        qp: &mut QueuePair,
+        send: &Posted,
+        link: &mut impl RequestLink,
+        memory: &impl Memory,
+        clock: &impl Clock,
+    ) -> Result<(), Unsent> {
+        let (at, mtu) = (self.next, qp.attributes().mtu);
+        let fetches = send.operation.fetches();
+        // A READ that is asked for again must end where it ended before.
+        let earlier_end = self.fetch_ends.iter().find(|&&end| fetches && at.psn.precedes(end));
+        let limit = earlier_end.map_or(link.fragment_limit(), |&end| (end - at.psn) * mtu.bytes());
+        let len = limit.min(send.len - at.offset);
+
+        let request =
+            Request { psn: at.psn, packets: mtu.packets(len), ask: ask(send, at.offset, len) };
+        let payload_len = if fetches { 0 } else { len };
+        let payload =
+            Fragment { qp, ticket: at.ticket, offset: at.offset, len: payload_len, memory };
+        let heard = match link.send(&request, &payload) {
+            Err(Unsent::Unreachable) => false,
+            sent => sent.map(|()| true)?,
+        };
+
+        let is_new_fetch = fetches && earlier_end.is_none();
+        let ended = self.next.advance(len, send.len, mtu);
+        if self.frontier.precedes(self.next.psn) {
+            self.frontier = self.next.psn;
+        }
+        if is_new_fetch {
+            self.fetch_ends.push_back(self.next.psn);
+        }
+        if qp.config().qp_type == QpType::Uc {
+            self.oldest = self.next;
+            if ended {
+                qp.finish_send();
+            }
+        } else if !heard {
+            self.expect_silence(qp, clock);
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn ask(send: &Posted, offset: u32, len: u32) -> Ask {
+    let first = offset == 0;
+    let solicited = send.flags.contains(SendFlags::SOLICITED);
+    let ending = |immediate| (offset + len == send.len).then_some(Ending { immediate, solicited });
+    match send.operation {
+        Operation::Send { immediate } => Ask::Send { first, ending: ending(immediate) },
+        Operation::Write { remote, immediate } => {
+            Ask::Write { target: first.then_some((remote, send.len)), ending: ending(immediate) }
+        }
+        Operation::Read { remote } => {
+            Ask::Read { remote: remote.advanced(offset), len, extent: send.len - offset }
+        }
+        Operation::Atomic { remote, atomic } => Ask::Atomic { remote, atomic },
+    }
+}

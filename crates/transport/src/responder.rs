@@ -1,0 +1,232 @@
+//! The receiving half of an RC or UC connection.
+
+use std::collections::VecDeque;
+
+use queue::{Fault, Inbound, Memory, Piece, QpType, QueuePair, Refusal, Remote};
+use wire::Psn;
+
+use crate::{Ask, Nak, Reply, Request, Response, ResponseLink};
+
+const NO_PAYLOAD: Piece = Piece::Bytes(&[]);
+
+#[derive(Debug, Default)]
+pub struct Responder {
+    expected: Psn,
+    /// One NAK is enough for the packets that follow a gap or a refusal.
+    nak_sent: bool,
+    ack_due: bool,
+    /// What the latest atomics returned, since a repeated one must not run twice.
+    atomics: VecDeque<(Psn, u64)>,
+}
+
+impl Responder {
+    /// For a QP that has just entered RTR.
+    pub fn new(qp: &QueuePair) -> Self {
+        Self { expected: qp.attributes().rq_psn, ..Self::default() }
+    }
+
+    pub fn expected_psn(&self) -> Psn {
+        self.expected
+    }
+
+    /// Handles a request from the QP's peer, and returns whether it was new and carried out.
+    /// Call [`Self::acknowledge`] before the QP's completions become visible.
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        qp: &mut QueuePair,
+        request: &Request,
+        payload: &(impl Inbound + ?Sized),
+        link: &mut impl ResponseLink,
+        memory: &impl Memory,
+    ) -> bool {
+        let reliable = qp.config().qp_type == QpType::Rc;
+        if !qp.state().receives() {
+            if reliable {
+                self.reply(link, request.psn, Reply::Dropped);
+            }
+            return false;
+        }
+        qp.hear_from_peer();
+        if !reliable {
+            return self.on_unreliable(qp, request, payload, memory);
+        }
+        if request.psn != self.expected {
+            self.on_out_of_order(qp, request, link, memory);
+            return false;
+        }
+        let outcome = self.execute(qp, request, payload, link, memory);
+        match outcome {
+            Ok(()) => (self.expected, self.nak_sent) = (request.psn + request.packets, false),
+            Err(refusal) => self.refuse(qp, link, request.psn, refusal),
+        }
+        outcome.is_ok()
+    }
+
+    /// Sends one acknowledgement for all requests so far, if any lacks one.
+    #[inline]
+    pub fn acknowledge(&mut self, link: &mut impl ResponseLink) {
+        if std::mem::take(&mut self.ack_due) {
+            let ack = Response { psn: self.expected.previous(), reply: Reply::Ack };
+            let _ = link.respond(ack, NO_PAYLOAD);
+        }
+    }
+
+    #[inline]
+    fn execute(
+        &mut self,
+        qp: &mut QueuePair,
+        request: &Request,
+        payload: &(impl Inbound + ?Sized),
+        link: &mut impl ResponseLink,
+        memory: &impl Memory,
+    ) -> Result<(), Refusal> {
+        if !is_well_formed(qp, request, payload.size()) {
+            return Err(qp.refuse(Refusal::InvalidRequest));
+        }
+        match request.ask {
+            Ask::Read { remote, len, extent } => {
+                self.acknowledge(link);
+                read(qp, request.psn, remote, len, extent, link, memory)
+            }
+            Ask::Atomic { remote, atomic } => {
+                let previous = qp.run_atomic(remote, atomic, memory)?;
+                if self.atomics.len() >= qp.attributes().max_dest_rd_atomic.into() {
+                    self.atomics.pop_front();
+                }
+                self.atomics.push_back((request.psn, previous));
+                self.reply(link, request.psn, Reply::Atomic { previous });
+                Ok(())
+            }
+            ask => place(qp, ask, payload, memory).map(|()| self.ack_due = true),
+        }
+    }
+
+    #[cold]
+    fn on_out_of_order(
+        &mut self,
+        qp: &mut QueuePair,
+        request: &Request,
+        link: &mut impl ResponseLink,
+        memory: &impl Memory,
+    ) {
+        let psn = request.psn;
+        if !psn.precedes(self.expected) {
+            return match std::mem::replace(&mut self.nak_sent, true) {
+                false => self.reply(link, self.expected, Reply::Nak(Nak::Sequence)),
+                true => self.reply(link, psn, Reply::Dropped),
+            };
+        }
+        match request.ask {
+            Ask::Send { .. } | Ask::Write { .. } => self.ack_due = true,
+            Ask::Read { remote, len, extent } => {
+                if let Err(refusal) = read(qp, psn, remote, len, extent, link, memory) {
+                    self.refuse(qp, link, psn, refusal);
+                }
+            }
+            Ask::Atomic { .. } => {
+                let earlier = self.atomics.iter().rfind(|(done, _)| *done == psn);
+                let reply = earlier.map(|&(_, previous)| Reply::Atomic { previous });
+                self.reply(link, psn, reply.unwrap_or(Reply::Dropped));
+            }
+        }
+    }
+
+    /// UC follows the sender's PSNs, and loses the whole of a message that has a gap.
+    fn on_unreliable(
+        &mut self,
+        qp: &mut QueuePair,
+        request: &Request,
+        payload: &(impl Inbound + ?Sized),
+        memory: &impl Memory,
+    ) -> bool {
+        let first = matches!(
+            request.ask,
+            Ask::Send { first: true, .. } | Ask::Write { target: Some(_), .. }
+        );
+        if first || request.psn != self.expected {
+            qp.abandon_message();
+        }
+        self.expected = request.psn + request.packets;
+        let placed = is_well_formed(qp, request, payload.size())
+            && place(qp, request.ask, payload, memory).is_ok();
+        if !placed {
+            qp.abandon_message();
+        }
+        placed
+    }
+
+    #[cold]
+    fn refuse(&mut self, qp: &QueuePair, link: &mut impl ResponseLink, psn: Psn, why: Refusal) {
+        let reply = match why {
+            Refusal::NoReceive => Reply::NotReady { timer: qp.attributes().min_rnr_timer },
+            Refusal::InvalidRequest => Reply::Nak(Nak::InvalidRequest),
+            Refusal::Access => Reply::Nak(Nak::Access),
+            Refusal::Operation => Reply::Nak(Nak::Operation),
+        };
+        self.nak_sent = true;
+        self.reply(link, psn, reply);
+    }
+
+    fn reply(&mut self, link: &mut impl ResponseLink, psn: Psn, reply: Reply) {
+        self.acknowledge(link);
+        let _ = link.respond(Response { psn, reply }, NO_PAYLOAD);
+    }
+}
+
+/// Whether a fragment continues what came before it, and was cut by this QP's path MTU.
+#[inline]
+fn is_well_formed(qp: &QueuePair, request: &Request, size: u32) -> bool {
+    let mtu = qp.attributes().mtu;
+    let (continues_write, last, len) = match request.ask {
+        Ask::Send { first, ending } => ((!first).then_some(false), ending.is_some(), size),
+        Ask::Write { target, ending } => (target.is_none().then_some(true), ending.is_some(), size),
+        Ask::Read { .. } | Ask::Atomic { .. } if size != 0 => return false,
+        Ask::Read { len, .. } => (None, true, len),
+        Ask::Atomic { .. } => (None, true, 0),
+    };
+    continues_write == qp.arriving_write()
+        && request.packets == mtu.packets(len)
+        && (last || len == request.packets * mtu.bytes())
+}
+
+#[inline]
+fn place(
+    qp: &mut QueuePair,
+    ask: Ask,
+    payload: &(impl Inbound + ?Sized),
+    memory: &impl Memory,
+) -> Result<(), Refusal> {
+    match ask {
+        Ask::Send { first, ending } => {
+            if first {
+                qp.begin_send()?;
+            }
+            qp.place(payload, ending, memory)
+        }
+        Ask::Write { target, ending } => {
+            if let Some((remote, len)) = target {
+                qp.begin_write(remote, len);
+            }
+            qp.place(payload, ending, memory)
+        }
+        Ask::Read { .. } | Ask::Atomic { .. } => Err(qp.refuse(Refusal::InvalidRequest)),
+    }
+}
+
+fn read(
+    qp: &mut QueuePair,
+    psn: Psn,
+    remote: Remote,
+    len: u32,
+    extent: u32,
+    link: &mut impl ResponseLink,
+    memory: &impl Memory,
+) -> Result<(), Refusal> {
+    if len > link.fragment_limit() {
+        return Err(qp.refuse(Refusal::InvalidRequest));
+    }
+    let data = qp.begin_read(remote, len, extent, memory)?;
+    link.respond(Response { psn, reply: Reply::Data }, data)
+        .map_err(|Fault| qp.refuse(Refusal::Access))
+}

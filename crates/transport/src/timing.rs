@@ -1,0 +1,37 @@
+//! Time, and the codes by which QPs state it.
+
+use std::time::{Duration, Instant};
+
+/// Read only when a timer starts.
+pub trait Clock {
+    fn now(&self) -> Instant;
+}
+
+/// How long a requester waits for an answer. Code 0 means forever.
+pub(crate) fn ack_timeout(code: u8) -> Option<Duration> {
+    (code != 0).then(|| Duration::from_nanos(4096 << (code & 31)))
+}
+
+/// How long a requester waits after an RNR NAK: 10 µs times 1, 2, 3, 4, 6, 8, 12 and so on,
+/// where code 0 stands for 32.
+pub(crate) fn rnr_delay(code: u8) -> Duration {
+    let units = match code & 31 {
+        0 => 1 << 16,
+        1 => 1,
+        code => u64::from(2 + code % 2) << (code / 2 - 1),
+    };
+    Duration::from_micros(10 * units)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn codes_give_the_times_of_the_specification() {
+        let micros = [0, 1, 2, 3, 5, 12, 13, 30, 31].map(|code| rnr_delay(code).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 60, 640, 960, 327_680, 491_520]);
+        assert_eq!(ack_timeout(0), None);
+        assert_eq!(ack_timeout(14), Some(Duration::from_nanos(67_108_864)));
+    }
+}
