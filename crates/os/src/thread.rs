@@ -92,3 +92,10 @@ impl Tid {
         usize::try_from(moved).map_err(|_| io::Error::last_os_error())
     }
 }
+
+/// Names our pid namespace, provided that `/proc` numbers threads as we do.
+pub fn pid_namespace() -> Option<u64> {
+    let own = std::fs::read_link("/proc/self").ok()?;
+    let namespace = rustix::fs::stat("/proc/thread-self/ns/pid").ok()?;
+    (own.as_os_str() == std::process::id().to_string().as_str()).then_some(namespace.st_ino)
+}

@@ -1,1 +1,45 @@
 //! The link between processes on one host: rings, direct copies and wake-ups.
+//!
+//! Each process has an [`Endpoint`]: a doorbell that all its peers ring, and the grants that they
+//! read. Each pair of processes has a [`Link`]: a request ring and a response ring each way.
+//! Everything that is read from shared memory is input, and is checked.
+//!
+//! With `--cfg loom` only the two lock-free parts are built, for the model checker.
+
+#![forbid(unsafe_code)]
+
+pub mod bell;
+pub mod ring;
+
+#[cfg(loom)]
+use loom::sync::atomic;
+#[cfg(not(loom))]
+use std::sync::atomic;
+
+#[cfg(not(loom))]
+pub use self::{
+    direct::Revoked,
+    endpoint::{Endpoint, Introduction},
+    grants::{Grant, Grants},
+    link::Link,
+    receiver::{Receiver, Responses},
+    record::{Arrival, Envelope, Epoch, Incoming, PathTag, Payload},
+    sender::Sender,
+};
+
+#[cfg(not(loom))]
+mod direct;
+#[cfg(not(loom))]
+mod endpoint;
+#[cfg(not(loom))]
+mod grants;
+#[cfg(not(loom))]
+mod link;
+#[cfg(all(loom, test))]
+mod model;
+#[cfg(not(loom))]
+mod receiver;
+#[cfg(not(loom))]
+mod record;
+#[cfg(not(loom))]
+mod sender;

@@ -3,7 +3,9 @@
 #![forbid(unsafe_code)]
 
 mod gid;
+mod grh;
 mod number;
 
 pub use gid::Gid;
+pub use grh::Grh;
 pub use number::{Mtu, Psn, Qpn, Slot};

@@ -5,7 +5,7 @@ mod responder;
 
 use std::sync::Arc;
 
-pub use responder::{Ending, GRH_LEN, Refusal, Rights};
+pub use responder::{Ending, Refusal, Rights};
 use wire::Qpn;
 
 use self::responder::Arrival;

@@ -1,12 +1,11 @@
 //! The peer's requests. A message is begun, placed fragment by fragment, and finished.
 
+use wire::Grh;
+
 use crate::{
     Access, Address, Atomic, Completion, Event, Fault, Inbound, Memory, Opcode, Origin, PdId,
     Piece, QpState, QpType, QueuePair, Region, Remote, Status, limits,
 };
-
-/// The space for the network header at the start of every UD receive.
-pub const GRH_LEN: u32 = 40;
 
 /// Why a request was not carried out. Except for `NoReceive`, an RC QP is then in the error state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -195,21 +194,21 @@ impl QueuePair {
     /// Places a datagram after its network header, or drops it. Returns whether it was placed.
     pub fn receive_datagram(
         &mut self,
-        header: &[u8; GRH_LEN as usize],
+        header: &[u8; Grh::LEN],
         payload: &(impl Inbound + ?Sized),
         qkey: u32,
         origin: Origin,
         ending: Ending,
         memory: &impl Memory,
     ) -> bool {
-        let len = GRH_LEN.saturating_add(payload.size());
+        let len = (Grh::LEN as u32).saturating_add(payload.size());
         let placed = self.config.qp_type == QpType::Ud
             && self.state().receives()
             && qkey == self.attributes.qkey
             && self.claim_receive()
             && self.claim.capacity >= len.into()
             && self.fill_receive(0, header.as_slice(), memory).is_ok()
-            && self.fill_receive(GRH_LEN, payload, memory).is_ok();
+            && self.fill_receive(Grh::LEN as u32, payload, memory).is_ok();
         if placed {
             self.finish(Opcode::Receive, len, ending, Some(origin));
         }

@@ -1,0 +1,112 @@
+//! What a process lets its peers copy directly. Only the owner can write this table.
+//!
+//! It is also the owner's own table of regions, so there is nothing to keep in step.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use os::mapping::{Mapping, Sharing};
+use queue::{Access, Address, Key, PdId, Region, Rights};
+use wire::Qpn;
+
+use crate::Epoch;
+
+const REGION_WORDS: usize = 4;
+const LEN: usize = 8 * (Qpn::PER_SLOT + Grants::REGIONS * REGION_WORDS);
+
+/// A QP's leave for one connection, whose first request showed that the two ends agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub requester: Qpn,
+    pub epoch: Epoch,
+    pub rights: Rights,
+}
+
+impl Grant {
+    /// Never zero, since no QP has number 0.
+    fn pack(self) -> u64 {
+        let Rights { pd, access } = self.rights;
+        u64::from(self.requester.get())
+            | u64::from(self.epoch.0) << 24
+            | u64::from(access.bits() & 0xf) << (24 + Epoch::BITS)
+            | u64::from(pd.0) << 48
+    }
+
+    fn unpack(word: u64) -> Self {
+        let access = Access::from_bits_truncate((word >> (24 + Epoch::BITS)) as u32 & 0xf);
+        let rights = Rights { pd: PdId((word >> 48) as u32), access };
+        Self { requester: Qpn::new(word as u32), epoch: Epoch::new((word >> 24) as u32), rights }
+    }
+}
+
+pub struct Grants(Mapping);
+
+impl Grants {
+    /// A key's low bits are random, and the rest are its place in the table.
+    pub const KEY_TAG_BITS: u32 = 14;
+    pub const REGIONS: usize = 1 << (32 - Self::KEY_TAG_BITS);
+    pub const PDS: usize = 1 << 16;
+
+    pub(crate) fn create() -> io::Result<(Self, OwnedFd)> {
+        let (mapping, file) = Mapping::create("softverbs-grants", LEN, Sharing::ReadOnly)?;
+        Ok((Self(mapping), file))
+    }
+
+    pub(crate) fn open(file: impl AsFd) -> io::Result<Self> {
+        Mapping::open(file, LEN, Sharing::ReadOnly).map(Self)
+    }
+
+    #[inline]
+    fn entry(&self, key: Key) -> &[AtomicU64; REGION_WORDS] {
+        &self.0.words()[Qpn::PER_SLOT..].as_chunks().0[(key.0 >> Self::KEY_TAG_BITS) as usize]
+    }
+
+    /// The key's place must be free.
+    pub fn publish_region(&self, key: Key, region: &Region) {
+        let [head, start, iova, len] = self.entry(key);
+        start.store(region.start.0, Relaxed);
+        iova.store(region.iova, Relaxed);
+        len.store(region.len, Relaxed);
+        let rights = u64::from(region.pd.0) << 32 | u64::from(region.access.bits()) << 48;
+        head.store(u64::from(key.0) | rights, Release);
+    }
+
+    /// No access begins after this. Those under way must still be waited for, on every link.
+    pub fn revoke_region(&self, key: Key) {
+        self.entry(key)[0].store(0, Relaxed);
+        fence(SeqCst);
+    }
+
+    #[inline]
+    pub fn region(&self, key: Key) -> Option<Region> {
+        let [head, start, iova, len] = self.entry(key);
+        let word = head.load(Acquire);
+        let region = Region {
+            pd: PdId((word >> 32) as u32 & 0xffff),
+            access: Access::from_bits_retain((word >> 48) as u32),
+            start: Address(start.load(Relaxed)),
+            iova: iova.load(Relaxed),
+            len: len.load(Relaxed),
+        };
+        // The place may have gone to another region while we read.
+        fence(Acquire);
+        (word != 0 && word as u32 == key.0 && head.load(Relaxed) == word).then_some(region)
+    }
+
+    pub fn grant(&self, qpn: Qpn, grant: Grant) {
+        self.0.words()[qpn.index()].store(grant.pack(), Release);
+    }
+
+    /// No copy begins after this. One under way must still be recalled, on the QP's link.
+    pub fn revoke_grant(&self, qpn: Qpn) {
+        self.0.words()[qpn.index()].store(0, Relaxed);
+        fence(SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn granted(&self, qpn: Qpn) -> Grant {
+        Grant::unpack(self.0.words()[qpn.index()].load(Acquire))
+    }
+}

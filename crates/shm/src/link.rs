@@ -1,0 +1,189 @@
+//! What two processes share, as one of them sees it.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use os::fork::Private;
+use os::lock::Lock;
+use os::mapping::Mapping;
+use rustix::net::{self, SendFlags};
+use wire::{Qpn, Slot};
+
+use crate::Revoked;
+use crate::bell::Bell;
+use crate::direct::{Copier, Desk};
+use crate::ring::{Position, Producer};
+
+pub(crate) type Ring<'a> = crate::ring::Ring<'a, 512, { 512 << 10 }>;
+
+/// Short enough that the consumer copies one fragment while the producer copies the next.
+pub(crate) const FRAGMENT: u32 = 32 << 10;
+
+/// All that one side writes. Requests and responses have a ring each, so that neither side can be
+/// kept from answering by requests of its own.
+#[derive(Clone, Copy)]
+pub(crate) struct Half<'a>(&'a [AtomicU64]);
+
+impl<'a> Half<'a> {
+    const WORDS: usize = Desk::WORDS + 2 * Ring::WORDS;
+
+    #[inline]
+    pub fn desk(self) -> Desk<'a> {
+        Desk::new(self.0)
+    }
+
+    #[inline]
+    pub fn requests(self) -> Ring<'a> {
+        Ring::new(&self.0[Desk::WORDS..])
+    }
+
+    #[inline]
+    pub fn responses(self) -> Ring<'a> {
+        Ring::new(&self.0[Desk::WORDS + Ring::WORDS..])
+    }
+}
+
+/// Which half a process writes. On its link to itself it reads the same one.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    First,
+    Second,
+    Both,
+}
+
+/// The sending end of the request ring.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    pub producer: Producer,
+    /// The QPs that found no room, in turn.
+    pub waiting: VecDeque<Qpn>,
+    /// Where the peer was seen to have stopped, and how often.
+    standstill: (Option<Position>, u32),
+}
+
+pub struct Link {
+    own_slot: Slot,
+    peer_slot: Slot,
+    shared: Mapping,
+    ours: usize,
+    theirs: usize,
+    peer_bell: Mapping,
+    socket: Private<OwnedFd>,
+    pub(crate) copier: Option<Copier>,
+    /// Local keys are checked and their memory is read under this lock.
+    pub(crate) outbox: Lock<Outbox>,
+    closed: AtomicBool,
+}
+
+impl Link {
+    pub const SHARED_LEN: usize = 8 * 2 * Half::WORDS;
+
+    pub(crate) fn new(
+        [own_slot, peer_slot]: [Slot; 2],
+        role: Role,
+        shared: Mapping,
+        peer_bell: Mapping,
+        socket: OwnedFd,
+        copier: Option<Copier>,
+    ) -> Self {
+        let (ours, theirs) = match role {
+            Role::First => (0, Half::WORDS),
+            Role::Second => (Half::WORDS, 0),
+            Role::Both => (0, 0),
+        };
+        let (socket, outbox, closed) = (Private::new(socket), Lock::default(), false.into());
+        Self {
+            own_slot,
+            peer_slot,
+            shared,
+            ours,
+            theirs,
+            peer_bell,
+            socket,
+            copier,
+            outbox,
+            closed,
+        }
+    }
+
+    #[inline]
+    pub fn peer_slot(&self) -> Slot {
+        self.peer_slot
+    }
+
+    #[inline]
+    pub(crate) fn ours(&self) -> Half<'_> {
+        Half(&self.shared.words()[self.ours..][..Half::WORDS])
+    }
+
+    #[inline]
+    pub(crate) fn theirs(&self) -> Half<'_> {
+        Half(&self.shared.words()[self.theirs..][..Half::WORDS])
+    }
+
+    /// Tells the peer that there is work for it.
+    #[inline]
+    pub(crate) fn ring_bell(&self) {
+        if Bell::new(self.peer_bell.words()).ring(self.own_slot) {
+            self.wake_peer();
+        }
+    }
+
+    #[cold]
+    pub fn wake_peer(&self) {
+        // A full socket is a wake-up already, and our background thread finds a closed one.
+        let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// Wakes a peer that has taken none of our requests since the last call. Its application may
+    /// have stopped polling, which its own thread notices only much later.
+    pub fn nudge(&self) {
+        let Some(mut outbox) = self.outbox.try_lock() else { return };
+        let at = self.ours().requests().backlog_at(&outbox.producer);
+        let (before, sightings) = outbox.standstill;
+        let sightings = if at == before { sightings.saturating_add(1) } else { 1 };
+        outbox.standstill = (at, sightings);
+        drop(outbox);
+        if at.is_some() && sightings == 2 {
+            self.wake_peer();
+        }
+    }
+
+    /// The next QP that may try to send again. Stop asking when one finds no room.
+    pub fn next_waiting(&self) -> Option<Qpn> {
+        let mut outbox = self.outbox.lock();
+        self.ours().requests().stop_waiting();
+        outbox.waiting.pop_front()
+    }
+
+    /// Returns once neither side is using what has been revoked, outside the [`crate::Receiver`].
+    pub fn recall(&self, revoked: Revoked) {
+        if let Revoked::Region(_) = revoked {
+            drop(self.outbox.lock());
+            self.copier.iter().for_each(Copier::finish_chunk);
+        }
+        self.theirs().desk().recall(revoked);
+    }
+
+    /// From now on nothing is sent, and a peer that still lives sees the link end.
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+        let _ = net::shutdown(&self.socket, net::Shutdown::Both);
+        drop(self.outbox.lock());
+        self.copier.iter().for_each(Copier::finish_chunk);
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+}
+
+/// The socket on which the peer wakes us, and which ends when the peer does.
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,146 @@
+//! The ring and the doorbell under every interleaving that loom finds. A lost wake-up shows as a
+//! deadlock, and a missing ordering as a stale value.
+
+use std::sync::Arc;
+
+use loom::sync::atomic::Ordering::{Relaxed, SeqCst};
+use loom::sync::atomic::{AtomicU64, fence};
+use loom::sync::{Condvar, Mutex};
+use loom::thread;
+use wire::Slot;
+
+use crate::bell::Bell;
+use crate::ring::{HEADER_WORDS, Position, Producer, Ring};
+
+/// Holds two records, or two bulk payloads.
+type Tiny<'a> = Ring<'a, 2, 256>;
+const BULK_LEN: u32 = 100;
+const PEER: Slot = Slot::new(1).unwrap();
+
+fn words(count: usize) -> Vec<AtomicU64> {
+    (0..count).map(|_| AtomicU64::new(0)).collect()
+}
+
+/// A process, with a flag in place of the socket that wakes it.
+struct Process {
+    bell: Vec<AtomicU64>,
+    woken: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl Process {
+    fn new() -> Self {
+        Self { bell: words(Bell::WORDS), woken: Mutex::new(false), changed: Condvar::new() }
+    }
+
+    fn bell(&self) -> Bell<'_> {
+        Bell::new(&self.bell)
+    }
+
+    fn ring(&self) {
+        if self.bell().ring(PEER) {
+            *self.woken.lock().unwrap() = true;
+            self.changed.notify_one();
+        }
+    }
+
+    /// What the background thread does, until the peer is active and `has_work`.
+    fn sleep_until(&self, has_work: impl Fn() -> bool) {
+        loop {
+            self.bell().ask_for_wake_up();
+            if self.bell().active(1).any(|_| has_work()) {
+                return self.bell().stay_awake();
+            }
+            let mut woken = self.woken.lock().unwrap();
+            while !std::mem::take(&mut *woken) {
+                woken = self.changed.wait(woken).unwrap();
+            }
+        }
+    }
+}
+
+fn try_send(ring: Tiny, producer: &mut Producer, serial: u64, len: u32) -> bool {
+    let Some(vacancy) = ring.reserve(producer, len) else { return false };
+    vacancy.payload[0].store(serial, Relaxed);
+    vacancy.publish(producer, [serial; HEADER_WORDS]);
+    true
+}
+
+fn try_receive(ring: Tiny, consumer: &mut Position, serial: u64) -> bool {
+    let Some(record) = ring.peek(*consumer).unwrap() else { return false };
+    assert_eq!(record.header, [serial; HEADER_WORDS]);
+    assert_eq!(record.payload[0].load(Relaxed), serial);
+    ring.consume(consumer, &record);
+    true
+}
+
+fn explore(test: impl Fn() + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(test);
+}
+
+#[test]
+fn records_arrive_whole_while_the_ring_wraps() {
+    for len in [8, BULK_LEN] {
+        explore(move || {
+            let memory = Arc::new(words(Tiny::WORDS));
+            let shared = memory.clone();
+            let sender = thread::spawn(move || {
+                let mut producer = Producer::default();
+                (1..=3).take_while(|&n| try_send(Tiny::new(&shared), &mut producer, n, len)).count()
+            });
+            let (ring, mut consumer) = (Tiny::new(&memory), Position::default());
+            let early = (1..=3).take_while(|&n| try_receive(ring, &mut consumer, n)).count();
+            let sent = sender.join().unwrap();
+            assert!(sent >= 2);
+            assert!((early + 1..=sent).all(|n| try_receive(ring, &mut consumer, n as u64)));
+            assert!(!ring.has_record(consumer));
+        });
+    }
+}
+
+#[test]
+fn a_consumer_that_dismisses_its_peer_and_sleeps_is_woken() {
+    explore(|| {
+        let shared = Arc::new((words(Tiny::WORDS), Process::new()));
+        let theirs = shared.clone();
+        let sender = thread::spawn(move || {
+            let mut producer = Producer::default();
+            for serial in 1..=2 {
+                assert!(try_send(Tiny::new(&theirs.0), &mut producer, serial, 8));
+                theirs.1.ring();
+            }
+        });
+        let (ring, process, mut consumer) = (Tiny::new(&shared.0), &shared.1, Position::default());
+        for serial in 1..=2 {
+            process.bell().dismiss(PEER, || ring.has_record(consumer));
+            process.sleep_until(|| ring.has_record(consumer));
+            assert!(try_receive(ring, &mut consumer, serial));
+        }
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn a_producer_that_waits_for_room_is_woken() {
+    explore(|| {
+        let shared = Arc::new((words(Tiny::WORDS), Process::new()));
+        let (ring, process, mut producer) = (Tiny::new(&shared.0), &shared.1, Producer::default());
+        assert!((1..=2).all(|serial| try_send(ring, &mut producer, serial, BULK_LEN)));
+        let theirs = shared.clone();
+        let receiver = thread::spawn(move || {
+            let ring = Tiny::new(&theirs.0);
+            assert!(try_receive(ring, &mut Position::default(), 1));
+            fence(SeqCst);
+            if ring.producer_waits() {
+                theirs.1.ring();
+            }
+        });
+        while !try_send(ring, &mut producer, 3, BULK_LEN) {
+            process.sleep_until(|| ring.has_new_room());
+            ring.stop_waiting();
+        }
+        receiver.join().unwrap();
+    });
+}

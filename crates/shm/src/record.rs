@@ -1,0 +1,351 @@
+//! Requests, responses and datagrams as ring records.
+//!
+//! | Word | Bits from 0 |
+//! |---|---|
+//! | 0 | destination QPN (24), PSN (24), kind (8), flags or RNR timer (8) |
+//! | 1 | source QPN (24), path MTU (8), epoch (32) |
+//! | 2 | path tag, or a datagram's interface (32); immediate data, or the length of a READ (32) |
+//! | 3 | remote address, or the result of an atomic |
+//! | 4 | rkey or Q_Key (32), length of the message (32) |
+//!
+//! The payload of an atomic is its two operands; that of a datagram begins with its network header.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use os::memory;
+use queue::{Address, Atomic, Ending, Fault, Inbound, Key, Memory, Origin, Piece, Remote};
+use transport::{Ask, Datagram, Nak, Outbound, Reply, Request, Response};
+use wire::{Gid, Grh, Mtu, Psn, Qpn};
+
+use crate::ring::{Corrupt, Header, Record};
+
+const SEND: u8 = 1;
+const WRITE: u8 = 2;
+const READ: u8 = 3;
+const FETCH_ADD: u8 = 4;
+const COMPARE_SWAP: u8 = 5;
+const DATAGRAM: u8 = 6;
+
+const ACK: u8 = 16;
+const DATA: u8 = 17;
+const ATOMIC_ACK: u8 = 18;
+const NOT_READY: u8 = 19;
+const DROPPED: u8 = 20;
+const NAK: u8 = 21;
+const NAKS: [Nak; 4] = [Nak::Sequence, Nak::InvalidRequest, Nak::Access, Nak::Operation];
+
+const FIRST: u8 = 1;
+const LAST: u8 = 1 << 1;
+const IMMEDIATE: u8 = 1 << 2;
+const SOLICITED: u8 = 1 << 3;
+const IPV4: u8 = 1 << 4;
+
+/// Tells one connection of a QP from its earlier ones, whose responses may still arrive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Epoch(pub(crate) u32);
+
+impl Epoch {
+    pub(crate) const BITS: u32 = 20;
+
+    pub fn new(serial: u32) -> Self {
+        Self(serial % (1 << Self::BITS))
+    }
+}
+
+/// Stands for a pair of GIDs, which would not fit a slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PathTag(u32);
+
+impl PathTag {
+    pub fn new(source: Gid, destination: Gid) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (source, destination).hash(&mut hasher);
+        Self(hasher.finish() as u32)
+    }
+}
+
+/// What every request of one connection says about it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Envelope {
+    pub source: Qpn,
+    pub destination: Qpn,
+    pub epoch: Epoch,
+    pub path: PathTag,
+    pub mtu: Mtu,
+}
+
+/// Bytes in a ring. The peer can still change them, so they are only ever copied.
+#[derive(Clone, Copy)]
+pub struct Payload<'a>(&'a [AtomicU64], u32);
+
+impl Inbound for Payload<'_> {
+    #[inline]
+    fn size(&self) -> u32 {
+        self.1
+    }
+
+    #[inline]
+    fn copy_to(&self, offset: u32, len: u32, to: Address, _: &impl Memory) -> Result<(), Fault> {
+        assert!(offset <= self.1 && len <= self.1 - offset);
+        let from = memory::address_of(self.0) + u64::from(offset);
+        memory::copy(to.0, from, len as usize).map_err(|_| Fault)
+    }
+}
+
+/// What a record of the request ring holds.
+pub enum Arrival {
+    Request(Envelope, Request),
+    Datagram { interface: u32, qkey: u32, origin: Origin, ending: Ending, grh: [u8; Grh::LEN] },
+}
+
+/// A record that has been read and not yet consumed.
+pub struct Incoming<'a, T> {
+    pub destination: Qpn,
+    pub content: T,
+    pub payload: Payload<'a>,
+    pub(crate) record: Record<'a>,
+}
+
+#[derive(Default)]
+struct Fields {
+    destination: Qpn,
+    psn: Psn,
+    kind: u8,
+    flags: u8,
+    source: Qpn,
+    mtu: u8,
+    epoch: Epoch,
+    path: u32,
+    immediate: u32,
+    address: u64,
+    key: u32,
+    len: u32,
+}
+
+impl Fields {
+    #[inline]
+    fn pack(&self) -> Header {
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let control = u64::from(self.kind) << 48 | u64::from(self.flags) << 56;
+        [
+            u64::from(self.destination.get()) | u64::from(self.psn.get()) << 24 | control,
+            pair(self.source.get() | u32::from(self.mtu) << 24, self.epoch.0),
+            pair(self.path, self.immediate),
+            self.address,
+            pair(self.key, self.len),
+        ]
+    }
+
+    #[inline]
+    fn unpack([first, second, third, address, fifth]: Header) -> Self {
+        Self {
+            destination: Qpn::new(first as u32),
+            psn: Psn::new((first >> 24) as u32),
+            kind: (first >> 48) as u8,
+            flags: (first >> 56) as u8,
+            source: Qpn::new(second as u32),
+            mtu: (second >> 24) as u8,
+            epoch: Epoch::new((second >> 32) as u32),
+            path: third as u32,
+            immediate: (third >> 32) as u32,
+            address,
+            key: fifth as u32,
+            len: (fifth >> 32) as u32,
+        }
+    }
+
+    #[inline]
+    fn set_ending(&mut self, ending: Option<Ending>) {
+        if let Some(Ending { immediate, solicited }) = ending {
+            self.flags |= LAST | flag(IMMEDIATE, immediate.is_some()) | flag(SOLICITED, solicited);
+            self.immediate = immediate.unwrap_or(0);
+        }
+    }
+
+    #[inline]
+    fn ending(&self) -> Option<Ending> {
+        let immediate = self.has(IMMEDIATE).then_some(self.immediate);
+        self.has(LAST).then_some(Ending { immediate, solicited: self.has(SOLICITED) })
+    }
+
+    #[inline]
+    fn set_remote(&mut self, remote: Remote, len: u32) {
+        (self.address, self.key, self.len) = (remote.iova, remote.key.0, len);
+    }
+
+    #[inline]
+    fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+#[inline]
+fn flag(flag: u8, set: bool) -> u8 {
+    if set { flag } else { 0 }
+}
+
+/// Copies a payload into the words reserved for it.
+#[inline]
+pub(crate) fn fill(words: &[AtomicU64], payload: &impl Outbound) -> Result<(), Fault> {
+    let (mut to, mut room) = (memory::address_of(words), size_of_val(words));
+    payload.pieces(|piece| {
+        let (from, len) = (start_of(piece), piece.size() as usize);
+        room = room.checked_sub(len).ok_or(Fault)?;
+        to += len as u64;
+        memory::copy(to - len as u64, from, len).map_err(|_| Fault)
+    })
+}
+
+#[inline]
+pub(crate) fn start_of(piece: Piece) -> u64 {
+    match piece {
+        Piece::Memory { address, .. } => address.0,
+        Piece::Bytes(bytes) => memory::address_of(bytes),
+    }
+}
+
+pub(crate) fn operands(atomic: Atomic) -> [u8; 16] {
+    let (first, second) = match atomic {
+        Atomic::FetchAdd(amount) => (amount, 0),
+        Atomic::CompareSwap { expected, new } => (expected, new),
+    };
+    let mut bytes = [0; 16];
+    bytes[..8].copy_from_slice(&first.to_ne_bytes());
+    bytes[8..].copy_from_slice(&second.to_ne_bytes());
+    bytes
+}
+
+#[inline]
+pub(crate) fn request_header(envelope: &Envelope, request: &Request) -> Header {
+    let Envelope { source, destination, epoch, path: PathTag(path), mtu } = *envelope;
+    let (psn, mtu) = (request.psn, mtu.code());
+    let mut fields = Fields { destination, psn, source, mtu, epoch, path, ..Fields::default() };
+    fields.kind = match request.ask {
+        Ask::Send { first, ending } => {
+            fields.flags = flag(FIRST, first);
+            fields.set_ending(ending);
+            SEND
+        }
+        Ask::Write { target, ending } => {
+            if let Some((remote, len)) = target {
+                fields.flags = FIRST;
+                fields.set_remote(remote, len);
+            }
+            fields.set_ending(ending);
+            WRITE
+        }
+        Ask::Read { remote, len, extent } => {
+            fields.set_remote(remote, extent);
+            fields.immediate = len;
+            READ
+        }
+        Ask::Atomic { remote, atomic } => {
+            fields.set_remote(remote, Atomic::LEN);
+            if matches!(atomic, Atomic::FetchAdd(_)) { FETCH_ADD } else { COMPARE_SWAP }
+        }
+    };
+    fields.pack()
+}
+
+pub(crate) fn datagram_header(datagram: &Datagram) -> Header {
+    let to = &datagram.destination;
+    let mut fields = Fields {
+        destination: to.qpn,
+        kind: DATAGRAM,
+        flags: flag(IPV4, to.path.source.ip().is_ipv4()),
+        source: datagram.source,
+        path: to.path.interface,
+        key: to.qkey,
+        ..Fields::default()
+    };
+    fields.set_ending(Some(datagram.ending));
+    fields.pack()
+}
+
+#[inline]
+pub(crate) fn response_header(destination: Qpn, epoch: Epoch, response: Response) -> Header {
+    let (kind, flags, address) = match response.reply {
+        Reply::Ack => (ACK, 0, 0),
+        Reply::Data => (DATA, 0, 0),
+        Reply::Atomic { previous } => (ATOMIC_ACK, 0, previous),
+        Reply::NotReady { timer } => (NOT_READY, timer, 0),
+        Reply::Dropped => (DROPPED, 0, 0),
+        Reply::Nak(nak) => (NAK, nak as u8, 0),
+    };
+    Fields { destination, psn: response.psn, kind, flags, epoch, address, ..Fields::default() }
+        .pack()
+}
+
+#[inline]
+pub(crate) fn parse_request(record: Record) -> Result<Incoming<Arrival>, Corrupt> {
+    let fields = Fields::unpack(record.header);
+    if fields.kind == DATAGRAM {
+        return parse_datagram(&fields, record);
+    }
+    let Fields { destination, psn, source, epoch, .. } = fields;
+    let mtu = Mtu::from_code(fields.mtu.into()).ok_or(Corrupt)?;
+    let remote = Remote { iova: fields.address, key: Key(fields.key) };
+    let operand = |index: usize| record.payload[index].load(Relaxed);
+    let (ask, span, len) = match fields.kind {
+        SEND => (
+            Ask::Send { first: fields.has(FIRST), ending: fields.ending() },
+            record.len,
+            record.len,
+        ),
+        WRITE => {
+            let target = fields.has(FIRST).then_some((remote, fields.len));
+            (Ask::Write { target, ending: fields.ending() }, record.len, record.len)
+        }
+        READ => {
+            (Ask::Read { remote, len: fields.immediate, extent: fields.len }, fields.immediate, 0)
+        }
+        FETCH_ADD => (Ask::Atomic { remote, atomic: Atomic::FetchAdd(operand(0)) }, 0, 0),
+        COMPARE_SWAP => {
+            let atomic = Atomic::CompareSwap { expected: operand(0), new: operand(1) };
+            (Ask::Atomic { remote, atomic }, 0, 0)
+        }
+        _ => return Err(Corrupt),
+    };
+    let envelope = Envelope { source, destination, epoch, path: PathTag(fields.path), mtu };
+    let content = Arrival::Request(envelope, Request { psn, packets: mtu.packets(span), ask });
+    Ok(Incoming { destination, content, payload: Payload(record.payload, len), record })
+}
+
+fn parse_datagram<'a>(
+    fields: &Fields,
+    record: Record<'a>,
+) -> Result<Incoming<'a, Arrival>, Corrupt> {
+    let len = record.len.checked_sub(Grh::LEN as u32).ok_or(Corrupt)?;
+    let (header, data) = record.payload.split_at(Grh::LEN / 8);
+    let mut grh = [0; Grh::LEN];
+    for (bytes, word) in grh.as_chunks_mut().0.iter_mut().zip(header) {
+        *bytes = word.load(Relaxed).to_ne_bytes();
+    }
+    let content = Arrival::Datagram {
+        interface: fields.path,
+        qkey: fields.key,
+        origin: Origin { qpn: fields.source, over_ipv4: fields.has(IPV4) },
+        ending: fields.ending().ok_or(Corrupt)?,
+        grh,
+    };
+    Ok(Incoming { destination: fields.destination, content, payload: Payload(data, len), record })
+}
+
+#[inline]
+pub(crate) fn parse_response(record: Record) -> Result<Incoming<(Epoch, Response)>, Corrupt> {
+    let Fields { destination, psn, kind, flags, epoch, address, .. } =
+        Fields::unpack(record.header);
+    let reply = match kind {
+        ACK => Reply::Ack,
+        DATA => Reply::Data,
+        ATOMIC_ACK => Reply::Atomic { previous: address },
+        NOT_READY => Reply::NotReady { timer: flags },
+        DROPPED => Reply::Dropped,
+        NAK => Reply::Nak(NAKS.into_iter().find(|nak| *nak as u8 == flags).ok_or(Corrupt)?),
+        _ => return Err(Corrupt),
+    };
+    let payload = Payload(record.payload, record.len);
+    Ok(Incoming { destination, content: (epoch, Response { psn, reply }), payload, record })
+}

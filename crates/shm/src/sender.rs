@@ -1,0 +1,141 @@
+//! Sending a QP's requests and datagrams over a link.
+
+use queue::{Fault, Memory, Piece, Posted, QueuePair};
+use transport::{Ask, Datagram, Outbound, Request, RequestLink, Unsent};
+use wire::{Grh, Qpn};
+
+use crate::link::FRAGMENT;
+use crate::ring::Header;
+use crate::{Envelope, Link, record};
+
+/// From this length on, a direct copy is worth waiting for until earlier requests have finished.
+const WORTH_WAITING: u32 = 16 << 10;
+/// How many slots ahead the producer claims cache lines.
+const PREFETCH: u32 = 4;
+
+/// One QP's use of a link. Dropping it rings the peer's bell, if anything was sent.
+pub struct Sender<'a, M> {
+    link: &'a Link,
+    envelope: &'a Envelope,
+    memory: &'a M,
+    /// Whether the QP is among those that wait for room.
+    waiting: &'a mut bool,
+    unannounced: bool,
+}
+
+impl Link {
+    #[inline]
+    pub fn sender<'a, M>(
+        &'a self,
+        envelope: &'a Envelope,
+        waiting: &'a mut bool,
+        memory: &'a M,
+    ) -> Sender<'a, M> {
+        Sender { link: self, envelope, memory, waiting, unannounced: false }
+    }
+
+    pub fn send_datagram(
+        &self,
+        datagram: &Datagram,
+        payload: &impl Outbound,
+        waiting: &mut bool,
+    ) -> Result<(), Unsent> {
+        let path = &datagram.destination.path;
+        let grh = Grh {
+            source: path.source,
+            destination: path.vector.destination,
+            traffic_class: path.vector.traffic_class,
+            flow_label: path.vector.flow_label,
+            hop_limit: path.vector.hop_limit,
+            payload_len: Grh::datagram_len(payload.size(), datagram.ending.immediate.is_some()),
+        };
+        let payload = Prefixed(&grh.encode(), payload);
+        self.push(datagram.source, waiting, record::datagram_header(datagram), &payload)?;
+        self.ring_bell();
+        Ok(())
+    }
+
+    #[inline]
+    fn push(
+        &self,
+        qpn: Qpn,
+        waiting: &mut bool,
+        header: Header,
+        payload: &impl Outbound,
+    ) -> Result<(), Unsent> {
+        let (ring, outbox) = (self.ours().requests(), &mut *self.outbox.lock());
+        if self.is_closed() {
+            return Err(Unsent::Unreachable);
+        }
+        let Some(vacancy) = ring.reserve(&mut outbox.producer, payload.size()) else {
+            if !std::mem::replace(waiting, true) {
+                outbox.waiting.push_back(qpn);
+            }
+            return Err(Unsent::Full);
+        };
+        record::fill(vacancy.payload, payload)?;
+        vacancy.publish(&mut outbox.producer, header);
+        if let Some(slot) = ring.free_slot(&outbox.producer, PREFETCH) {
+            os::memory::prefetch_for_write(slot);
+        }
+        Ok(())
+    }
+}
+
+impl<M: Memory> RequestLink for Sender<'_, M> {
+    #[inline]
+    fn fragment_limit(&self) -> u32 {
+        FRAGMENT
+    }
+
+    #[inline]
+    fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent> {
+        let (qpn, header) = (self.envelope.source, record::request_header(self.envelope, request));
+        if let Ask::Atomic { atomic, .. } = request.ask {
+            self.link.push(qpn, self.waiting, header, &Piece::Bytes(&record::operands(atomic)))?;
+        } else {
+            self.link.push(qpn, self.waiting, header, payload)?;
+        }
+        // The peer should begin on a long message while we go on copying.
+        self.unannounced = payload.size() < FRAGMENT;
+        if !self.unannounced {
+            self.link.ring_bell();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn awaits_shortcut(&self, send: &Posted) -> bool {
+        send.len >= WORTH_WAITING
+            && self.link.copier.as_ref().is_some_and(|copier| copier.serves(send).is_some())
+    }
+
+    #[inline]
+    fn take_shortcut(&mut self, qp: &QueuePair) -> bool {
+        let Some(copier) = &self.link.copier else { return false };
+        !self.link.is_closed()
+            && copier.copy(self.link.ours().desk(), qp, self.envelope, self.memory)
+    }
+}
+
+impl<M> Drop for Sender<'_, M> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.unannounced {
+            self.link.ring_bell();
+        }
+    }
+}
+
+struct Prefixed<'a, T>(&'a [u8], &'a T);
+
+impl<T: Outbound> Outbound for Prefixed<'_, T> {
+    fn size(&self) -> u32 {
+        self.0.len() as u32 + self.1.size()
+    }
+
+    fn pieces(&self, mut visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
+        visitor(Piece::Bytes(self.0))?;
+        self.1.pieces(visitor)
+    }
+}
