@@ -1,3 +1,121 @@
-//! The `softverbs` command.
+//! The `softverbs` command, which carries the libraries inside it.
 
-fn main() {}
+#![forbid(unsafe_code)]
+
+mod demo;
+mod doctor;
+mod env;
+mod gids;
+mod libraries;
+mod run;
+mod session;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use control::{DeviceSpec, Settings};
+
+/// RDMA verbs and connection manager in userspace, for machines with no RDMA hardware
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a command and its children on our libibverbs and librdmacm
+    Run {
+        #[command(flatten)]
+        options: Options,
+        /// The command and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Print the same set-up as shell exports, for: eval "$(softverbs env)"
+    Env(Options),
+    /// Connect two processes, move and check data, and print latency and bandwidth
+    Demo,
+    /// List each device's GID indices and addresses
+    Gids(Devices),
+    /// Say what works here, what is slower and why, and whether a program can be served
+    Doctor {
+        /// A program to examine, by path or by name
+        program: Option<OsString>,
+    },
+    /// Serve this user's processes; they start this themselves
+    #[command(hide = true)]
+    Broker,
+    #[command(hide = true, subcommand)]
+    DemoPeer(demo::Peer),
+    #[command(hide = true, subcommand)]
+    CopyProbe(doctor::CopyProbe),
+}
+
+#[derive(Args, Default)]
+struct Options {
+    #[command(flatten)]
+    devices: Devices,
+    /// Keep the libraries from explaining failures on standard error
+    #[arg(long, short)]
+    quiet: bool,
+}
+
+#[derive(Args, Default)]
+struct Devices {
+    /// Offer a device of this name, instead of the default devices; may be repeated
+    #[arg(long, short, value_name = "NAME=INTERFACE", value_delimiter = ',')]
+    device: Vec<DeviceSpec>,
+}
+
+impl Options {
+    /// The environment's settings, overridden by the flags.
+    fn settings(self) -> Result<Settings> {
+        let mut settings = Settings::from_env()?;
+        if !self.devices.device.is_empty() {
+            settings.devices = self.devices.device;
+        }
+        settings.quiet |= self.quiet;
+        settings.run = None;
+        settings.executable = Some(std::env::current_exe()?);
+        Ok(settings)
+    }
+}
+
+fn main() -> ExitCode {
+    let action = Cli::parse().action;
+    let failure = if matches!(action, Action::Run { .. }) { run::OWN_FAILURE } else { 1 };
+    perform(action).unwrap_or_else(|error| {
+        // A reader that has had enough, such as `head`, needs no explanation.
+        let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+        if kind != Some(io::ErrorKind::BrokenPipe) {
+            complain(format_args!("{error:#}"));
+        }
+        ExitCode::from(failure)
+    })
+}
+
+fn perform(action: Action) -> Result<ExitCode> {
+    match action {
+        Action::Run { options, command } => return run::run(options.settings()?, &command),
+        Action::Doctor { program } => {
+            return doctor::examine(Options::default().settings()?, program.as_deref());
+        }
+        Action::Env(options) => env::print(&options.settings()?)?,
+        Action::Demo => demo::show(Options::default().settings()?)?,
+        Action::Gids(devices) => gids::print(&Options { devices, quiet: false }.settings()?)?,
+        Action::Broker => broker::serve(&Settings::from_env()?)?,
+        Action::DemoPeer(peer) => peer.play()?,
+        Action::CopyProbe(probe) => probe.play()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Unlike `eprintln`, this survives a closed standard error.
+fn complain(message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("softverbs: {message}\n").as_bytes());
+}

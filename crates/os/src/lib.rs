@@ -7,6 +7,7 @@ pub mod mapping;
 pub mod memory;
 pub mod netlink;
 pub mod route;
+pub mod signals;
 pub mod thread;
 pub mod tokens;
 pub mod unix;

@@ -1,0 +1,96 @@
+//! `softverbs doctor`: tries each thing that softverbs needs, and says what came of it.
+
+mod direct_copy;
+mod program;
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use control::Settings;
+
+pub use self::direct_copy::CopyProbe;
+use crate::demo;
+use crate::libraries::Libraries;
+use crate::session::{self, NO_DEVICES, Session};
+
+enum Finding {
+    Fine(String),
+    /// Works, but slower or only in part.
+    Note(String),
+    Problem(String),
+}
+
+#[derive(Default)]
+struct Report {
+    problems: usize,
+}
+
+impl Report {
+    fn add(&mut self, subject: &str, finding: Result<Finding>) -> Result<()> {
+        let finding = finding.unwrap_or_else(|error| Finding::Problem(format!("{error:#}")));
+        self.problems += usize::from(matches!(finding, Finding::Problem(_)));
+        let (verdict, text) = match finding {
+            Finding::Fine(text) => ("ok", text),
+            Finding::Note(text) => ("note", text),
+            Finding::Problem(text) => ("PROBLEM", text),
+        };
+        Ok(writeln!(io::stdout(), "{verdict:<8} {subject:<14} {text}")?)
+    }
+}
+
+pub fn examine(settings: Settings, program: Option<&OsStr>) -> Result<ExitCode> {
+    let mut report = Report::default();
+    report.add("libraries", libraries())?;
+    report.add("broker", broker(&settings))?;
+    report.add("direct copies", direct_copy::examine())?;
+    report.add("processors", processors())?;
+    // Everything else needs the libraries and the broker.
+    if report.problems == 0 {
+        let session = Session::start(settings)?;
+        report.add("devices", devices(&session.settings))?;
+        if report.problems == 0 {
+            report.add("transfers", transfers(&session))?;
+        }
+        match program.map(|program| program::examine(&session, program)) {
+            Some(Ok(findings)) => {
+                findings.into_iter().try_for_each(|it| report.add("program", Ok(it)))?
+            }
+            Some(Err(error)) => report.add("program", Err(error))?,
+            None => {}
+        }
+    }
+    Ok(if report.problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn libraries() -> Result<Finding> {
+    Ok(Finding::Fine(format!("unpacked in {}", Libraries::unpack()?.folder.display())))
+}
+
+fn broker(settings: &Settings) -> Result<Finding> {
+    session::host(settings)?;
+    Ok(Finding::Fine(format!("answers on @{}", settings.broker_socket())))
+}
+
+fn devices(settings: &Settings) -> Result<Finding> {
+    let devices = session::host(settings)?.devices(settings)?;
+    ensure!(!devices.is_empty(), NO_DEVICES);
+    let names: Vec<_> = devices.into_iter().map(|device| device.name).collect();
+    Ok(Finding::Fine(names.join(", ")))
+}
+
+fn transfers(session: &Session) -> Result<Finding> {
+    demo::measure(session, Duration::ZERO)?;
+    Ok(Finding::Fine("SEND, WRITE and READ work between two processes".into()))
+}
+
+fn processors() -> Result<Finding> {
+    Ok(match std::thread::available_parallelism()?.get() {
+        1 => Finding::Note(
+            "only 1 is available, so polling processes take turns and are slower".into(),
+        ),
+        count => Finding::Fine(format!("{count} are available; each polling thread wants its own")),
+    })
+}

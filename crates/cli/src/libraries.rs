@@ -1,0 +1,98 @@
+//! The shared libraries inside this executable, and putting them where a loader can find them.
+
+use std::fs::{self, DirBuilder};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use anyhow::{Result, bail, ensure};
+use rustix::fs::StatVfsMountFlags;
+
+mod embedded {
+    include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+}
+
+/// The public calls that only fail with EOPNOTSUPP.
+pub use embedded::STUBS;
+
+const FOLDER_PREFIX: &str = "softverbs-";
+
+pub struct Libraries {
+    pub folder: PathBuf,
+}
+
+impl Libraries {
+    /// Writes the libraries to the first place that can hold them, unless they are there already.
+    pub fn unpack() -> Result<Self> {
+        let mut refusals = String::new();
+        for place in places() {
+            match unpack_in(&place) {
+                Ok(folder) => return Ok(Self { folder }),
+                Err(error) => refusals += &format!("\n  {}: {error}", place.display()),
+            }
+        }
+        bail!(
+            "found no place for the libraries; set TMPDIR to a folder that you can write{refusals}"
+        )
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        embedded::FILES.iter().map(|(name, _)| self.folder.join(name))
+    }
+}
+
+/// Whether this or any other build of the command unpacked the library at `path`.
+pub fn is_ours(path: &Path) -> bool {
+    let user_folder = path.ancestors().nth(2).and_then(Path::file_name);
+    user_folder.is_some_and(|name| name.as_bytes().starts_with(FOLDER_PREFIX.as_bytes()))
+        && embedded::FILES.iter().any(|(name, _)| path.ends_with(name))
+}
+
+fn places() -> impl Iterator<Item = PathBuf> {
+    let named = |variable| env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let cache = named("XDG_CACHE_HOME").or_else(|| Some(named("HOME")?.join(".cache")));
+    [named("TMPDIR"), Some("/tmp".into()), named("XDG_RUNTIME_DIR"), cache].into_iter().flatten()
+}
+
+fn unpack_in(place: &Path) -> Result<PathBuf> {
+    let place = place.canonicalize()?;
+    let separates = |byte: &u8| b" :$".contains(byte);
+    ensure!(
+        !place.as_os_str().as_bytes().iter().any(separates),
+        "LD_PRELOAD cannot hold a path with a space, a colon or a dollar sign"
+    );
+    let flags = rustix::fs::statvfs(&place)?.f_flag;
+    ensure!(!flags.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+
+    let user = rustix::process::geteuid().as_raw();
+    let user_folder = place.join(format!("{FOLDER_PREFIX}{user}"));
+    let folder = user_folder.join(embedded::HASH);
+    make_private(&user_folder, user)?;
+    make_private(&folder, user)?;
+    for (name, content) in embedded::FILES {
+        let path = folder.join(name);
+        if !fs::metadata(&path).is_ok_and(|file| file.len() == content.len() as u64) {
+            let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+            file.write_all(content)?;
+            file.persist(path)?;
+        }
+    }
+    Ok(folder)
+}
+
+/// Whoever can write to the folder can run code as us, so one that exists must be ours alone.
+fn make_private(folder: &Path, user: u32) -> Result<()> {
+    match DirBuilder::new().mode(0o700).create(folder) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+        created => created?,
+    }
+    let found = fs::symlink_metadata(folder)?;
+    ensure!(
+        found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0,
+        "{} is not a folder that only user {user} can use",
+        folder.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Signal handling for a single-threaded parent that stands in for its child.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+
+use rustix::process::{Pid, Signal};
+
+/// Takes every signal that can be blocked, as data.
+pub struct Signals {
+    fd: OwnedFd,
+    inherited_mask: libc::sigset_t,
+    inherited_child_action: libc::sighandler_t,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Received {
+    pub signal: Signal,
+    /// The process that sent it, if one did and is visible from our pid namespace.
+    pub sender: Option<Pid>,
+    /// True of what a terminal generates.
+    pub from_kernel: bool,
+}
+
+impl Signals {
+    pub fn capture() -> io::Result<Self> {
+        let (all, mut inherited_mask) = (set_of(None), set_of(None));
+        // SAFETY: both sets are valid, and the default action needs no handler.
+        let (fd, inherited_child_action) = unsafe {
+            libc::sigprocmask(libc::SIG_BLOCK, &all, &mut inherited_mask);
+            // While SIGCHLD is ignored, the kernel discards children's exit statuses.
+            let action = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            (libc::signalfd(-1, &all, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK), action)
+        };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and ours alone.
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        Ok(Self { fd, inherited_mask, inherited_child_action })
+    }
+
+    /// Starts a child with the signal state that we inherited. It is killed if we are.
+    pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
+        let Self { inherited_mask, inherited_child_action, .. } = *self;
+        let parent = rustix::process::getpid();
+        let restore = move || {
+            rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            if rustix::process::getppid() != Some(parent) {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
+            // SAFETY: the action survived an `exec`, so it is no handler; the set is valid.
+            unsafe {
+                libc::signal(libc::SIGCHLD, inherited_child_action);
+                libc::sigprocmask(libc::SIG_SETMASK, &inherited_mask, std::ptr::null_mut());
+            }
+            Ok(())
+        };
+        // SAFETY: the closure only makes system calls, which is safe between `fork` and `exec`.
+        unsafe { command.pre_exec(restore) }.spawn()
+    }
+
+    /// The next pending signal, without waiting.
+    pub fn take(&self) -> io::Result<Option<Received>> {
+        let mut bytes = [0; size_of::<libc::signalfd_siginfo>()];
+        match rustix::io::read(&self.fd, &mut bytes) {
+            Err(rustix::io::Errno::AGAIN) => return Ok(None),
+            result => result?,
+        };
+        // SAFETY: the struct is integers only, and the sizes are equal.
+        let info: libc::signalfd_siginfo = unsafe { std::mem::transmute(bytes) };
+        Ok(Some(Received {
+            // SAFETY: it is in our set, from which libc leaves out the signals that it reserves.
+            signal: unsafe { Signal::from_raw_unchecked(info.ssi_signo as i32) },
+            sender: Pid::from_raw(info.ssi_pid as i32),
+            from_kernel: info.ssi_code == libc::SI_KERNEL,
+        }))
+    }
+
+    /// Takes a signal's default action. Returns after a stop, or at once in PID 1, which is immune.
+    pub fn act_by_default(&self, signal: i32) {
+        let only = set_of(Some(signal));
+        // SAFETY: the set is valid, and the default action needs no handler.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+            libc::sigprocmask(libc::SIG_UNBLOCK, &only, std::ptr::null_mut());
+            libc::sigprocmask(libc::SIG_BLOCK, &only, std::ptr::null_mut());
+        }
+    }
+}
+
+/// Polls readable while a signal is pending.
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+pub fn leads_session() -> bool {
+    // SAFETY: these take no pointers. rustix's forms reject the 0 that means another pid namespace.
+    unsafe { libc::getsid(0) == libc::getpid() }
+}
+
+pub fn shares_our_group(pid: Pid) -> bool {
+    // SAFETY: as in `leads_session`.
+    unsafe { libc::getpgid(pid.as_raw_pid()) == libc::getpgid(0) }
+}
+
+/// The set of one signal, or of all.
+fn set_of(only: Option<i32>) -> libc::sigset_t {
+    let mut set = MaybeUninit::zeroed();
+    // SAFETY: all zeros is the empty set, and the calls only write to it.
+    unsafe {
+        match only {
+            Some(signal) => libc::sigaddset(set.as_mut_ptr(), signal),
+            None => libc::sigfillset(set.as_mut_ptr()),
+        };
+        set.assume_init()
+    }
+}
