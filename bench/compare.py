@@ -1,0 +1,152 @@
+"""Runs softverbs and its peers in turn, each side pinned to a core, and compares their medians.
+
+Exits with 1 if a target is missed, and with 2 if a program fails.
+"""
+
+import argparse
+import contextlib
+import fnmatch
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from programs import Program
+from rows import ROWS, Row
+
+DEADLINE_SECONDS = 60
+TCP_LISTEN = "0A"
+
+
+class ProgramError(Exception):
+    pass
+
+
+class Process:
+    def __init__(self, command: list[str], child: subprocess.Popen[bytes], log: Path) -> None:
+        self.command, self.child, self.log = command, child, log
+
+    def failure(self, what: str) -> ProgramError:
+        return ProgramError(f"{' '.join(self.command)} {what}:\n{self.log.read_text()}")
+
+    def finish(self) -> str:
+        try:
+            status = self.child.wait(DEADLINE_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise self.failure(f"is still running after {DEADLINE_SECONDS} s") from None
+        if status != 0:
+            raise self.failure(f"ended with status {status}")
+        return self.log.read_text()
+
+
+@contextlib.contextmanager
+def running(command: list[str], program: Program, core: int) -> Iterator[Process]:
+    pinned = ["taskset", "--cpu-list", str(core), *command]
+    environment = {**os.environ, **program.environment}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(pinned, env=environment, stdout=log, stderr=log) as child,
+    ):
+        try:
+            yield Process(command, child, Path(log.name))
+        finally:
+            child.kill()
+
+
+def is_listening(pid: int, port: int) -> bool:
+    for table in Path(f"/proc/{pid}/net").glob("tcp*"):
+        for line in table.read_text().splitlines()[1:]:
+            _, local, _, state, *_ = line.split()
+            if state == TCP_LISTEN and local.endswith(f":{port:04X}"):
+                return True
+    return False
+
+
+def measure(program: Program, cores: list[int]) -> float:
+    with running(program.server, program, cores[0]) as server:
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while not is_listening(server.child.pid, program.port):
+            if server.child.poll() is not None or time.monotonic() > deadline:
+                raise server.failure(f"never listened on port {program.port}")
+            time.sleep(0.005)
+        with running(program.client, program, cores[1]) as client:
+            output = client.finish()
+            server.finish()
+            try:
+                return program.read(output)
+            except (StopIteration, LookupError, ValueError):
+                raise client.failure("printed no result") from None
+
+
+def summarise(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+
+
+def print_line(*cells: str) -> None:
+    widths = (13, 5, 20, 16, 20, 6, 7, 0)
+    line = " ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
+    print(line.rstrip(), flush=True)
+
+
+def compare(row: Row, rounds: int, cores: list[int]) -> bool:
+    """Prints the row, and returns whether it meets its target."""
+    ours: list[float] = []
+    theirs: list[float] = []
+    turns = [(row.ours, ours), (row.theirs, theirs)]
+    for _ in range(rounds):
+        for program, values in turns:
+            values.append(measure(program, cores) * row.unit.scale)
+        # Neither always runs on a machine that the other has just warmed.
+        turns.reverse()
+
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    met = ratio <= row.target if row.unit.lower_is_better else ratio >= row.target
+    target = f"{'<=' if row.unit.lower_is_better else '>='} {row.target:g}"
+    figures = (summarise(ours), row.theirs.name, summarise(theirs), f"{ratio:.2f}")
+    print_line(row.name, row.unit.name, *figures, target, "met" if met else "MISSED")
+    return met
+
+
+def core_list(text: str) -> list[int]:
+    return [int(core) for core in text.split(",")]
+
+
+def main() -> int:
+    allowed = sorted(os.sched_getaffinity(0))
+    names = [row.name for row in ROWS]
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"patterns for: {' '.join(names)}")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each program (default: 5)")
+    parser.add_argument(
+        "--cores",
+        type=core_list,
+        default=allowed[:2],
+        metavar="SERVER,CLIENT",
+        help="default: the first two",
+    )
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if len(options.cores) != 2 or not set(options.cores) <= set(allowed):
+        parser.error(f"this needs two cores, out of {allowed}")
+    for pattern in options.rows:
+        if not fnmatch.filter(names, pattern):
+            parser.error(f"{pattern} matches none of: {' '.join(names)}")
+    chosen = {name for pattern in options.rows or ["*"] for name in fnmatch.filter(names, pattern)}
+
+    print(f"Median (least-most) of {options.rounds} interleaved runs, on cores {options.cores}\n")
+    print_line("row", "unit", "softverbs", "against", "theirs", "ratio", "target", "")
+    try:
+        met = [compare(row, options.rounds, options.cores) for row in ROWS if row.name in chosen]
+    except ProgramError as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 2
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
