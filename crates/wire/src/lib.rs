@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod gid;
 mod grh;
 mod number;
