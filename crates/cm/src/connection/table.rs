@@ -1,0 +1,122 @@
+//! All of a process's connections, and the indices that follow from their states.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Instant;
+
+use wire::cm::{Addressee, CommId, Datagram, EndKey, Role};
+use wire::{Qpn, Slot};
+
+use super::{Connection, State};
+use crate::Output;
+
+pub(crate) struct Connections {
+    slot: Slot,
+    last_serial: u32,
+    by_id: HashMap<CommId, Connection>,
+    /// Passive ends, through timewait, so that a repeated request is known for what it is.
+    by_request: HashMap<EndKey, CommId>,
+    /// Until timewait. A second connection to one of these QPs shows the first to be stale.
+    by_peer_qp: HashMap<(u64, Qpn), CommId>,
+    deadlines: BTreeSet<(Instant, CommId)>,
+}
+
+impl Connections {
+    pub fn new(slot: Slot, first_serial: u32) -> Self {
+        Self {
+            slot,
+            last_serial: first_serial,
+            by_id: HashMap::new(),
+            by_request: HashMap::new(),
+            by_peer_qp: HashMap::new(),
+            deadlines: BTreeSet::new(),
+        }
+    }
+
+    /// Ids go round, so each rests for as long as it can.
+    pub fn unused_id(&mut self) -> CommId {
+        loop {
+            self.last_serial = self.last_serial.wrapping_add(1);
+            let id = CommId::in_slot(self.slot, self.last_serial);
+            if !self.by_id.contains_key(&id) {
+                return id;
+            }
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn get(&self, id: CommId) -> Option<&Connection> {
+        self.by_id.get(&id)
+    }
+
+    /// The end that `datagram` is for.
+    pub fn find(&self, datagram: &Datagram) -> Option<CommId> {
+        let id = match datagram.addressee() {
+            Addressee::Id(id) => id,
+            Addressee::Passive(key) => *self.by_request.get(&key)?,
+        };
+        self.by_id.get(&id)?.is_from_peer(datagram).then_some(id)
+    }
+
+    pub fn connected_to(&self, guid: u64, qpn: Qpn) -> Option<CommId> {
+        self.by_peer_qp.get(&(guid, qpn)).copied()
+    }
+
+    pub fn next_deadline(&self) -> Option<(Instant, CommId)> {
+        self.deadlines.first().copied()
+    }
+
+    pub fn insert(&mut self, connection: Connection, outputs: &mut Vec<Output>) {
+        outputs.push(Output::Will(connection.key, connection.farewell()));
+        self.file(connection);
+    }
+
+    /// The only way to change a connection, so that its index entries and its will cannot lag.
+    pub fn update<T>(
+        &mut self,
+        id: CommId,
+        outputs: &mut Vec<Output>,
+        change: impl FnOnce(&mut Connection) -> T,
+    ) -> Option<T> {
+        let mut connection = self.take(id)?;
+        let will = connection.farewell();
+        let result = change(&mut connection);
+        if connection.farewell() != will {
+            outputs.push(Output::Will(connection.key, connection.farewell()));
+        }
+        if connection.owner.is_some() || connection.state != State::Idle {
+            self.file(connection);
+        }
+        Some(result)
+    }
+
+    fn file(&mut self, connection: Connection) {
+        let id = connection.ids.sender;
+        self.by_request.extend(connection.request_entry().map(|key| (key, id)));
+        self.by_peer_qp.extend(connection.peer_qp_entry().map(|key| (key, id)));
+        self.deadlines.extend(connection.deadline().map(|due| (due, id)));
+        self.by_id.insert(id, connection);
+    }
+
+    fn take(&mut self, id: CommId) -> Option<Connection> {
+        let connection = self.by_id.remove(&id)?;
+        connection.request_entry().map(|key| self.by_request.remove(&key));
+        connection.peer_qp_entry().map(|key| self.by_peer_qp.remove(&key));
+        connection.deadline().map(|due| self.deadlines.remove(&(due, id)));
+        Some(connection)
+    }
+}
+
+impl Connection {
+    fn request_entry(&self) -> Option<EndKey> {
+        (self.key.role == Role::Passive && self.state != State::Idle).then_some(self.key)
+    }
+
+    fn peer_qp_entry(&self) -> Option<(u64, Qpn)> {
+        let guid =
+            self.peer_guid.filter(|_| !matches!(self.state, State::Timewait | State::Idle))?;
+        Some((guid, self.terms.peer_qpn))
+    }
+}

@@ -1,0 +1,25 @@
+//! Why a call is refused.
+
+use crate::{ConnectionState, IdState};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the id has been destroyed, by itself or with its channel")]
+    NoSuchId,
+    #[error("the event channel has been destroyed")]
+    NoSuchChannel,
+    #[error("cannot {action} an id in state {state}")]
+    IdState { action: &'static str, state: IdState },
+    #[error("cannot {action} a connection in state {state}")]
+    ConnectionState { action: &'static str, state: ConnectionState },
+    #[error("the connection is already established")]
+    AlreadyEstablished,
+    #[error("{len} bytes of private data are more than the {limit} that this message holds")]
+    PrivateData { len: usize, limit: usize },
+    #[error("an interface MTU of {0} is too small for RoCE")]
+    Mtu(u32),
+    #[error("only an RC id has an ACK timeout")]
+    NotConnected,
+}

@@ -1,0 +1,161 @@
+//! An `rdma_cm_id`: its addresses, options and state.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use wire::cm::{CommId, Path, PortSpace, TimeCode};
+use wire::{Gid, Mtu};
+
+use crate::{ChannelKey, Error, EventKind, Result};
+
+/// Names an id within its process. Keys are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct IdKey(pub u64);
+
+/// Linux's states, less those of resolutions in progress: ours finish within the call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IdState {
+    Idle,
+    AddrBound,
+    AddrResolved,
+    RouteResolved,
+    Listen,
+    Connect,
+    Disconnect,
+}
+
+impl fmt::Display for IdState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Idle => "IDLE",
+            Self::AddrBound => "ADDR_BOUND",
+            Self::AddrResolved => "ADDR_RESOLVED",
+            Self::RouteResolved => "ROUTE_RESOLVED",
+            Self::Listen => "LISTEN",
+            Self::Connect => "CONNECT",
+            Self::Disconnect => "DISCONNECT",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpType {
+    Rc,
+    Ud,
+}
+
+/// Where an address is: a device, which is the caller's own value, and one of its GIDs.
+#[derive(Clone, Debug)]
+pub struct Port<D> {
+    pub device: D,
+    pub guid: u64,
+    pub gid: Gid,
+    pub interface_mtu: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub path: Path,
+    pub mtu: Mtu,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    pub traffic_class: u8,
+    pub reuse_address: bool,
+    /// Whether a wildcard covers only its own family. `None` leaves that to the host's default.
+    pub only_family: Option<bool>,
+    pub ack_timeout: Option<TimeCode>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IdOption {
+    TrafficClass(u8),
+    ReuseAddress(bool),
+    OnlyFamily(bool),
+    AckTimeout(TimeCode),
+}
+
+#[derive(Debug)]
+pub struct Id<D> {
+    pub space: PortSpace,
+    pub qp_type: QpType,
+    pub state: IdState,
+    pub options: Options,
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+    /// `None` until the id has an address other than a wildcard.
+    pub port: Option<Port<D>>,
+    pub peer_gid: Option<Gid>,
+    pub route: Option<Route>,
+    pub(crate) channel: ChannelKey,
+    pub(crate) connection: Option<CommId>,
+    /// How many more requests may wait unread. Local ones can take it below zero.
+    pub(crate) backlog_room: i64,
+    /// The id of a request has no events until it is accepted.
+    pub(crate) muted: bool,
+}
+
+impl<D> Id<D> {
+    pub(crate) fn new(channel: ChannelKey, space: PortSpace, qp_type: QpType) -> Self {
+        Self {
+            space,
+            qp_type,
+            state: IdState::Idle,
+            options: Options::default(),
+            local: None,
+            peer: None,
+            port: None,
+            peer_gid: None,
+            route: None,
+            channel,
+            connection: None,
+            backlog_room: 0,
+            muted: false,
+        }
+    }
+
+    /// Refuses `action` unless the id is in one of `states`.
+    pub fn require(&self, action: &'static str, states: &[IdState]) -> Result<()> {
+        if states.contains(&self.state) { Ok(()) } else { Err(self.refuse(action)) }
+    }
+
+    pub(crate) fn refuse(&self, action: &'static str) -> Error {
+        Error::IdState { action, state: self.state }
+    }
+
+    pub(crate) fn set_option(&mut self, option: IdOption) -> Result<()> {
+        match option {
+            IdOption::TrafficClass(class) => self.options.traffic_class = class,
+            IdOption::ReuseAddress(true) if self.state == IdState::Listen => {
+                return Err(self.refuse("set REUSEADDR on"));
+            }
+            IdOption::ReuseAddress(false) if self.state != IdState::Idle => {
+                return Err(self.refuse("clear REUSEADDR on"));
+            }
+            IdOption::ReuseAddress(reuse) => self.options.reuse_address = reuse,
+            IdOption::OnlyFamily(only) => {
+                self.require("set AFONLY on", &[IdState::Idle, IdState::AddrBound])?;
+                self.options.only_family = Some(only);
+            }
+            IdOption::AckTimeout(_) if self.qp_type != QpType::Rc => {
+                return Err(Error::NotConnected);
+            }
+            IdOption::AckTimeout(timeout) => self.options.ack_timeout = Some(timeout),
+        }
+        Ok(())
+    }
+
+    /// Takes in what the id's connection reports, and says whether the application hears of it.
+    pub(crate) fn admit(&mut self, event: EventKind) -> bool {
+        let heard = match (self.state, event) {
+            (IdState::Connect, EventKind::Disconnected { .. }) => {
+                self.state = IdState::Disconnect;
+                true
+            }
+            (state, EventKind::TimewaitExit) => state == IdState::Disconnect,
+            (state, _) => state == IdState::Connect,
+        };
+        heard && !self.muted
+    }
+}
