@@ -75,7 +75,7 @@ pub struct Clients {
     last_id: u64,
     by_id: HashMap<ClientId, Client>,
     pub processes: HashMap<Slot, Process>,
-    /// Those whose connection failed while the broker was sending, still to be removed.
+    /// Those whose connection has failed, to be removed after the current batch of events.
     pub failed: Vec<ClientId>,
 }
 

@@ -7,9 +7,11 @@
 
 mod clients;
 mod peers;
+mod ports;
 mod requests;
 mod server;
 mod slots;
+mod switchboard;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

@@ -42,6 +42,10 @@ impl Broker {
                         let found = self.clients.introduce(slot, other, shared_len);
                         found.map(Reply::Introduced).map_err(Refusal::from)
                     }
+                    (Call::Claim(holder, claim), Some(slot)) => {
+                        let granted = self.switchboard.ports.claim((slot, holder), claim);
+                        granted.map(|claim| Reply::Claimed(holder, claim))
+                    }
                     _ => return Err(io::ErrorKind::InvalidData.into()),
                 };
                 let fd = reply_fd.as_ref().map(AsFd::as_fd);
@@ -57,6 +61,11 @@ impl Broker {
             }
             (ToBroker::Resumed, Some(slot)) => {
                 self.recovery.as_mut().map(|recovery| recovery.absent.remove(&slot));
+            }
+            (ToBroker::Cm(actions), Some(slot)) => {
+                for action in actions {
+                    self.switchboard.act(&mut self.clients, slot, action);
+                }
             }
             (ToBroker::Forget(other), Some(slot)) => self.clients.forget_introduction(slot, other),
             _ => return Err(io::ErrorKind::InvalidData.into()),

@@ -1,6 +1,7 @@
 //! The event loop: who comes, who goes, and when the broker itself does.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -15,7 +16,9 @@ use rustix::io::Errno;
 use wire::Slot;
 
 use crate::clients::{ClientId, Clients, Source};
+use crate::ports::Ports;
 use crate::slots::Slots;
+use crate::switchboard::Switchboard;
 use crate::{Error, Result};
 
 /// How long the broker waits for its first client, and for another after its last.
@@ -36,6 +39,7 @@ pub struct Broker {
     buffer: Buffer,
     pub clients: Clients,
     pub slots: Slots,
+    pub switchboard: Switchboard,
     pub host: Host,
     pub recovery: Option<Recovery>,
 }
@@ -63,7 +67,19 @@ impl Broker {
         let recovery =
             (!absent.is_empty()).then(|| Recovery { deadline, absent, postponed: Vec::new() });
         let buffer = Buffer::default();
-        Ok(Self { listener, paused_until: None, monitor, buffer, clients, slots, host, recovery })
+        let seed = RandomState::new().hash_one(());
+        let switchboard = Switchboard::new(Ports::new(os::route::ephemeral_ports(), seed));
+        Ok(Self {
+            listener,
+            paused_until: None,
+            monitor,
+            buffer,
+            clients,
+            slots,
+            switchboard,
+            host,
+            recovery,
+        })
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -102,7 +118,11 @@ impl Broker {
             Source::Socket(id) => {
                 self.clients.flush(id);
                 if self.read(id, TURN).is_err() {
-                    self.remove(id);
+                    match self.clients.get(id).and_then(|client| client.slot) {
+                        Some(_) => self.remove(id),
+                        // A run that is ending waits for this, so its processes' events go first.
+                        None => self.clients.failed.push(id),
+                    }
                 }
             }
             Source::Exit(id) => self.dismiss(id),
@@ -171,6 +191,7 @@ impl Broker {
     fn remove(&mut self, id: ClientId) {
         if let Some(slot) = self.clients.remove(id) {
             self.slots.release(slot, Instant::now());
+            self.switchboard.settle_estate(&mut self.clients, slot);
         }
     }
 

@@ -1,15 +1,17 @@
 //! Clients against a broker in a process of its own. This executable doubles as that broker.
 
 use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use control::{Card, Client, Error, Keeper, Notice, Settings};
+use control::{Card, Client, CmAction, Error, Keeper, Notice, PortClaim, PortHolder, Settings};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal};
 use wire::Slot;
+use wire::cm::{CommId, Datagram, IpHeader, Mad, Message, PortSpace, RejectReason, Req, ServiceId};
 
 const SHARED_LEN: usize = 8192;
 const LIMIT: Duration = Duration::from_secs(10);
@@ -69,6 +71,46 @@ struct Running {
     client: Arc<Client>,
     slot: Slot,
     notices: mpsc::Receiver<Notice>,
+}
+
+const LISTENER: PortClaim = PortClaim {
+    space: PortSpace::Tcp,
+    address: IpAddr::V4(Ipv4Addr::LOCALHOST),
+    port: 7174,
+    shared: false,
+    only_family: true,
+    listening: true,
+};
+
+impl Running {
+    fn request_connection(&self) {
+        let address = LISTENER.address;
+        let req = Req {
+            sender: CommId::in_slot(self.slot, 1),
+            service: ServiceId::new(LISTENER.space, LISTENER.port),
+            ip_header: IpHeader { source: (address, 1).into(), destination: address }.encode(),
+            ..Req::default()
+        };
+        let mad = Mad { transaction: 0, message: req.into() };
+        self.client.submit(&[CmAction::Send(Datagram {
+            source: address.into(),
+            destination: address.into(),
+            mad,
+        })]);
+    }
+
+    fn next_message(&self) -> (Message, Option<PortHolder>) {
+        loop {
+            if let Notice::Cm { datagram, listener } = self.notices.recv_timeout(LIMIT).unwrap() {
+                return (datagram.mad.message, listener);
+            }
+        }
+    }
+
+    fn next_rejection(&self) -> RejectReason {
+        let (Message::Rej(rej), None) = self.next_message() else { panic!("not a REJ") };
+        rej.reason
+    }
 }
 
 /// `<this executable> broker` runs this test alone, which then serves. No other may match.
@@ -148,6 +190,34 @@ fn slots_and_cards_outlive_a_killed_server() {
     let notice = newcomer.notices.try_recv();
     assert!(matches!(notice, Ok(Notice::Peer { card, .. }) if card.bytes == b"survivor"));
     assert!(stopped.start().client.introduce(newcomer.slot, SHARED_LEN).unwrap());
+}
+
+#[test]
+fn a_process_that_has_gone_rejects_its_requests_and_frees_its_port() {
+    let settings = settings("estate");
+    let [client, server] = ["", ""].map(|name| Stopped::attach(&settings, name).start());
+    server.client.claim_port(PortHolder(5), LISTENER).unwrap();
+    client.request_connection();
+    assert!(matches!(server.next_message(), (Message::Req(_), Some(PortHolder(5)))));
+    drop(server);
+    assert_eq!(client.next_rejection(), RejectReason::CONSUMER);
+    client.request_connection();
+    assert_eq!(client.next_rejection(), RejectReason::INVALID_SERVICE);
+}
+
+#[test]
+fn a_port_outlives_a_killed_server() {
+    let settings = settings("port");
+    let [client, server] = ["", ""].map(|name| Stopped::attach(&settings, name).start());
+    server.client.claim_port(PortHolder(5), LISTENER).unwrap();
+    let pid = server_pids(&settings)[0];
+    let exit = rustix::process::pidfd_open(pid, PidfdFlags::empty()).unwrap();
+    rustix::process::kill_process(pid, Signal::KILL).unwrap();
+    assert!(is_readable(exit, LIMIT));
+
+    client.request_connection();
+    assert!(matches!(client.client.claim_port(PortHolder(1), LISTENER), Err(Error::Refused(_))));
+    assert!(matches!(server.next_message(), (Message::Req(_), Some(PortHolder(5)))));
 }
 
 #[test]

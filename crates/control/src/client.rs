@@ -10,12 +10,14 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::process::PidfdFlags;
 use wire::Slot;
+use wire::cm::Datagram;
 
+use crate::cm::{self, Holdings};
 use crate::connection::{Buffer, Connection, Delivery, Envelope};
 use crate::patience::Patience;
 use crate::protocol::{Call, CallId, FromBroker, Identity, MAX_CARD_FDS, Reply, ToBroker};
 use crate::rendezvous::{self, lost_or_io};
-use crate::{Error, Host, Result, Settings};
+use crate::{CmAction, Error, Host, PortClaim, PortHolder, Result, Settings};
 
 /// How long a process leaves it to its run to start a broker. The run may have ended.
 const DEFERENCE_TO_RUN: Duration = Duration::from_millis(500);
@@ -47,6 +49,8 @@ pub enum Notice {
     Peer { slot: Slot, first: bool, card: Card, socket: OwnedFd, shared: OwnedFd },
     /// An introduction was lost, because this process is at its limit on descriptors.
     MissedPeer { slot: Slot },
+    /// A CM message. If it is a request, `listener` holds the port that it asks for.
+    Cm { datagram: Box<Datagram>, listener: Option<PortHolder> },
 }
 
 /// A connection to the broker.
@@ -68,6 +72,7 @@ struct State {
     connection: Option<Connection>,
     buffer: Buffer,
     attachment: Option<Attachment>,
+    holdings: Holdings,
     last_call: CallId,
     /// The calls that somebody waits for, each with its outcome once that is known.
     calls: HashMap<CallId, Option<Result<Reply>>>,
@@ -92,6 +97,7 @@ impl Client {
             connection: Some(connection),
             buffer: Buffer::default(),
             attachment: None,
+            holdings: Holdings::default(),
             last_call: CallId::default(),
             calls: HashMap::new(),
         });
@@ -138,6 +144,22 @@ impl Client {
         }
     }
 
+    /// Obtains a port for `holder`, in place of any claim that it has, and returns the claim with
+    /// its port number. Release it with [`CmAction::Port`], also after an error.
+    pub fn claim_port(&self, holder: PortHolder, claim: PortClaim) -> Result<PortClaim> {
+        match self.call(|| Call::Claim(holder, claim))? {
+            Reply::Claimed(_, claim) => Ok(claim),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Has the broker carry out `actions`, in order. Any thread may call this.
+    pub fn submit(&self, actions: &[CmAction]) {
+        let mut state = self.lock();
+        let reachable = cm::batches(actions).all(|batch| self.post(&mut state, &batch));
+        actions.iter().for_each(|action| state.holdings.record(action, reachable));
+    }
+
     /// Hands waiting notices to `handle` and replies to their callers, in order, without blocking.
     /// Some may be left for the next call, so poll level-triggered. No lock is held in `handle`.
     ///
@@ -172,7 +194,11 @@ impl Client {
             let resume =
                 ToBroker::Resume { slot: *slot, identity: identity.clone(), host: host.clone() };
             connection.send(&resume, &borrowed(identity_fds), Delivery::Reliable)?;
-            connection.send(&ToBroker::Resumed, &[], Delivery::Reliable)?;
+            let (held, unsent) = (state.holdings.restoration(), state.holdings.take_unsent());
+            for message in cm::batches(&held).chain([ToBroker::Resumed]).chain(cm::batches(&unsent))
+            {
+                connection.send(&message, &[], Delivery::Reliable)?;
+            }
         }
         connection.watch(&self.poller, 0)?;
         self.disconnect(state);
@@ -204,7 +230,12 @@ impl Client {
     fn interpret(&self, state: &mut State, envelope: Envelope<FromBroker>) -> Option<Notice> {
         match envelope.message {
             FromBroker::Reply(call, reply) => {
-                *state.calls.get_mut(&call)? = Some(reply.map_err(Error::from));
+                let outcome = state.calls.get_mut(&call)?;
+                // Noted here and not by the caller, so that a reconnect cannot come between.
+                if let Ok(Reply::Claimed(holder, claim)) = reply {
+                    state.holdings.record(&CmAction::Port(holder, Some(claim)), true);
+                }
+                *outcome = Some(reply.map_err(Error::from));
                 self.changed.notify_all();
                 None
             }
@@ -212,6 +243,7 @@ impl Client {
                 state.attachment.as_mut()?.host.clone_from(&host);
                 Some(Notice::Host(host))
             }
+            FromBroker::Cm { datagram, listener } => Some(Notice::Cm { datagram, listener }),
             FromBroker::Peer { slot, first, card } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();
                 let (Some(socket), Some(shared)) = (fds.next(), fds.next()) else {
@@ -224,13 +256,15 @@ impl Client {
         }
     }
 
-    /// Sends a message that has no reply. A failure is the reader's to find and repair.
-    fn post(&self, state: &mut State, message: &ToBroker) {
-        let Some(connection) = &mut state.connection else { return };
+    /// Sends a message, and says whether it could. A failure is the reader's to find and repair.
+    fn post(&self, state: &mut State, message: &ToBroker) -> bool {
+        let Some(connection) = &mut state.connection else { return false };
         let sent = connection.send(message, &[], Delivery::Reliable);
         if sent.and_then(|()| connection.watch(&self.poller, 0)).is_err() {
             let _ = rustix::net::shutdown(&*connection, rustix::net::Shutdown::Both);
+            return false;
         }
+        true
     }
 
     /// Makes a call and waits for the reader to bring its reply. If the broker goes first, what

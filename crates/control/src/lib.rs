@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod cm;
 pub mod connection;
 mod error;
 mod host;
@@ -16,6 +17,7 @@ mod rendezvous;
 mod settings;
 
 pub use client::{Card, Client, Notice, Welcome};
+pub use cm::{CmAction, PortClaim, PortHolder};
 pub use error::{Error, Result};
 pub use host::{DeviceName, GID_TABLE_LEN, Host, Interface};
 pub use keeper::Keeper;

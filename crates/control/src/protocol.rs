@@ -4,12 +4,14 @@
 //! [`FromBroker`].
 
 use std::fmt;
+use std::net::IpAddr;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
+use wire::cm::Datagram;
 
-use crate::Host;
+use crate::{CmAction, Host, PortClaim, PortHolder};
 
 /// The most descriptors on a card.
 pub const MAX_CARD_FDS: usize = 4;
@@ -59,6 +61,7 @@ pub enum ToBroker {
     Resumed,
     /// The descriptors of an introduction did not arrive, so the pair may be introduced again.
     Forget(Slot),
+    Cm(Vec<CmAction>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,6 +69,7 @@ pub enum Call {
     Host,
     Attach(Identity),
     Introduce { slot: Slot, shared_len: u64 },
+    Claim(PortHolder, PortClaim),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,6 +82,10 @@ pub enum FromBroker {
         first: bool,
         card: Vec<u8>,
     },
+    Cm {
+        datagram: Box<Datagram>,
+        listener: Option<PortHolder>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -89,6 +97,7 @@ pub enum Reply {
         host: Host,
     },
     Introduced(bool),
+    Claimed(PortHolder, PortClaim),
 }
 
 /// Why the broker did not do what a call asked.
@@ -96,6 +105,12 @@ pub enum Reply {
 pub enum Refusal {
     #[error("all {} slots are leased: too many processes use RDMA at once", Slot::COUNT - 1)]
     NoSlot,
+    #[error("port {port} is already bound on {holder}")]
+    PortInUse { port: u16, holder: IpAddr },
+    #[error("port {port} is already bound on {holder}, and a wildcard shares its port with nobody")]
+    WildcardConflict { port: u16, holder: IpAddr },
+    #[error("every ephemeral port is in use")]
+    NoPort,
     #[error("the broker ran out of a resource: {}", std::io::Error::from_raw_os_error(*.0))]
     System(i32),
 }
@@ -104,6 +119,8 @@ impl Refusal {
     pub(crate) fn errno(&self) -> Errno {
         match self {
             Self::NoSlot => Errno::USERS,
+            Self::PortInUse { .. } => Errno::ADDRINUSE,
+            Self::WildcardConflict { .. } | Self::NoPort => Errno::ADDRNOTAVAIL,
             Self::System(errno @ 1..4096) => Errno::from_raw_os_error(*errno),
             Self::System(_) => Errno::IO,
         }

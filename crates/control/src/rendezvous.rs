@@ -89,7 +89,7 @@ pub(crate) fn next_message<T: DeserializeOwned>(
 }
 
 /// Sleeps until there is a message or a signal, for at most `limit`.
-fn sleep(connection: Option<&Connection>, limit: Duration) -> Result<()> {
+pub(crate) fn sleep(connection: Option<&Connection>, limit: Duration) -> Result<()> {
     let mut watched = connection.map(|connection| PollFd::new(connection, PollFlags::IN));
     match rustix::event::poll(watched.as_mut_slice(), Timespec::try_from(limit).ok().as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(()),

@@ -1,0 +1,78 @@
+//! What a process's connection manager keeps with the broker: its ports and its wills.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use wire::cm::{Datagram, EndKey, PortSpace};
+
+use crate::protocol::ToBroker;
+
+/// The most actions in one message to the broker.
+const BATCH: usize = 128;
+/// The most datagrams kept for the next broker. The CM's retries must make up for any more.
+const MAX_UNSENT: usize = 4096;
+
+/// The holder of a port, by a number that its process chose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PortHolder(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortClaim {
+    pub space: PortSpace,
+    /// The unspecified address of either family is a wildcard.
+    pub address: IpAddr,
+    /// Zero asks the broker to choose.
+    pub port: u16,
+    /// Whether others who also say so may hold the port, as long as none listens.
+    pub shared: bool,
+    /// Whether the claim leaves the other address family alone.
+    pub only_family: bool,
+    pub listening: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CmAction {
+    Send(Datagram),
+    /// Sets what the broker sends for an end if its process dies.
+    Will(EndKey, Option<Datagram>),
+    /// Changes or releases a claim, with no check for conflicts.
+    Port(PortHolder, Option<PortClaim>),
+}
+
+/// A process's copy of what the broker keeps for it.
+#[derive(Default)]
+pub(crate) struct Holdings {
+    ports: HashMap<PortHolder, PortClaim>,
+    wills: HashMap<EndKey, Datagram>,
+    unsent: Vec<Datagram>,
+}
+
+impl Holdings {
+    /// Notes an action, which the broker gets too if it is `reachable`.
+    pub fn record(&mut self, action: &CmAction, reachable: bool) {
+        match action {
+            CmAction::Send(_) if reachable || self.unsent.len() == MAX_UNSENT => {}
+            CmAction::Send(datagram) => self.unsent.push(datagram.clone()),
+            CmAction::Will(key, Some(will)) => drop(self.wills.insert(*key, will.clone())),
+            CmAction::Will(key, None) => drop(self.wills.remove(key)),
+            CmAction::Port(holder, Some(claim)) => drop(self.ports.insert(*holder, *claim)),
+            CmAction::Port(holder, None) => drop(self.ports.remove(holder)),
+        }
+    }
+
+    /// The actions that bring a new broker up to date.
+    pub fn restoration(&self) -> Vec<CmAction> {
+        let ports = self.ports.iter().map(|(holder, claim)| CmAction::Port(*holder, Some(*claim)));
+        let wills = self.wills.iter().map(|(key, will)| CmAction::Will(*key, Some(will.clone())));
+        ports.chain(wills).collect()
+    }
+
+    pub fn take_unsent(&mut self) -> Vec<CmAction> {
+        self.unsent.drain(..).map(CmAction::Send).collect()
+    }
+}
+
+pub(crate) fn batches(actions: &[CmAction]) -> impl Iterator<Item = ToBroker> {
+    actions.chunks(BATCH).map(|batch| ToBroker::Cm(batch.to_vec()))
+}
