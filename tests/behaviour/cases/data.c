@@ -7,8 +7,9 @@
 #define GUARD 64
 
 /* Around the inline limit, the path MTU, a page and plausible fragment sizes. */
-static const size_t sizes[] = {0,    1,    7,    8,    63,        64,    65,    255,     1023, 1024,
-                               1025, 4096, 4097, 8192, 16384 + 1, 65535, 65536, 262144 + 3, MiB, LARGEST};
+static const size_t sizes[] = {0,         1,     7,     8,          63,   64,     65,
+                               255,       1023,  1024,  1025,       4096, 4097,   8192,
+                               16384 + 1, 65535, 65536, 262144 + 3, MiB,  LARGEST};
 
 static bool has_immediate(enum ibv_wr_opcode opcode)
 {
@@ -52,7 +53,9 @@ static void transfer(struct end *e, enum ibv_wr_opcode opcode, size_t size, unsi
         r.wr.imm_data = htonl(0xabcd0000 + id);
         POST(e, r);
         struct ibv_wc wc = EXPECT(e->send_cq, id, SUCCESS);
-        CHECK_EQ(wc.opcode, read ? IBV_WC_RDMA_READ : is_send(opcode) ? IBV_WC_SEND : IBV_WC_RDMA_WRITE);
+        CHECK_EQ(wc.opcode, read              ? IBV_WC_RDMA_READ
+                            : is_send(opcode) ? IBV_WC_SEND
+                                              : IBV_WC_RDMA_WRITE);
         CHECK_EQ(wc.qp_num, e->qp->qp_num);
         if (read)
             CHECK_EQ(wc.byte_len, size);

@@ -25,8 +25,8 @@ uint8_t *map_buffer(size_t size)
     return buffer;
 }
 
-#define DESTROY(function, object)                                                          \
-    if (object)                                                                            \
+#define DESTROY(function, object) \
+    if (object)                   \
     CHECK_EQ(function(object), 0)
 
 static void close_end(void *argument)
@@ -41,7 +41,8 @@ static void close_end(void *argument)
     DESTROY(ibv_dereg_mr, e->local_mr);
     DESTROY(ibv_dereg_mr, e->exposed_mr);
     DESTROY(ibv_dealloc_pd, e->pd);
-    DESTROY(ibv_close_device, e->context);
+    if (!e->options.context)
+        DESTROY(ibv_close_device, e->context);
     munmap(e->local, e->options.size);
     munmap(e->exposed, e->options.size);
     free(e);
@@ -68,13 +69,13 @@ struct end *open_end(struct side *s, struct options options)
 {
     struct end *e = malloc(sizeof *e);
     CHECK(e);
-    *e = (struct end){s, options, open_device(s)};
+    *e = (struct end){s, options, options.context ?: open_device(s)};
     defer(s, close_end, e);
     CHECK_EQ(ibv_query_port(e->context, 1, &e->port), 0);
     CHECK(e->pd = ibv_alloc_pd(e->context));
     if (options.channel)
         CHECK(e->channel = ibv_create_comp_channel(e->context));
-    CHECK(e->send_cq = ibv_create_cq(e->context, options.cqe, e, NULL, 0));
+    CHECK(e->send_cq = ibv_create_cq(e->context, options.cqe, e, e->channel, 0));
     CHECK(e->recv_cq = ibv_create_cq(e->context, options.cqe, e, e->channel, 0));
     if (options.srq) {
         struct ibv_srq_init_attr init = {e, {options.depth, MAX_SGE}};
@@ -87,17 +88,16 @@ struct end *open_end(struct side *s, struct options options)
     CHECK(e->exposed_mr = ibv_reg_mr(e->pd, e->exposed, options.size, FULL_ACCESS));
 
     /* The PSNs differ between the sides, and wrap within the first few packets. */
-    e->mine = (struct card){.qpn = e->qp->qp_num, .psn = s->requester ? 0xfffffd : 0xfffff0,
-                            .address = (uintptr_t)e->exposed, .rkey = e->exposed_mr->rkey};
+    e->mine = (struct card){.qpn = e->qp->qp_num,
+                            .psn = s->requester ? 0xfffffd : 0xfffff0,
+                            .address = (uintptr_t)e->exposed,
+                            .rkey = e->exposed_mr->rkey};
     CHECK_EQ(ibv_query_gid(e->context, 1, s->gid_index, &e->mine.gid), 0);
     e->peer = e->mine;
     return e;
 }
 
-void introduce(struct end *e)
-{
-    trade(e->side, &e->mine, &e->peer, sizeof e->mine);
-}
+void introduce(struct end *e) { trade(e->side, &e->mine, &e->peer, sizeof e->mine); }
 
 struct end *connect_ends(struct side *s, struct options options)
 {
@@ -148,9 +148,9 @@ int required_mask(enum ibv_qp_type type, enum ibv_qp_state state)
                (rc ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0);
     case IBV_QPS_RTS:
         return IBV_QP_SQ_PSN |
-               (rc ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0);
-    default:
-        return 0;
+               (rc ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC
+                   : 0);
+    default: return 0;
     }
 }
 

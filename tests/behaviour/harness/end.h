@@ -15,6 +15,7 @@
 #define RETRY_FOREVER 7
 
 struct options {
+    struct ibv_context *context; /* borrowed; by default the end opens its own */
     enum ibv_qp_type type;
     uint32_t depth; /* of each work queue */
     int cqe;
@@ -25,11 +26,18 @@ struct options {
 };
 
 /* OPTIONS(.field = value...) changes only those fields. */
-#define OPTIONS(...)                                                                       \
-    ((struct options){.type = IBV_QPT_RC, .depth = 16, .cqe = 255, .size = 64 * KiB,       \
-                      .qp_access = REMOTE_ACCESS, .timeout = 18, .retry_cnt = 6,           \
-                      .rnr_retry = RETRY_FOREVER, .min_rnr_timer = 12,                     \
-                      .max_dest_rd_atomic = 4, __VA_ARGS__})
+#define OPTIONS(...)                              \
+    ((struct options){.type = IBV_QPT_RC,         \
+                      .depth = 16,                \
+                      .cqe = 255,                 \
+                      .size = 64 * KiB,           \
+                      .qp_access = REMOTE_ACCESS, \
+                      .timeout = 18,              \
+                      .retry_cnt = 6,             \
+                      .rnr_retry = RETRY_FOREVER, \
+                      .min_rnr_timer = 12,        \
+                      .max_dest_rd_atomic = 4,    \
+                      __VA_ARGS__})
 
 /* What the other end needs to know. */
 struct card {
@@ -45,7 +53,7 @@ struct end {
     struct ibv_context *context;
     struct ibv_port_attr port;
     struct ibv_pd *pd;
-    struct ibv_comp_channel *channel; /* of recv_cq */
+    struct ibv_comp_channel *channel; /* of both CQs */
     struct ibv_cq *send_cq, *recv_cq;
     struct ibv_srq *srq;
     struct ibv_qp *qp;
@@ -92,13 +100,15 @@ struct request {
     struct ibv_sge sge[MAX_SGE];
 };
 struct request request(const struct end *e, enum ibv_wr_opcode opcode, uint64_t id, size_t length);
+void aim(struct request *r, uint64_t address, uint32_t rkey);
+struct request unsignaled(struct request r);
 /* These return what the post did. */
 int try_post(struct end *e, struct request r);
 int try_receive(struct end *e, uint64_t id, struct ibv_sge *sges, int count);
 struct ibv_sge exposed_sge(const struct end *e, size_t offset, size_t length);
 
 #define POST(e, r) CHECK_EQ(try_post(e, r), 0)
-#define RECEIVE(e, id, offset, length)                                                     \
+#define RECEIVE(e, id, offset, length) \
     CHECK_EQ(try_receive(e, id, (struct ibv_sge[]){exposed_sge(e, offset, length)}, 1), 0)
 
 struct ibv_wc next_completion_at(const char *file, int line, struct ibv_cq *cq);
@@ -112,11 +122,13 @@ bool stays_empty(struct ibv_cq *cq);
 /* Waits for the next asynchronous event, checks its type and object, and leaves it unacked. */
 struct ibv_async_event take_event_at(const char *file, int line, struct ibv_context *context,
                                      enum ibv_event_type type, const void *object);
-#define TAKE_EVENT(e, type, object)                                                        \
+#define TAKE_EVENT(e, type, object) \
     take_event_at(__FILE__, __LINE__, (e)->context, IBV_EVENT_##type, object)
-#define EXPECT_EVENT(e, type, object)                                                      \
+#define EXPECT_EVENT(e, type, object) \
     ibv_ack_async_event((struct ibv_async_event[]){TAKE_EVENT(e, type, object)})
 bool no_event_comes(const struct end *e);
 
+/* Both sides call this: a few requests that succeed, so that a link can set up its shortcuts. */
+void warm_up(struct end *e, enum ibv_wr_opcode opcode, size_t length);
 /* Both sides call this: one verified SEND, to show that the connection works. */
 void check_traffic(struct end *e);

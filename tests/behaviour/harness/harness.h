@@ -41,16 +41,19 @@ struct test_case {
 };
 
 /* CASE(name, topologies, .field = value...) { body, which has `s` } */
-#define CASE(name_, ...)                                                                   \
-    static void name_(struct side *s);                                                     \
-    __attribute__((constructor)) static void register_##name_(void)                        \
-    {                                                                                      \
-        static struct test_case entry = {__FILE__, #name_, name_, __VA_ARGS__};            \
-        register_case(&entry);                                                             \
-    }                                                                                      \
+#define CASE(name_, ...)                                                        \
+    static void name_(struct side *s);                                          \
+    __attribute__((constructor)) static void register_##name_(void)             \
+    {                                                                           \
+        static struct test_case entry = {__FILE__, #name_, name_, __VA_ARGS__}; \
+        register_case(&entry);                                                  \
+    }                                                                           \
     static void name_(__attribute__((unused)) struct side *s)
 
 void register_case(struct test_case *entry);
+
+/* True on Linux's software device: for leaving out one check, so that the rest still run there. */
+bool rxe_differs(const char *why);
 
 /* Runs a case as one side. The sides then meet, and each runs its cleanups. */
 void play(const struct test_case *entry, struct side *s);
@@ -89,33 +92,34 @@ __attribute__((format(printf, 3, 4), noreturn)) void fail_at(const char *file, i
 
 #define FAIL(...) fail_at(__FILE__, __LINE__, __VA_ARGS__)
 
-#define CHECK(condition)                                                                   \
-    do {                                                                                   \
-        if (!(condition))                                                                  \
-            FAIL("%s is false (errno: %s)", #condition, strerror(errno));                  \
+#define CHECK(condition)                                                  \
+    do {                                                                  \
+        errno = 0;                                                        \
+        if (!(condition))                                                 \
+            FAIL("%s is false (errno: %s)", #condition, strerror(errno)); \
     } while (0)
 
-#define CHECK_EQ(actual, expected)                                                         \
-    do {                                                                                   \
-        long long actual_ = (long long)(actual), expected_ = (long long)(expected);        \
-        if (actual_ != expected_)                                                          \
-            FAIL("%s is %lld, not %s (%lld)", #actual, actual_, #expected, expected_);     \
+#define CHECK_EQ(actual, expected)                                                     \
+    do {                                                                               \
+        long long actual_ = (long long)(actual), expected_ = (long long)(expected);    \
+        if (actual_ != expected_)                                                      \
+            FAIL("%s is %lld, not %s (%lld)", #actual, actual_, #expected, expected_); \
     } while (0)
 
 /* Checks that `call` returns `result`, such as NULL or -1, and sets errno to `error`. */
-#define CHECK_FAILS(call, result, error)                                                   \
-    do {                                                                                   \
-        errno = 0;                                                                         \
-        if ((call) != (result))                                                            \
-            FAIL("%s did not return %s", #call, #result);                                  \
-        if (errno != (error))                                                              \
-            FAIL("%s set errno to \"%s\", not %s", #call, strerror(errno), #error);        \
+#define CHECK_FAILS(call, result, error)                                            \
+    do {                                                                            \
+        errno = 0;                                                                  \
+        if ((call) != (result))                                                     \
+            FAIL("%s did not return %s", #call, #result);                           \
+        if (errno != (error))                                                       \
+            FAIL("%s set errno to \"%s\", not %s", #call, strerror(errno), #error); \
     } while (0)
 
 /* Evaluates `condition` until it holds. */
-#define AWAIT(condition)                                                                   \
-    for (double deadline_ = now_ms() + PATIENCE_MS; !(condition); sleep_ms(0.05))          \
-        if (now_ms() > deadline_)                                                          \
+#define AWAIT(condition)                                                          \
+    for (double deadline_ = now_ms() + PATIENCE_MS; !(condition); sleep_ms(0.05)) \
+        if (now_ms() > deadline_)                                                 \
     FAIL("%s never became true", #condition)
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))

@@ -19,7 +19,8 @@
 
 static const char usage[] =
     "usage: behaviour [OPTION]... [PATTERN]...\n"
-    "Runs the cases whose names, such as data.send/threads, match a shell pattern; by default all.\n"
+    "Runs the cases whose names, such as data.send/threads, match a shell pattern; by default "
+    "all.\n"
     "  --device NAME         default: the first\n"
     "  --gid-index N         default: 1\n"
     "  --address IP          for the connection manager; default: 127.0.0.1\n"
@@ -38,6 +39,12 @@ void register_case(struct test_case *entry)
 {
     *cases_end = entry;
     cases_end = &entry->next;
+}
+
+bool rxe_differs(const char *why)
+{
+    (void)why;
+    return on_rxe;
 }
 
 struct part {
@@ -167,11 +174,16 @@ static int parse_gid_index(const char *text)
 static void parse_options(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"device", required_argument, NULL, 'd'},     {"peer-device", required_argument, NULL, 'D'},
-        {"gid-index", required_argument, NULL, 'g'},  {"peer-gid-index", required_argument, NULL, 'G'},
-        {"address", required_argument, NULL, 'a'},    {"peer-address", required_argument, NULL, 'A'},
-        {"peer-netns", required_argument, NULL, 'N'}, {"rxe", no_argument, NULL, 'r'},
-        {"list", no_argument, NULL, 'l'},             {"help", no_argument, NULL, 'h'},
+        {"device", required_argument, NULL, 'd'},
+        {"peer-device", required_argument, NULL, 'D'},
+        {"gid-index", required_argument, NULL, 'g'},
+        {"peer-gid-index", required_argument, NULL, 'G'},
+        {"address", required_argument, NULL, 'a'},
+        {"peer-address", required_argument, NULL, 'A'},
+        {"peer-netns", required_argument, NULL, 'N'},
+        {"rxe", no_argument, NULL, 'r'},
+        {"list", no_argument, NULL, 'l'},
+        {"help", no_argument, NULL, 'h'},
         {0},
     };
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {

@@ -133,10 +133,7 @@ bool readable_within(int fd, int timeout_ms)
     return watched.revents & POLLIN;
 }
 
-void set_nonblocking(int fd)
-{
-    CHECK_EQ(fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK), 0);
-}
+void set_nonblocking(int fd) { CHECK_EQ(fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK), 0); }
 
 static void *run_background(void *argument)
 {

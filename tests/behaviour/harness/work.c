@@ -19,7 +19,8 @@ void check_filled_at(const char *file, int line, const uint8_t *buffer, size_t s
 {
     for (size_t i = 0; i < size; i++)
         if (buffer[i] != pattern(i, seed))
-            fail_at(file, line, "byte %zu of %zu is %u, not %u", i, size, buffer[i], pattern(i, seed));
+            fail_at(file, line, "byte %zu of %zu is %u, not %u", i, size, buffer[i],
+                    pattern(i, seed));
 }
 
 bool is_zero(const uint8_t *buffer, size_t size)
@@ -30,21 +31,36 @@ bool is_zero(const uint8_t *buffer, size_t size)
 struct request request(const struct end *e, enum ibv_wr_opcode opcode, uint64_t id, size_t length)
 {
     struct request r = {
-        .wr = {.wr_id = id, .num_sge = length > 0, .opcode = opcode, .send_flags = IBV_SEND_SIGNALED},
+        .wr = {.wr_id = id,
+               .num_sge = length > 0,
+               .opcode = opcode,
+               .send_flags = IBV_SEND_SIGNALED},
         .sge = {{(uintptr_t)e->local, length, e->local_mr ? e->local_mr->lkey : 0}},
     };
     if (e->qp->qp_type == IBV_QPT_UD) {
         r.wr.wr.ud.ah = e->ah;
         r.wr.wr.ud.remote_qpn = e->peer.qpn;
         r.wr.wr.ud.remote_qkey = QKEY;
-    } else if (opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
-        r.wr.wr.atomic.remote_addr = e->peer.address;
-        r.wr.wr.atomic.rkey = e->peer.rkey;
-        r.wr.wr.atomic.compare_add = 1;
     } else {
-        r.wr.wr.rdma.remote_addr = e->peer.address;
-        r.wr.wr.rdma.rkey = e->peer.rkey;
+        aim(&r, e->peer.address, e->peer.rkey);
     }
+    return r;
+}
+
+void aim(struct request *r, uint64_t address, uint32_t rkey)
+{
+    if (r->wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || r->wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        r->wr.wr.atomic.remote_addr = address;
+        r->wr.wr.atomic.rkey = rkey;
+    } else {
+        r->wr.wr.rdma.remote_addr = address;
+        r->wr.wr.rdma.rkey = rkey;
+    }
+}
+
+struct request unsignaled(struct request r)
+{
+    r.wr.send_flags &= ~IBV_SEND_SIGNALED;
     return r;
 }
 
@@ -111,8 +127,8 @@ struct ibv_async_event take_event_at(const char *file, int line, struct ibv_cont
         fail_at(file, line, "no \"%s\" event came", ibv_event_type_str(type));
     CHECK_EQ(ibv_get_async_event(context, &event), 0);
     if (event.event_type != type)
-        fail_at(file, line, "got the event \"%s\", not \"%s\"", ibv_event_type_str(event.event_type),
-                ibv_event_type_str(type));
+        fail_at(file, line, "got the event \"%s\", not \"%s\"",
+                ibv_event_type_str(event.event_type), ibv_event_type_str(type));
     if (event.element.qp != object)
         fail_at(file, line, "the event \"%s\" names another object", ibv_event_type_str(type));
     return event;
@@ -121,6 +137,23 @@ struct ibv_async_event take_event_at(const char *file, int line, struct ibv_cont
 bool no_event_comes(const struct end *e)
 {
     return !readable_within(e->context->async_fd, QUIET_MS);
+}
+
+void warm_up(struct end *e, enum ibv_wr_opcode opcode, size_t length)
+{
+    bool received = opcode == IBV_WR_SEND || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    for (uint64_t id = 1000; id < 1002; id++) {
+        if (e->side->responder && received)
+            RECEIVE(e, id, 0, length);
+        meet(e->side);
+        if (e->side->requester) {
+            POST(e, request(e, opcode, id, length));
+            EXPECT(e->send_cq, id, SUCCESS);
+        }
+        if (e->side->responder && received)
+            EXPECT(e->recv_cq, id, SUCCESS);
+    }
+    meet(e->side);
 }
 
 void check_traffic(struct end *e)

@@ -1,0 +1,24 @@
+/* Preloaded into a stock server, to tell a test when its client can start. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <unistd.h>
+
+static int announce(int result)
+{
+    if (result == 0)
+        dprintf(STDERR_FILENO, "[listening]\n");
+    return result;
+}
+
+int listen(int socket, int backlog)
+{
+    int (*next)(int, int) = dlsym(RTLD_NEXT, "listen");
+    return announce(next(socket, backlog));
+}
+
+int rdma_listen(void *id, int backlog)
+{
+    int (*next)(void *, int) = dlsym(RTLD_NEXT, "rdma_listen");
+    return announce(next(id, backlog));
+}
