@@ -35,3 +35,10 @@ need_conda() {
     micromamba create --yes --quiet --prefix "$tools/$1" \
         --override-channels --channel conda-forge "$1=$2" >&2
 }
+
+# need_python REQUIREMENT...: installs them from PyPI into $tools/python, and puts that on PATH.
+need_python() {
+    [[ -x $tools/python/bin/pip ]] || python3 -m venv "$tools/python"
+    "$tools/python/bin/pip" install --quiet --disable-pip-version-check "$@" >&2
+    PATH=$tools/python/bin:$PATH
+}

@@ -1,0 +1,114 @@
+//! The stock programs of rdma-core and perftest, unmodified.
+
+use rustix::process::Signal;
+
+use crate::rig::{Finished, HOST, PID_NAMESPACES, Rig, Start};
+
+/// The client's arguments are the server's, and the server's address.
+fn symmetric(rig: &Rig, line: &str) -> Finished {
+    rig.pair(line, &format!("{line} {}", rig.setting.address))
+}
+
+fn ping_pong(rig: &Rig, program: &str) {
+    for waiting in ["", "-e"] {
+        symmetric(rig, &format!("{program} -g 1 -n 200 {waiting}")).prints("200 iters in");
+    }
+}
+
+fn rping(rig: &Rig, address: &str) {
+    let options = format!("-a {address} -C 50 -S 20000 -V -v");
+    rig.pair(&format!("rping -s {options}"), &format!("rping -c {options}"))
+        .prints("rdma-ping-49:");
+}
+
+/// Checks that there is a row of results for each of `sizes`.
+fn perftest(rig: &Rig, line: &str, sizes: impl IntoIterator<Item = u32>) {
+    const ITERATIONS: &str = "20";
+
+    let report = symmetric(rig, &format!("{line} -F -n {ITERATIONS}")).stdout;
+    let rows = report.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let measured = rows.filter(|row| row.get(1) == Some(&ITERATIONS)).map(|row| row[0].parse());
+    assert_eq!(measured.collect::<Result<Vec<u32>, _>>(), Ok(sizes.into_iter().collect()));
+}
+
+fn all_sizes(rig: &Rig, program: &str) {
+    perftest(rig, &format!("{program} -a"), (1..=23).map(|power| 1 << power));
+}
+
+fn through_cm(rig: &Rig, program: &str) {
+    perftest(rig, &format!("{program} -R -s 65536"), [65536]);
+}
+
+in_each_setting! {
+    ibv_devices => |rig| drop(rig.run("ibv_devices").finish().success().prints("sv_lo"));
+    ibv_devinfo => |rig| {
+        let report = rig.run("ibv_devinfo -v").finish().success().prints("PORT_ACTIVE");
+        report.prints(&format!("::ffff:{}, RoCE v2", rig.setting.address));
+    };
+
+    ibv_rc_pingpong => |rig| ping_pong(rig, "ibv_rc_pingpong");
+    ibv_uc_pingpong => |rig| ping_pong(rig, "ibv_uc_pingpong");
+    ibv_ud_pingpong => |rig| ping_pong(rig, "ibv_ud_pingpong");
+    ibv_srq_pingpong => |rig| ping_pong(rig, "ibv_srq_pingpong");
+
+    rping_verified => |rig| rping(rig, rig.setting.address);
+    ucmatose => |rig| {
+        let client = format!("ucmatose -c 4 -s {}", rig.setting.address);
+        rig.pair("ucmatose -c 4", &client).prints("return status 0");
+    };
+
+    ib_send_lat => |rig| all_sizes(rig, "ib_send_lat");
+    ib_send_bw => |rig| all_sizes(rig, "ib_send_bw");
+    ib_write_lat => |rig| all_sizes(rig, "ib_write_lat");
+    ib_write_bw => |rig| all_sizes(rig, "ib_write_bw");
+    ib_read_lat => |rig| all_sizes(rig, "ib_read_lat");
+    ib_read_bw => |rig| all_sizes(rig, "ib_read_bw");
+    ib_atomic_lat => |rig| perftest(rig, "ib_atomic_lat", [8]);
+    ib_atomic_bw => |rig| perftest(rig, "ib_atomic_bw -A CMP_AND_SWAP", [8]);
+
+    ib_send_lat_cm => |rig| through_cm(rig, "ib_send_lat");
+    ib_send_bw_cm => |rig| through_cm(rig, "ib_send_bw");
+    ib_write_lat_cm => |rig| through_cm(rig, "ib_write_lat");
+    ib_write_bw_cm => |rig| through_cm(rig, "ib_write_bw");
+    ib_read_lat_cm => |rig| through_cm(rig, "ib_read_lat");
+    ib_read_bw_cm => |rig| through_cm(rig, "ib_read_bw");
+    ib_atomic_lat_cm => |rig| perftest(rig, "ib_atomic_lat -R", [8]);
+    ib_atomic_bw_cm => |rig| perftest(rig, "ib_atomic_bw -R", [8]);
+}
+
+#[test]
+fn perftest_needs_no_options() {
+    Rig::new(HOST).pair("ib_send_lat", "ib_send_lat localhost").prints("t_typical");
+}
+
+#[test]
+fn perftest_on_other_kinds_of_queue() {
+    let rig = Rig::new(HOST);
+    for options in ["-c UC", "-c UD", "--use-srq", "--post_list 4"] {
+        perftest(&rig, &format!("ib_send_bw -s 512 {options}"), [512]);
+    }
+}
+
+#[test]
+fn rping_on_loopback_addresses() {
+    let rig = Rig::new(HOST);
+    rping(&rig, "127.0.0.1");
+    rping(&rig, "::1");
+}
+
+/// The peer's thread ids are the same as ours there, so a direct copy would go to the wrong process.
+#[test]
+fn rping_between_pid_namespaces() {
+    rping(&Rig::new(PID_NAMESPACES), "127.0.0.1");
+}
+
+#[test]
+fn a_killed_peer_fails_the_survivors_sends() {
+    let rig = Rig::new(HOST);
+    let line = "stdbuf -oL ib_write_bw -F -D 100";
+    let server = rig.serve(line);
+    let mut client = rig.run(&format!("{line} {}", HOST.address)).start();
+    client.wait_for_output("BW average");
+    server.signal(Signal::KILL);
+    client.finish().exits_with(1).complains("Failed status 12");
+}

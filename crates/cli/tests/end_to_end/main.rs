@@ -1,0 +1,12 @@
+//! Runs the built command, with real programs on its libraries. `docs/testing.md` has an overview.
+
+#[macro_use]
+mod rig;
+
+mod behaviour;
+mod broker;
+mod clients;
+mod command;
+mod doctor;
+mod libraries;
+mod run;

@@ -1,0 +1,29 @@
+//! Where the tests' programs come from.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::Start;
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
+}
+
+/// The prefix of rdma-core 65, the newest release that we follow.
+pub fn new_rdma_core() -> PathBuf {
+    let prefix = repository().join("target/tools/rdma-core");
+    assert!(prefix.exists(), "{prefix:?} is missing: run scripts/test --install");
+    prefix
+}
+
+/// Builds the behaviour suite, unless it is up to date.
+pub fn behaviour_suite() -> PathBuf {
+    let out = Path::new(env!("CARGO_TARGET_TMPDIR")).join("behaviour");
+    let lock = File::create(out.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    let mut make = Command::new("make");
+    make.current_dir(repository().join("tests/behaviour"));
+    make.args(["--jobs=2", &format!("OUT={}", out.display())]).finish().success();
+    out.join("behaviour")
+}
