@@ -1,3 +1,42 @@
 //! A process's devices: owns the objects, picks a link and drives progress.
+//!
+//! Dropping an object destroys it. A caller that follows the rules of verbs first calls the
+//! object's `retire`, which refuses while others use it and waits for its events' acknowledgements.
+//!
+//! Locks are taken in this order: a peer's receiver, one QP, then one of a link's sender, an SRQ or
+//! a CQ, then an event queue. None of them is held while waiting for the application or the broker.
 
 #![forbid(unsafe_code)]
+
+pub mod cm;
+mod context;
+mod cq;
+mod device;
+mod engine;
+mod error;
+mod events;
+mod memory;
+mod numbers;
+mod pd;
+mod qp;
+mod report;
+mod srq;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use context::Context;
+pub use control::GID_TABLE_LEN;
+pub use cq::{Channel, Cq};
+pub use device::{Device, Port};
+pub use error::{Error, Result};
+pub use events::{AsyncEvent, Cookie};
+pub use numbers::Kind;
+pub use pd::{Ah, Mr, Pd};
+pub use qp::{Qp, QpSetup, ReceiveBatch, SendBatch};
+pub use report::say;
+pub use srq::Srq;
+
+/// A panic is reported as an error by the call that it hit, and later calls go on.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

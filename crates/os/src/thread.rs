@@ -1,8 +1,12 @@
 //! Threads: starting ours, and reaching into another process through one of its own.
 
+use std::cell::Cell;
+use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
 use std::thread::JoinHandle;
 use std::{io, mem, ptr};
+
+use crate::fork::Generation;
 
 /// Starts a thread that takes none of the application's signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
@@ -21,6 +25,30 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     // SAFETY: `previous` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut()) };
     thread
+}
+
+/// While this lives, `pthread_cancel` does not unwind the thread through our frames.
+pub struct NoCancel(c_int);
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
+}
+
+impl NoCancel {
+    pub fn begin() -> Self {
+        const DISABLE: c_int = 1;
+        let mut previous = 0;
+        // SAFETY: the call only writes `previous`.
+        unsafe { pthread_setcancelstate(DISABLE, &mut previous) };
+        Self(previous)
+    }
+}
+
+impl Drop for NoCancel {
+    fn drop(&mut self) {
+        // SAFETY: as above. Enabling deferred cancellation does not act on a pending request.
+        unsafe { pthread_setcancelstate(self.0, &mut 0) };
+    }
 }
 
 /// A kernel thread id, as the pid namespace of whoever took it numbers it.
@@ -44,10 +72,6 @@ pub enum Direction {
 impl Tid {
     /// The calling thread's id, without a system call after the first.
     pub fn current() -> Self {
-        use std::cell::Cell;
-
-        use crate::fork::Generation;
-
         thread_local!(static KNOWN: Cell<Option<(Generation, Tid)>> = const { Cell::new(None) });
         match KNOWN.get() {
             Some((generation, tid)) if !generation.is_inherited() => tid,
@@ -61,6 +85,7 @@ impl Tid {
 
     /// Whether the thread is known to be stopped, asleep or gone, and so not inside a copy.
     pub fn is_at_rest(self) -> bool {
+        let _no_cancel = NoCancel::begin();
         match std::fs::read(format!("/proc/{0}/task/{0}/stat", self.0)) {
             // The state follows the name, which may hold anything.
             Ok(stat) => {

@@ -21,7 +21,7 @@ pub use self::{
     direct::Revoked,
     endpoint::{Endpoint, Introduction},
     grants::{Grant, Grants},
-    link::Link,
+    link::{Link, RING_SLOTS},
     receiver::{Receiver, Responses},
     record::{Arrival, Envelope, Epoch, Incoming, PathTag, Payload},
     sender::Sender,

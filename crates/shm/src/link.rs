@@ -16,7 +16,10 @@ use crate::bell::Bell;
 use crate::direct::{Copier, Desk};
 use crate::ring::{Position, Producer};
 
-pub(crate) type Ring<'a> = crate::ring::Ring<'a, 512, { 512 << 10 }>;
+/// How many records a ring holds.
+pub const RING_SLOTS: u32 = 512;
+
+pub(crate) type Ring<'a> = crate::ring::Ring<'a, RING_SLOTS, { 512 << 10 }>;
 
 /// Short enough that the consumer copies one fragment while the producer copies the next.
 pub(crate) const FRAGMENT: u32 = 32 << 10;

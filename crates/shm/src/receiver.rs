@@ -52,6 +52,7 @@ impl Receiver {
     pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a, Arrival>> {
         let request =
             checked(link, link.theirs().requests().peek(self.requests), record::parse_request)?;
+        os::memory::prefetch(link.theirs().requests().later_slot(self.requests, 1));
         let answers = link.ours().responses();
         if answers.producer_waits() {
             answers.stop_waiting();

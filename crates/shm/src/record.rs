@@ -41,6 +41,7 @@ const LAST: u8 = 1 << 1;
 const IMMEDIATE: u8 = 1 << 2;
 const SOLICITED: u8 = 1 << 3;
 const IPV4: u8 = 1 << 4;
+const RELIABLE: u8 = 1 << 5;
 
 /// Tells one connection of a QP from its earlier ones, whose responses may still arrive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,6 +75,8 @@ pub struct Envelope {
     pub epoch: Epoch,
     pub path: PathTag,
     pub mtu: Mtu,
+    /// RC, rather than UC.
+    pub reliable: bool,
 }
 
 /// Bytes in a ring. The peer can still change them, so they are only ever copied.
@@ -106,6 +109,22 @@ pub struct Incoming<'a, T> {
     pub content: T,
     pub payload: Payload<'a>,
     pub(crate) record: Record<'a>,
+}
+
+impl Incoming<'_, Arrival> {
+    /// Whether this comes by the same way as `earlier`.
+    #[inline]
+    pub fn continues(&self, earlier: &Self) -> bool {
+        // The second and third word name the source and the path. Immediate data may differ.
+        let way = |it: &Self| (it.destination, it.record.header[1], it.record.header[2] as u32);
+        way(self) == way(earlier)
+    }
+
+    /// Whether handling it takes much longer than acknowledging it.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.payload.size() >= 16 << 10
+    }
 }
 
 #[derive(Default)]
@@ -219,7 +238,7 @@ pub(crate) fn operands(atomic: Atomic) -> [u8; 16] {
 
 #[inline]
 pub(crate) fn request_header(envelope: &Envelope, request: &Request) -> Header {
-    let Envelope { source, destination, epoch, path: PathTag(path), mtu } = *envelope;
+    let Envelope { source, destination, epoch, path: PathTag(path), mtu, reliable } = *envelope;
     let (psn, mtu) = (request.psn, mtu.code());
     let mut fields = Fields { destination, psn, source, mtu, epoch, path, ..Fields::default() };
     fields.kind = match request.ask {
@@ -246,6 +265,7 @@ pub(crate) fn request_header(envelope: &Envelope, request: &Request) -> Header {
             if matches!(atomic, Atomic::FetchAdd(_)) { FETCH_ADD } else { COMPARE_SWAP }
         }
     };
+    fields.flags |= flag(RELIABLE, reliable);
     fields.pack()
 }
 
@@ -308,7 +328,8 @@ pub(crate) fn parse_request(record: Record) -> Result<Incoming<Arrival>, Corrupt
         }
         _ => return Err(Corrupt),
     };
-    let envelope = Envelope { source, destination, epoch, path: PathTag(fields.path), mtu };
+    let (path, reliable) = (PathTag(fields.path), fields.has(RELIABLE));
+    let envelope = Envelope { source, destination, epoch, path, mtu, reliable };
     let content = Arrival::Request(envelope, Request { psn, packets: mtu.packets(span), ask });
     Ok(Incoming { destination, content, payload: Payload(record.payload, len), record })
 }

@@ -4,7 +4,7 @@ use queue::{Destination, Ending, Memory, Operation, QueuePair, SendFlags, Status
 use wire::{Mtu, Qpn};
 
 use crate::link::Fragment;
-use crate::{Flow, Outbound, Unsent};
+use crate::{Outbound, Unsent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
@@ -23,7 +23,7 @@ pub fn send_datagrams(
     port_mtu: Mtu,
     link: &mut impl DatagramLink,
     memory: &impl Memory,
-) -> Flow {
+) {
     while let Some(&send) = qp.send(qp.oldest_send()) {
         let too_long = (send.len > port_mtu.bytes()).then_some(Status::LocalLength);
         let defect = send.defect.or(too_long);
@@ -38,8 +38,7 @@ pub fn send_datagrams(
         match link.send(&datagram, &payload) {
             Ok(()) | Err(Unsent::Unreachable) => qp.finish_send(),
             Err(Unsent::Fault) => qp.fail_send(Status::LocalProtection),
-            Err(Unsent::Full) => return Flow::Blocked,
+            Err(Unsent::Full) => break,
         }
     }
-    Flow::Idle
 }

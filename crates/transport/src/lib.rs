@@ -14,7 +14,7 @@ mod responder;
 mod timing;
 
 pub use datagram::{Datagram, DatagramLink, send_datagrams};
-pub use link::{Flow, Outbound, RequestLink, ResponseLink, Unsent};
+pub use link::{Outbound, RequestLink, ResponseLink, Unsent};
 pub use packet::{Ask, Nak, Reply, Request, Response};
 pub use requester::Requester;
 pub use responder::Responder;

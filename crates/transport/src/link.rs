@@ -49,7 +49,7 @@ impl<M: Memory> Outbound for Fragment<'_, M> {
 /// Why a link sent nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unsent {
-    /// There is no room now.
+    /// There is no room now. The link sees to it that the QP is asked to transmit again.
     Full,
     /// The payload could not be read.
     Fault,
@@ -61,16 +61,6 @@ impl From<Fault> for Unsent {
     fn from(_: Fault) -> Self {
         Self::Fault
     }
-}
-
-/// Why transmission paused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub enum Flow {
-    /// Only a post, a response or a timer can give it more to do.
-    Idle,
-    /// Call again once the link has room.
-    Blocked,
 }
 
 /// The way from one QP to its peer.

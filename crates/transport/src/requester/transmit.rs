@@ -5,7 +5,7 @@ use wire::Psn;
 
 use super::{Requester, Timer};
 use crate::link::Fragment;
-use crate::{Ask, Clock, Flow, Request, RequestLink, Unsent};
+use crate::{Ask, Clock, Request, RequestLink, Unsent};
 
 /// Leaves room below [`Psn::WINDOW`] for the fragment that crosses it.
 const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
@@ -19,9 +19,9 @@ impl Requester {
         link: &mut impl RequestLink,
         memory: &impl Memory,
         clock: &impl Clock,
-    ) -> Flow {
+    ) {
         if qp.state() != QpState::Rts || matches!(self.timer, Timer::NotReady(_)) {
-            return Flow::Idle;
+            return;
         }
         if qp.config().qp_type == QpType::Uc && self.next.ticket < qp.oldest_send() {
             // Requests that were posted in SQE have been flushed without us.
@@ -34,7 +34,7 @@ impl Requester {
                 None if self.must_wait(qp, &send, is_oldest, link) => break,
                 None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),
                 None => match self.send_fragment(qp, &send, link, memory, clock) {
-                    Err(Unsent::Full) => return Flow::Blocked,
+                    Err(Unsent::Full) => break,
                     sent => sent.map_err(|_| Status::LocalProtection),
                 },
             };
@@ -46,7 +46,6 @@ impl Requester {
                 break;
             }
         }
-        Flow::Idle
     }
 
     #[inline]

@@ -1,0 +1,118 @@
+//! The objects behind the pointers that C holds.
+
+use std::cell::UnsafeCell;
+
+use device::{Cookie, Error, Result};
+use os::fork::Generation;
+
+use super::context::{self, Open};
+use crate::sys::ibv_context;
+
+/// A C struct that stands for one of the device's objects.
+pub trait Handle: Sized + 'static {
+    type Inner: Send + Sync;
+    /// The name of the argument, for errors.
+    const NAME: &'static str;
+}
+
+/// The C struct comes first, so a pointer to it is a pointer to the whole.
+#[repr(C)]
+struct Object<H: Handle> {
+    /// The application reads this and writes some of it.
+    public: UnsafeCell<H>,
+    generation: Generation,
+    inner: H::Inner,
+    context: *mut ibv_context,
+    serial: u64,
+}
+
+/// Owns an [`Object`] for its context, which drops what is left when it is closed.
+struct Owner<H: Handle>(*mut Object<H>);
+
+// SAFETY: the inner object is `Send`, and the rest is plain data.
+unsafe impl<H: Handle> Send for Owner<H> {}
+
+impl<H: Handle> Drop for Owner<H> {
+    fn drop(&mut self) {
+        // SAFETY: `create` made this from a box, and nothing else frees it.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+/// Makes an object in `context`. Its cookie is its address.
+///
+/// # Safety
+/// `context` is null or open.
+pub unsafe fn create<H: Handle>(
+    context: *mut ibv_context,
+    make: impl FnOnce(&Open, Cookie) -> Result<(H, H::Inner)>,
+) -> Result<*mut H> {
+    // SAFETY: the caller's promise.
+    let open = unsafe { context::get(context) }?;
+    let place = Box::<Object<H>>::new_uninit();
+    let (public, inner) = make(open, Cookie(place.as_ptr().addr()))?;
+    let (generation, serial) = (Generation::current(), open.next_serial());
+    let object = Object { public: UnsafeCell::new(public), generation, inner, context, serial };
+    let object = Box::into_raw(Box::write(place, object));
+    object.expose_provenance();
+    open.adopt(serial, Box::new(Owner(object)));
+    Ok(object.cast())
+}
+
+/// The object whose cookie came with an event. It lives until that is acknowledged.
+pub fn from_cookie<H: Handle>(cookie: Cookie) -> *mut H {
+    std::ptr::with_exposed_provenance_mut(cookie.0)
+}
+
+/// # Safety
+/// `handle` is null, or came from [`create`] and outlives the result.
+#[inline]
+unsafe fn whole<'a, H: Handle>(handle: *mut H) -> Result<&'a Object<H>> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { crate::edge::input(handle.cast::<Object<H>>(), H::NAME) }?;
+    if object.generation.is_inherited() { Err(Error::Inherited) } else { Ok(object) }
+}
+
+/// # Safety
+/// `handle` is null, or came from [`create`] and outlives the result.
+#[inline]
+pub unsafe fn get<'a, H: Handle>(handle: *mut H) -> Result<&'a H::Inner> {
+    // SAFETY: the caller's promise.
+    unsafe { whole(handle) }.map(|object| &object.inner)
+}
+
+/// Like [`get`], for an argument that may be left out.
+///
+/// # Safety
+/// As for [`get`].
+pub unsafe fn optional<'a, H: Handle>(handle: *mut H) -> Result<Option<&'a H::Inner>> {
+    // SAFETY: the caller's promise.
+    (!handle.is_null()).then(|| unsafe { get(handle) }).transpose()
+}
+
+/// Like [`get`], with the object's context.
+///
+/// # Safety
+/// As for [`get`].
+pub unsafe fn with_context<'a, H: Handle>(
+    handle: *mut H,
+) -> Result<(&'a H::Inner, *mut ibv_context)> {
+    // SAFETY: the caller's promise.
+    unsafe { whole(handle) }.map(|object| (&object.inner, object.context))
+}
+
+/// Frees an object, if `retire` agrees.
+///
+/// # Safety
+/// `handle` is null, or came from [`create`] and is not used after this succeeds.
+pub unsafe fn destroy<H: Handle>(
+    handle: *mut H,
+    retire: impl FnOnce(&H::Inner) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { whole(handle) }?;
+    retire(&object.inner)?;
+    // SAFETY: closing the context would have freed the object.
+    unsafe { context::get(object.context) }?.release(object.serial);
+    Ok(())
+}

@@ -1,0 +1,285 @@
+//! What a device says about itself, its port and its addresses.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use device::{Device, Error, GID_TABLE_LEN, Kind, Result};
+use queue::limits;
+use wire::Gid;
+
+use super::context;
+use super::device_list::copy_text;
+use crate::edge::{Output, call, set_errno, unsigned};
+use crate::sys::*;
+
+/// No vendor has this id, so no program takes us for hardware that it has special code for.
+const VENDOR_ID: u32 = 0xff_ffff;
+const DEFAULT_PKEY: be16 = 0xffff;
+/// Four lanes of 25 Gb/s, for programs that rank devices or size their windows by speed.
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+const PHYSICAL_DISABLED: u8 = 3;
+const PHYSICAL_LINK_UP: u8 = 5;
+
+/// # Safety
+/// `context` is null, or open for as long as the result is used.
+unsafe fn port_of<'a>(context: *mut ibv_context, port: u32) -> Result<&'a Device> {
+    // SAFETY: the caller's promise.
+    let open = unsafe { context::get(context) }?;
+    Device::check_port(port)?;
+    Ok(open.context.device())
+}
+
+/// Writes `value` as a struct of `size` bytes, which is how large the caller's headers made it.
+///
+/// # Safety
+/// `to` is null or has `size` writable bytes.
+unsafe fn write_sized<T>(to: *mut T, size: usize, value: &T) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        Output::new(to, "the struct to fill")?;
+        to.cast::<u8>().write_bytes(0, size);
+        to.cast::<u8>().copy_from(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}
+
+fn device_attributes(device: &Device) -> ibv_device_attr {
+    let most = |kind: Kind| kind.limit() as c_int;
+    let (max_wr, max_sge) = (limits::MAX_WR as c_int, limits::MAX_SGE as c_int);
+    let reads = c_int::from(limits::MAX_RD_ATOMIC);
+    let mut attributes = ibv_device_attr {
+        node_guid: device.guid().to_be(),
+        sys_image_guid: device.guid().to_be(),
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        vendor_id: VENDOR_ID,
+        max_qp: most(Kind::Qp),
+        max_qp_wr: max_wr,
+        device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_RC_RNR_NAK_GEN,
+        max_sge,
+        max_sge_rd: max_sge,
+        max_cq: most(Kind::Cq),
+        max_cqe: limits::MAX_CQE as c_int,
+        max_mr: most(Kind::Mr),
+        max_pd: most(Kind::Pd),
+        max_qp_rd_atom: reads,
+        max_res_rd_atom: reads * most(Kind::Qp),
+        max_qp_init_rd_atom: reads,
+        atomic_cap: IBV_ATOMIC_HCA,
+        max_ah: most(Kind::Ah),
+        max_srq: most(Kind::Srq),
+        max_srq_wr: max_wr,
+        max_srq_sge: max_sge,
+        max_pkeys: 1,
+        local_ca_ack_delay: 15,
+        phys_port_cnt: 1,
+        ..Default::default()
+    };
+    copy_text(&mut attributes.fw_ver, env!("CARGO_PKG_VERSION"));
+    attributes
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_device(
+    context: *mut ibv_context,
+    attr: *mut ibv_device_attr,
+) -> c_int {
+    // SAFETY: the classic struct is the start of the extended one.
+    unsafe { query_device_ex(context, std::ptr::null(), attr.cast(), size_of::<ibv_device_attr>()) }
+}
+
+pub unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    _: *const ibv_query_device_ex_input,
+    attr: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    call("ibv_query_device", || {
+        // SAFETY: see the module's comment.
+        let orig_attr = device_attributes(unsafe { context::get(context) }?.context.device());
+        let device_cap_flags_ex = orig_attr.device_cap_flags.into();
+        let all = ibv_device_attr_ex {
+            orig_attr,
+            device_cap_flags_ex,
+            phys_port_cnt_ex: 1,
+            ..Default::default()
+        };
+        // SAFETY: see the module's comment.
+        unsafe { write_sized(attr, size, &all) }
+    })
+    .errno()
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_port(
+    context: *mut ibv_context,
+    port: u8,
+    attr: *mut ibv_port_attr,
+) -> c_int {
+    // SAFETY: programs that call this directly were built with the struct's first layout.
+    unsafe { query_port(context, port, attr, offset_of!(ibv_port_attr, port_cap_flags2)) }
+}
+
+pub unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    port: u8,
+    attr: *mut ibv_port_attr,
+    size: usize,
+) -> c_int {
+    call("ibv_query_port", || {
+        // SAFETY: see the module's comment.
+        let port = unsafe { port_of(context, port.into()) }?.port()?;
+        let all = ibv_port_attr {
+            state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+            max_mtu: IBV_MTU_4096,
+            active_mtu: port.mtu.code().into(),
+            gid_tbl_len: GID_TABLE_LEN as c_int,
+            port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+            max_msg_sz: limits::MAX_MESSAGE,
+            pkey_tbl_len: 1,
+            max_vl_num: 1,
+            active_width: WIDTH_4X,
+            active_speed: SPEED_EDR,
+            phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
+            link_layer: IBV_LINK_LAYER_ETHERNET,
+            flags: IBV_QPF_GRH_REQUIRED,
+            ..Default::default()
+        };
+        // SAFETY: see the module's comment.
+        unsafe { write_sized(attr, size, &all) }
+    })
+    .errno()
+}
+
+/// An empty slot reads as zeros.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_gid(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    gid: *mut ibv_gid,
+) -> c_int {
+    call("ibv_query_gid", || {
+        // SAFETY: see the module's comment.
+        let (device, gid) = unsafe { (port_of(context, port.into())?, Output::new(gid, "gid")?) };
+        gid.set(ibv_gid { raw: device.gid(unsigned(index, "index")?)?.unwrap_or_default().0 });
+        Ok(())
+    })
+    .minus_one()
+}
+
+/// Unlike the public enum, this gives 1 for RoCE v2, and 0 for older types and empty slots.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_gid_type(
+    context: *mut ibv_context,
+    port: u8,
+    index: u32,
+    kind: *mut u32,
+) -> c_int {
+    call("ibv_query_gid_type", || {
+        // SAFETY: see the module's comment.
+        let (device, kind) =
+            unsafe { (port_of(context, port.into())?, Output::new(kind, "type")?) };
+        kind.set(device.gid(index)?.is_some().into());
+        Ok(())
+    })
+    .minus_one()
+}
+
+fn gid_entry(device: &Device, index: u32, gid: Gid) -> ibv_gid_entry {
+    ibv_gid_entry {
+        gid: ibv_gid { raw: gid.0 },
+        gid_index: index,
+        port_num: limits::PORT.into(),
+        gid_type: IBV_GID_TYPE_ROCE_V2,
+        ndev_ifindex: device.interface(),
+    }
+}
+
+fn check_entry_request(flags: u32, size: usize) -> Result<()> {
+    if flags != 0 {
+        return Err(Error::invalid("flags", flags));
+    }
+    (size >= size_of::<ibv_gid_entry>()).then_some(()).ok_or(Error::invalid("entry_size", size))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_ex(
+    context: *mut ibv_context,
+    port: u32,
+    index: u32,
+    entry: *mut ibv_gid_entry,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    let found = call("ibv_query_gid_ex", || {
+        check_entry_request(flags, size)?;
+        // SAFETY: see the module's comment.
+        let device = unsafe { port_of(context, port) }?;
+        let found = device.gid(index)?.map(|gid| gid_entry(device, index, gid));
+        // SAFETY: see the module's comment.
+        found.map(|found| unsafe { write_sized(entry, size, &found) }).transpose()
+    });
+    // Programs scan the table, so an empty slot is no mistake to tell the user of.
+    found
+        .0
+        .map_or_else(|errno| errno, |found| found.map_or_else(|| set_errno(libc::ENODATA), |()| 0))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_table(
+    context: *mut ibv_context,
+    entries: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let written = call("ibv_query_gid_table", || {
+        check_entry_request(flags, size)?;
+        // SAFETY: see the module's comment.
+        let device = unsafe { context::get(context) }?.context.device();
+        let mut found = Vec::new();
+        for index in 0..GID_TABLE_LEN as u32 {
+            found.extend(device.gid(index)?.map(|gid| gid_entry(device, index, gid)));
+        }
+        if found.len() > room {
+            return Err(Error::invalid("max_entries", room));
+        }
+        for (at, entry) in found.iter().enumerate() {
+            // SAFETY: the array has `room` entries of `size` bytes. A null one fails at the first.
+            unsafe { write_sized(entries.wrapping_byte_add(at * size), size, entry) }?;
+        }
+        Ok(found.len() as isize)
+    });
+    written.0.unwrap_or_else(|errno| -errno as isize)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_pkey(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    pkey: *mut be16,
+) -> c_int {
+    call("ibv_query_pkey", || {
+        // SAFETY: see the module's comment.
+        let (_, pkey) = unsafe { (port_of(context, port.into())?, Output::new(pkey, "pkey")?) };
+        queue::Error::check_range("the P_Key index", unsigned(index, "index")?, 0, 0)?;
+        pkey.set(DEFAULT_PKEY);
+        Ok(())
+    })
+    .minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: be16) -> c_int {
+    call("ibv_get_pkey_index", || {
+        // SAFETY: see the module's comment.
+        unsafe { port_of(context, port.into()) }?;
+        (pkey == DEFAULT_PKEY).then_some(()).ok_or(Error::invalid("pkey", u16::from_be(pkey)))
+    })
+    .minus_one()
+}

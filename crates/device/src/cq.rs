@@ -1,0 +1,180 @@
+//! Completion queues and their channels.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use os::lock::Lock;
+use queue::{Arm, Completion, CompletionQueue, Occupancy, Outcome, Pushed, Seat};
+
+use crate::events::EventQueue;
+use crate::numbers::Number;
+use crate::{AsyncEvent, Context, Cookie, Kind, Result};
+
+/// Each clone counts as a user.
+#[derive(Clone)]
+pub struct Channel(Arc<(EventQueue<()>, Context, Number)>);
+
+impl Channel {
+    pub fn new(context: &Context) -> Result<Self> {
+        Ok(Self(Arc::new((EventQueue::new()?, context.clone(), context.number(Kind::Channel)?))))
+    }
+
+    fn events(&self) -> &EventQueue<()> {
+        &self.0.0
+    }
+
+    /// Read 8 bytes from this before each [`Self::fetch`].
+    pub fn fd(&self) -> RawFd {
+        self.events().fd()
+    }
+
+    /// The CQ that has an event, or `None` if that has been destroyed since.
+    pub fn fetch(&self) -> Option<Cookie> {
+        self.events().fetch().map(|(cq, ())| cq)
+    }
+
+    pub fn retire(&self) -> Result<()> {
+        Kind::Channel.check_unused(&self.0)
+    }
+}
+
+pub struct Cq(Arc<Shared>);
+
+struct Shared {
+    queue: Lock<CompletionQueue>,
+    /// The queue's length, which an empty poll reads without the lock.
+    waiting: AtomicUsize,
+    number: Number,
+    cookie: Cookie,
+    channel: Option<Channel>,
+    async_events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl Cq {
+    pub fn new(
+        context: &Context,
+        cqe: u32,
+        channel: Option<&Channel>,
+        cookie: Cookie,
+    ) -> Result<Self> {
+        if let Some(channel) = channel {
+            context.check_owns(Kind::Channel, &channel.0.1.events)?;
+        }
+        Ok(Self(Arc::new(Shared {
+            queue: Lock::new(CompletionQueue::new(cqe)?),
+            waiting: AtomicUsize::new(0),
+            number: context.number(Kind::Cq)?,
+            cookie,
+            channel: channel.cloned(),
+            async_events: context.events.clone(),
+        })))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.number.get()
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.0.queue.lock().capacity()
+    }
+
+    /// Advances every QP of the process, then takes up to `most` completions.
+    #[inline]
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
+        let cq = &*self.0;
+        let engine = &cq.number.engine;
+        let worked = engine.begin_poll(most.saturating_sub(cq.waiting.load(Relaxed)));
+        let mut count = 0;
+        if cq.waiting.load(Relaxed) != 0 {
+            let mut queue = cq.queue.lock();
+            while count < most
+                && let Some(completion) = queue.pop()
+            {
+                take(count, &completion);
+                count += 1;
+            }
+            cq.waiting.store(queue.waiting(), Relaxed);
+        }
+        engine.end_poll(worked || count > 0);
+        count
+    }
+
+    pub fn arm(&self, arm: Arm) {
+        self.0.queue.lock().arm(arm);
+        self.0.number.engine.expect_no_polls();
+    }
+
+    pub fn acknowledge(&self, events: u32) {
+        if let Some(channel) = &self.0.channel {
+            channel.events().acknowledge(self.0.cookie, events);
+        }
+    }
+
+    pub fn retire(&self) -> Result<()> {
+        Kind::Cq.check_unused(&self.0)?;
+        let name = format!("cq {}", self.id());
+        self.0.async_events.withdraw(self.0.cookie);
+        if let Some(channel) = &self.0.channel {
+            channel.events().settle(self.0.cookie, &name);
+        }
+        self.0.async_events.settle(self.0.cookie, &name);
+        Ok(())
+    }
+
+    /// Makes this the CQ of a work queue in `context`.
+    pub(crate) fn attach(&self, context: &Context, queue: Arc<Occupancy>) -> Result<Outlet> {
+        context.check_owns(Kind::Cq, &self.0.async_events)?;
+        Ok(Outlet { cq: self.0.clone(), seat: self.0.queue.lock().attach(queue) })
+    }
+}
+
+/// Where one work queue's completions go. Dropping it removes those that were not polled.
+pub(crate) struct Outlet {
+    cq: Arc<Shared>,
+    seat: Seat,
+}
+
+impl Outlet {
+    /// Returns false if the CQ is broken.
+    #[inline]
+    pub fn deliver(&self, outcomes: &[Outcome]) -> bool {
+        let cq = &*self.cq;
+        let (mut notify, mut overrun, mut lost) = (false, false, false);
+        self.change(|queue| {
+            for outcome in outcomes {
+                match queue.push(self.seat, outcome) {
+                    Pushed::Quietly => {}
+                    Pushed::Notify => notify = true,
+                    Pushed::Overrun => overrun = true,
+                    Pushed::Lost => lost = true,
+                }
+            }
+        });
+        if notify && let Some(channel) = &cq.channel {
+            channel.events().push(cq.cookie, ());
+        }
+        if overrun {
+            cq.async_events.push(cq.cookie, AsyncEvent::CqOverrun);
+        }
+        !(overrun || lost)
+    }
+
+    pub fn purge(&self) {
+        self.change(|queue| queue.purge(self.seat));
+    }
+
+    #[inline]
+    fn change(&self, change: impl FnOnce(&mut CompletionQueue)) {
+        let mut queue = self.cq.queue.lock();
+        change(&mut queue);
+        self.cq.waiting.store(queue.waiting(), Relaxed);
+    }
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        self.change(|queue| queue.detach(self.seat));
+    }
+}

@@ -1,0 +1,124 @@
+//! Devices: a name for one of the host's interfaces, with its port and GID table.
+
+use std::sync::Arc;
+
+use control::Interface;
+use queue::{AddressVector, Path, limits};
+use wire::{Gid, Grh, Mtu};
+
+use crate::engine::{Attachment, Engine};
+use crate::{Error, GID_TABLE_LEN, Result};
+
+/// Keeps the process attached to the broker, and its background thread running.
+#[derive(Clone)]
+pub struct Device {
+    attachment: Arc<Attachment>,
+    name: String,
+    interface: u32,
+    guid: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    pub active: bool,
+    pub mtu: Mtu,
+}
+
+impl Device {
+    pub fn list() -> Result<Vec<Self>> {
+        let attachment = Attachment::acquire()?;
+        let host = attachment.engine.host();
+        let devices = host.devices(&attachment.engine.settings)?.into_iter().map(|device| Self {
+            attachment: attachment.clone(),
+            guid: host.interface(device.interface).map_or(0, Interface::guid),
+            name: device.name,
+            interface: device.interface,
+        });
+        Ok(devices.collect())
+    }
+
+    /// The same device for this process, which may be a forked child of the one that listed it.
+    pub(crate) fn for_this_process(&self) -> Result<Self> {
+        Ok(Self { attachment: Attachment::acquire()?, ..self.clone() })
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.attachment.engine
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The index of its interface.
+    pub fn interface(&self) -> u32 {
+        self.interface
+    }
+
+    pub fn guid(&self) -> u64 {
+        self.guid
+    }
+
+    fn inspect<T>(&self, look: impl FnOnce(&Interface) -> T) -> Result<T> {
+        let host = self.engine().host();
+        host.interface(self.interface).map(look).ok_or_else(|| Error::DeviceGone(self.name.clone()))
+    }
+
+    pub fn check_port(number: u32) -> Result<()> {
+        let port = limits::PORT.into();
+        Ok(queue::Error::check_range("port_num", number, port, port)?)
+    }
+
+    pub fn port(&self) -> Result<Port> {
+        self.inspect(|interface| Port {
+            active: interface.up,
+            mtu: Mtu::for_interface(interface.mtu).unwrap_or_default(),
+        })
+    }
+
+    /// The entry in a slot of the GID table, or `None` if the slot is empty.
+    pub fn gid(&self, index: u32) -> Result<Option<Gid>> {
+        queue::Error::check_range("the GID index", index, 0, GID_TABLE_LEN as u32 - 1)?;
+        self.inspect(|interface| interface.gid(index as usize))
+    }
+
+    pub(crate) fn gid_index(&self, gid: Gid) -> Result<Option<usize>> {
+        self.inspect(|interface| interface.gid_index(gid))
+    }
+
+    /// The way back to the sender of a datagram that came with this header.
+    pub fn reply_vector(&self, grh: &Grh) -> Result<AddressVector> {
+        let index = self.gid_index(grh.destination)?.ok_or(Error::NotOurGid(grh.destination))?;
+        Ok(AddressVector {
+            port: limits::PORT,
+            is_global: true,
+            destination: grh.source,
+            source_index: index as u8,
+            flow_label: grh.flow_label,
+            hop_limit: grh.hop_limit,
+            traffic_class: grh.traffic_class,
+            service_level: 0,
+        })
+    }
+
+    pub(crate) fn resolve(&self, vector: &AddressVector) -> Result<Path> {
+        Self::check_port(vector.port.into())?;
+        if !vector.is_global {
+            return Err(Error::NoGid);
+        }
+        let (index, destination) = (vector.source_index.into(), vector.destination);
+        let source = self.gid(index)?.ok_or(Error::EmptyGid(index))?;
+        if destination.ip().is_unspecified() || source.ip().is_ipv4() != destination.ip().is_ipv4()
+        {
+            return Err(Error::GidMismatch { source_gid: source, destination });
+        }
+        // Interfaces may share a link-local address, and then our own is meant.
+        let interface = match self.gid_index(destination)? {
+            Some(_) => self.interface,
+            None => {
+                self.engine().host().owner(destination).ok_or(Error::NotLocal(destination))?.index
+            }
+        };
+        Ok(Path { vector: *vector, source, interface })
+    }
+}

@@ -1,0 +1,259 @@
+//! The one thread that makes progress when the application does not.
+//!
+//! Nobody announces their last poll, so polling holds a lease: while it lasts, peers do not wake
+//! us, and this thread only checks on a timer that the polls go on.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use control::{Card, Notice};
+use os::fork::Private;
+use os::mapping::{Mapping, Sharing};
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use shm::{Introduction, Link};
+use wire::Slot;
+
+use super::drain::Budget;
+use super::{Alarm, Engine};
+use crate::{Result, lock, say};
+
+const LEASE: Duration = Duration::from_millis(1);
+/// How long to stay awake for a peer's next request, while the application is away.
+const LINGER: Duration = Duration::from_micros(30);
+const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+
+const BROKER: u64 = 0;
+const TIMERS: u64 = 1;
+/// The tokens of a link are its serial number, from 1, times two, plus this for its pidfd.
+const EXITED: u64 = 1;
+
+/// A link, and the descriptors that are watched for it besides its socket.
+struct Watched {
+    link: Arc<Link>,
+    /// Where our own wake-up calls arrive, on the link to ourselves.
+    loop_end: Option<Private<OwnedFd>>,
+    pidfd: Option<Private<OwnedFd>>,
+}
+
+pub(super) struct Background {
+    engine: Arc<Engine>,
+    poller: Private<OwnedFd>,
+    links: HashMap<u64, Watched>,
+    last_serial: u64,
+    /// Looks in a row that found the application polling, and that found it doing nothing.
+    polling: u32,
+    absent: u32,
+    last_work: Instant,
+}
+
+impl Background {
+    pub fn new(engine: Arc<Engine>, own_card: Card) -> Result<Self> {
+        let poller = Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let (links, last_work) = (HashMap::new(), Instant::now());
+        let mut this =
+            Self { engine, poller, links, last_serial: 0, polling: 0, absent: 0, last_work };
+        this.watch(&this.engine.client, BROKER)?;
+        this.watch(&this.engine.timers, TIMERS)?;
+
+        let (socket, loop_end) = os::unix::pair()?;
+        let (_, shared) = Mapping::create("softverbs-link", Link::SHARED_LEN, Sharing::Writable)?;
+        this.add_link(this.engine.slot, true, own_card, socket, shared, Some(loop_end))?;
+        Ok(this)
+    }
+
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    fn watch(&self, fd: impl AsFd, token: u64) -> Result<()> {
+        Ok(epoll::add(&self.poller, fd, EventData::new_u64(token), EventFlags::IN)?)
+    }
+
+    pub fn run(mut self) {
+        let (mut events, mut timeout) = (Vec::with_capacity(32), Some(Duration::ZERO));
+        while !self.engine.stopping.load(Relaxed) {
+            let limit = timeout.and_then(|timeout| timeout.try_into().ok());
+            match epoll::wait(&self.poller, spare_capacity(&mut events), limit.as_ref()) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => {
+                    return say(format_args!("the program closed our descriptors: {errno}"));
+                }
+            }
+            let pass = AssertUnwindSafe(|| {
+                let mut woken = false;
+                for event in events.drain(..) {
+                    woken |= self.on_ready(event.data.u64());
+                }
+                self.attend(woken)
+            });
+            // After a bug of ours, the other QPs of the process still deserve progress.
+            timeout = catch_unwind(pass).unwrap_or(Some(RECONNECT_PAUSE));
+        }
+    }
+
+    /// Does the work that the application leaves, and returns how long to sleep.
+    fn attend(&mut self, woken: bool) -> Option<Duration> {
+        let engine = &*self.engine;
+        let polled = engine.activity.polled.swap(false, Relaxed);
+        let armed = engine.activity.armed.swap(false, Relaxed);
+        self.polling = if polled && !armed { self.polling.saturating_add(1) } else { 0 };
+        self.absent = if polled || armed { 0 } else { self.absent.saturating_add(1) };
+        // One look could see the last poll of a program that has gone on to wait for an event.
+        let leased = self.polling >= 2;
+
+        let bell = engine.endpoint.bell();
+        if leased {
+            bell.stay_awake();
+        }
+        if (woken || !leased) && engine.catch_up() {
+            self.last_work = Instant::now();
+        }
+        if self.absent >= 2 && self.last_work.elapsed() < LINGER {
+            bell.stay_awake();
+            return Some(Duration::ZERO);
+        }
+        self.dismiss_quiet_peers();
+        if leased {
+            return Some(LEASE);
+        }
+        bell.ask_for_wake_up();
+        bell.active(engine.peers.highest())
+            .any(|slot| self.has_work(slot))
+            .then_some(Duration::ZERO)
+    }
+
+    fn has_work(&self, slot: Slot) -> bool {
+        let inlet = self.engine.peers.inlet(slot).lock();
+        inlet.as_ref().is_some_and(|inlet| inlet.receiver.has_work(&inlet.link))
+    }
+
+    fn dismiss_quiet_peers(&self) {
+        let (bell, peers) = (self.engine.endpoint.bell(), &self.engine.peers);
+        for slot in bell.active(peers.highest()) {
+            // Waiting for a poller that we have just taken the core from would cost it dearly.
+            let Some(mut inlet) = peers.inlet(slot).try_lock() else { continue };
+            if !inlet.as_mut().is_some_and(|inlet| std::mem::take(&mut inlet.stirred)) {
+                let has_work = || inlet.as_ref().is_some_and(|it| it.receiver.has_work(&it.link));
+                bell.dismiss(slot, has_work);
+            }
+        }
+    }
+
+    /// Returns whether a peer asks for our attention.
+    fn on_ready(&mut self, token: u64) -> bool {
+        match token {
+            BROKER => self.on_broker(),
+            TIMERS => self.on_timers(),
+            _ if token & EXITED == 0 && self.take_wake_ups(token / 2) => return true,
+            _ => self.remove_link(token / 2),
+        }
+        false
+    }
+
+    /// Returns false if the peer's end of the socket is closed.
+    fn take_wake_ups(&self, serial: u64) -> bool {
+        let Some(watched) = self.links.get(&serial) else { return false };
+        let socket = watched.loop_end.as_ref().map_or(watched.link.as_fd(), AsFd::as_fd);
+        let taken = rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT);
+        matches!(taken, Ok((1.., _)) | Err(Errno::AGAIN))
+    }
+
+    fn on_timers(&mut self) {
+        let (engine, now) = (self.engine.clone(), Instant::now());
+        while let Some(alarm) = engine.timers.take_due(now) {
+            match alarm {
+                Alarm::Qp(qpn) => drop(engine.qps.with(qpn, |live| live.on_timer(&engine, now))),
+                Alarm::Cm => engine.cm.on_timer(&engine, now),
+                Alarm::Reconnect => self.reconnect(),
+            }
+        }
+    }
+
+    fn on_broker(&mut self) {
+        let engine = self.engine.clone();
+        if engine.client.receive(|notice| self.on_notice(notice)).is_err() {
+            self.reconnect();
+        }
+    }
+
+    fn reconnect(&self) {
+        if let Err(error) = self.engine.client.reconnect() {
+            say(format_args!("the broker is gone, so no new connection can be made: {error}"));
+            self.engine.timers.schedule(Instant::now() + RECONNECT_PAUSE, Alarm::Reconnect);
+        }
+    }
+
+    fn on_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::Host(host) => *lock(&self.engine.host) = Arc::new(host),
+            Notice::Peer { slot, first, card, socket, shared } => {
+                if let Err(error) = self.add_link(slot, first, card, socket, shared, None) {
+                    say(format_args!("cannot share memory with a peer process: {error}"));
+                    self.engine.peers.note_missed(slot);
+                }
+            }
+            notice @ Notice::Cm { .. } => self.engine.cm.on_notice(&self.engine, notice),
+            Notice::MissedPeer { slot } => self.engine.peers.note_missed(slot),
+        }
+    }
+
+    fn add_link(
+        &mut self,
+        slot: Slot,
+        first: bool,
+        mut card: Card,
+        socket: OwnedFd,
+        shared: OwnedFd,
+        loop_end: Option<OwnedFd>,
+    ) -> Result<()> {
+        let earlier = self.links.iter().find(|(_, watched)| watched.link.peer_slot() == slot);
+        if let Some((&serial, _)) = earlier {
+            self.remove_link(serial);
+        }
+        let (own_slot, files) = (self.engine.slot, &card.fds);
+        let peer = Introduction {
+            own_slot,
+            peer_slot: slot,
+            first,
+            card: &card.bytes,
+            files,
+            socket,
+            shared,
+        };
+        let link = self.engine.endpoint.link(peer)?;
+        let pidfd = card.fds.drain(2..).next().map(Private::new);
+        let loop_end = loop_end.map(Private::new);
+
+        self.last_serial += 1;
+        let token = 2 * self.last_serial;
+        self.watch(loop_end.as_ref().map_or(link.as_fd(), AsFd::as_fd), token)?;
+        let pidfd = pidfd.filter(|pidfd| self.watch(pidfd, token + EXITED).is_ok());
+        self.engine.peers.set(slot, Some(link.clone()));
+        self.links.insert(self.last_serial, Watched { link, loop_end, pidfd });
+        // The peer may have sent, and been dismissed as unknown, before this.
+        let _ = self.engine.endpoint.bell().ring(slot);
+        Ok(())
+    }
+
+    fn remove_link(&mut self, serial: u64) {
+        let Some(Watched { link, pidfd, .. }) = self.links.remove(&serial) else { return };
+        let engine = &*self.engine;
+        // Other processes hold these files too, so closing them would not end the watch.
+        for fd in pidfd.iter().map(AsFd::as_fd).chain([link.as_fd()]) {
+            let _ = epoll::delete(&self.poller, fd);
+        }
+        link.close();
+        if let Some(inlet) = engine.peers.inlet(link.peer_slot()).lock().as_deref_mut() {
+            engine.drain(inlet, Budget::BACKLOG);
+        }
+        engine.peers.set(link.peer_slot(), None);
+        engine.qps.for_each(|live| live.on_link_closed(engine, &link));
+    }
+}

@@ -1,0 +1,180 @@
+//! What all devices of a process share: its slot, its peers, its QPs and its background thread.
+
+mod background;
+mod drain;
+mod peers;
+mod polling;
+mod timers;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use control::{Card, Client, Host, Settings};
+use os::fork::{Generation, PerProcess};
+use os::thread::Tid;
+use rustix::process::PidfdFlags;
+use rustix::rand::GetRandomFlags;
+use shm::{Endpoint, Epoch, Link};
+pub(crate) use timers::Alarm;
+use wire::{Qpn, Slot};
+
+use self::background::Background;
+use self::peers::Peers;
+use self::polling::Activity;
+use self::timers::Timers;
+use crate::numbers::Numbers;
+use crate::qp::QpTable;
+use crate::{Error, Kind, Result, cm, lock};
+
+pub(crate) struct Engine {
+    pub settings: Settings,
+    pub client: Client,
+    pub slot: Slot,
+    pub endpoint: Endpoint,
+    pub peers: Peers,
+    pub qps: QpTable,
+    pub timers: Timers,
+    pub numbers: [Mutex<Numbers>; Kind::COUNT],
+    pub cm: cm::Agent,
+    activity: Activity,
+    host: Mutex<Arc<Host>>,
+    random: Mutex<fastrand::Rng>,
+    /// Random, so that the next process in this slot does not use the same QPNs.
+    first_qp_index: u32,
+    epochs: AtomicU32,
+    stopping: AtomicBool,
+}
+
+impl Engine {
+    /// The interfaces and GID tables, as the broker last told them.
+    pub fn host(&self) -> Arc<Host> {
+        lock(&self.host).clone()
+    }
+
+    pub fn random(&self) -> u32 {
+        lock(&self.random).u32(..)
+    }
+
+    pub fn qpn(&self, number: u32) -> Qpn {
+        Qpn::in_slot(self.slot, ((self.first_qp_index + number) % Kind::Qp.limit()) as usize)
+    }
+
+    pub fn next_epoch(&self) -> Epoch {
+        Epoch::new(self.epochs.fetch_add(1, Relaxed))
+    }
+
+    /// The link to the process in `slot`, if there is one. May wait for the broker.
+    pub fn reach(&self, slot: Slot) -> Result<Option<Arc<Link>>> {
+        let known = || self.peers.with_link(slot, Arc::clone);
+        if let Some(link) = known().filter(|link| !link.is_closed()) {
+            return Ok(Some(link));
+        }
+        if !self.client.introduce(slot, Link::SHARED_LEN)? {
+            return Ok(None);
+        }
+        match known() {
+            None if self.peers.take_missed(slot) => Err(Error::PeerNotLinked),
+            link => Ok(link),
+        }
+    }
+
+    /// Makes the background thread look for work now.
+    fn wake_background(&self) {
+        self.peers.with_link(self.slot, |link| link.wake_peer());
+    }
+}
+
+impl transport::Clock for Engine {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+}
+
+/// The engine runs while one of these exists.
+pub(crate) struct Attachment {
+    pub engine: Arc<Engine>,
+    thread: Option<JoinHandle<()>>,
+    generation: Generation,
+}
+
+impl Attachment {
+    /// This process's attachment, which is made if there is none.
+    pub fn acquire() -> Result<Arc<Self>> {
+        static CURRENT: PerProcess<Mutex<Weak<Attachment>>> = PerProcess::new();
+        let mut current = lock(CURRENT.get());
+        if let Some(attachment) = current.upgrade() {
+            return Ok(attachment);
+        }
+        let attachment = Arc::new(Self::start()?);
+        *current = Arc::downgrade(&attachment);
+        Ok(attachment)
+    }
+
+    fn start() -> Result<Self> {
+        os::memory::recover_from_faults();
+        // The thread comes first, because peers must be told its id. It ends if we fail.
+        let (give_tid, tid) = mpsc::channel();
+        let (give_work, work) = mpsc::channel::<Background>();
+        let thread = os::thread::spawn("softverbs", move || {
+            let _ = give_tid.send(Tid::current());
+            work.recv().into_iter().for_each(Background::run);
+        })?;
+        let background = attach(tid.recv().map_err(|_| Error::Panic)?)?;
+        let engine = background.engine().clone();
+        give_work.send(background).map_err(|_| Error::Panic)?;
+        Ok(Self { engine, thread: Some(thread), generation: Generation::current() })
+    }
+}
+
+fn attach(thread: Tid) -> Result<Background> {
+    let settings = Settings::from_env()?;
+    let client = Client::connect(&settings)?;
+    let (endpoint, files) = Endpoint::new()?;
+    let card = Card { bytes: endpoint.card(thread), fds: files.into() };
+
+    // A pidfd shows peers our death even if some child holds our sockets open.
+    let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
+    let mut fds = card.fds.iter().map(|fd| fd.try_clone()).collect::<Result<Vec<_>, _>>()?;
+    fds.extend(pidfd);
+    let welcome = client.attach(Card { bytes: card.bytes.clone(), fds })?;
+
+    let mut seed = [0; 8];
+    rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
+    let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(seed));
+    let engine = Engine {
+        settings,
+        client,
+        slot: welcome.slot,
+        endpoint,
+        peers: Peers::default(),
+        qps: QpTable::default(),
+        timers: Timers::new()?,
+        numbers: Default::default(),
+        cm: cm::Agent::default(),
+        activity: Activity::default(),
+        host: Mutex::new(Arc::new(welcome.host)),
+        first_qp_index: random.u32(..Kind::Qp.limit()),
+        epochs: AtomicU32::new(random.u32(..)),
+        random: Mutex::new(random),
+        stopping: AtomicBool::new(false),
+    };
+    Background::new(Arc::new(engine), card)
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.generation.is_inherited() {
+            // The thread is the parent's. Its reference keeps the engine from ever being dropped.
+            return std::mem::forget(thread);
+        }
+        self.engine.stopping.store(true, Relaxed);
+        self.engine.wake_background();
+        if let Some(thread) = thread.filter(|it| it.thread().id() != std::thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}

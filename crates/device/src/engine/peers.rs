@@ -1,0 +1,84 @@
+//! The links to other processes, by slot.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use os::lock::Lock;
+use shm::{Link, Receiver, Revoked};
+use wire::Slot;
+
+/// The receiving end of a link. Keys of arriving requests are checked and used under its lock.
+pub(super) struct Inlet {
+    pub link: Arc<Link>,
+    pub receiver: Receiver,
+    /// Whether anything has come since the background thread last looked.
+    pub stirred: bool,
+}
+
+#[derive(Default)]
+struct Peer {
+    inlet: Lock<Option<Box<Inlet>>>,
+    /// Apart from the inlet, because a QP's lock may be held when this one is taken.
+    link: Lock<Option<Arc<Link>>>,
+    /// An introduction failed on our side.
+    missed: AtomicBool,
+}
+
+/// Only the background thread adds and removes links.
+pub(crate) struct Peers {
+    by_slot: Box<[Peer]>,
+    highest: AtomicUsize,
+}
+
+impl Default for Peers {
+    fn default() -> Self {
+        Self { by_slot: (0..Slot::COUNT).map(|_| Peer::default()).collect(), highest: 0.into() }
+    }
+}
+
+impl Peers {
+    /// No slot above this has had a link.
+    #[inline]
+    pub(super) fn highest(&self) -> usize {
+        self.highest.load(Acquire)
+    }
+
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
+        (1..=self.highest()).filter_map(Slot::new)
+    }
+
+    #[inline]
+    pub(super) fn inlet(&self, slot: Slot) -> &Lock<Option<Box<Inlet>>> {
+        &self.by_slot[slot.index()].inlet
+    }
+
+    #[inline]
+    pub fn with_link<T>(&self, slot: Slot, work: impl FnOnce(&Arc<Link>) -> T) -> Option<T> {
+        self.by_slot[slot.index()].link.lock().as_ref().map(work)
+    }
+
+    pub(super) fn set(&self, slot: Slot, link: Option<Arc<Link>>) {
+        let peer = &self.by_slot[slot.index()];
+        self.highest.fetch_max(slot.index(), Release);
+        let inlet = |link| Box::new(Inlet { link, receiver: Receiver::default(), stirred: false });
+        *peer.inlet.lock() = link.clone().map(inlet);
+        *peer.link.lock() = link;
+    }
+
+    pub(super) fn note_missed(&self, slot: Slot) {
+        self.by_slot[slot.index()].missed.store(true, Relaxed);
+    }
+
+    pub(super) fn take_missed(&self, slot: Slot) -> bool {
+        self.by_slot[slot.index()].missed.swap(false, Relaxed)
+    }
+
+    /// Returns once no thread of any process is using what has been revoked.
+    pub fn recall(&self, revoked: Revoked) {
+        for slot in self.slots() {
+            let link = self.inlet(slot).lock().as_ref().map(|inlet| inlet.link.clone());
+            link.inspect(|link| link.recall(revoked));
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! A QP on the local link.
+
+use std::sync::Arc;
+
+use queue::{Path, QpType, QueuePair};
+use shm::{Arrival, Envelope, Epoch, Grant, Incoming, Link, PathTag, Receiver, Revoked};
+use transport::{
+    Datagram, DatagramLink, Outbound, Request, RequestLink, Requester, Response, Unsent,
+};
+
+use super::Live;
+use crate::engine::Engine;
+
+/// A connected QP's way to its peer.
+pub(super) struct Route {
+    /// `None` if no process has the peer's QPN.
+    link: Option<Arc<Link>>,
+    envelope: Envelope,
+    /// The path on which the peer's requests must come.
+    return_path: PathTag,
+    /// The peer's connection that may copy directly.
+    granted: Option<Epoch>,
+}
+
+impl Route {
+    pub fn new(engine: &Engine, qp: &QueuePair, path: &Path, link: Option<Arc<Link>>) -> Self {
+        let (ours, theirs) = (path.source, path.vector.destination);
+        let envelope = Envelope {
+            source: qp.qpn(),
+            destination: qp.attributes().destination,
+            epoch: engine.next_epoch(),
+            path: PathTag::new(ours, theirs),
+            mtu: qp.attributes().mtu,
+            reliable: qp.config().qp_type == QpType::Rc,
+        };
+        Self { link, envelope, return_path: PathTag::new(theirs, ours), granted: None }
+    }
+
+    #[inline]
+    pub fn transmit(
+        &self,
+        engine: &Engine,
+        qp: &mut QueuePair,
+        requester: &mut Requester,
+        waiting: &mut bool,
+    ) {
+        match &self.link {
+            Some(link) => {
+                requester.transmit(
+                    qp,
+                    &mut link.sender(&self.envelope, waiting, engine),
+                    engine,
+                    engine,
+                );
+            }
+            None => requester.transmit(qp, &mut Nowhere, engine, engine),
+        }
+    }
+
+    /// Returns once the peer can no longer reach memory through this QP.
+    pub fn revoke(&mut self, engine: &Engine) {
+        if let (Some(_), Some(link)) = (self.granted.take(), &self.link) {
+            engine.endpoint.grants.revoke_grant(self.envelope.source);
+            link.recall(Revoked::Qp(self.envelope.source));
+        }
+    }
+
+    #[inline]
+    fn uses(&self, link: &Link) -> bool {
+        self.link.as_deref().is_some_and(|own| std::ptr::eq(own, link))
+    }
+}
+
+impl Live {
+    /// Returns false if the request is not from this QP's peer, and is left unanswered.
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        engine: &Engine,
+        link: &Link,
+        receiver: &mut Receiver,
+        incoming: &Incoming<Arrival>,
+    ) -> bool {
+        let (from, request) = match &incoming.content {
+            Arrival::Request(from, request) => (from, request),
+            Arrival::Datagram { interface, qkey, origin, ending, grh } => {
+                if *interface == self.interface {
+                    self.qp.receive_datagram(
+                        grh,
+                        &incoming.payload,
+                        *qkey,
+                        *origin,
+                        *ending,
+                        engine,
+                    );
+                }
+                return true;
+            }
+        };
+        let is_from_peer = |route: &&mut Route| {
+            (from.source, from.path) == (route.envelope.destination, route.return_path)
+                && from.reliable == route.envelope.reliable
+                && route.uses(link)
+        };
+        let Some(route) = self.route.as_mut().filter(is_from_peer) else { return false };
+        let (qp, mut back) = (&mut self.qp, receiver.responses(link, from));
+        let accepted = self.responder.on_request(qp, request, &incoming.payload, &mut back, engine);
+        // Only now is it certain that the two ends agree on addresses and PSNs.
+        if accepted
+            && route.granted != Some(from.epoch)
+            && from.reliable
+            && from.mtu == route.envelope.mtu
+        {
+            let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
+            engine.endpoint.grants.grant(qp.qpn(), grant);
+            route.granted = Some(from.epoch);
+        }
+        true
+    }
+
+    /// Ends a run of requests: the peer hears of them before our application does.
+    #[inline]
+    pub fn finish_requests(
+        &mut self,
+        engine: &Engine,
+        link: &Link,
+        receiver: &mut Receiver,
+        last: &Arrival,
+    ) {
+        if let Arrival::Request(from, _) = last {
+            self.responder.acknowledge(&mut receiver.responses(link, from));
+        }
+        self.settle(engine);
+    }
+
+    /// Advance afterwards.
+    #[inline]
+    pub fn on_response(
+        &mut self,
+        engine: &Engine,
+        link: &Link,
+        incoming: &Incoming<(Epoch, Response)>,
+    ) {
+        let (epoch, response) = incoming.content;
+        if self
+            .route
+            .as_ref()
+            .is_some_and(|route| route.envelope.epoch == epoch && route.uses(link))
+        {
+            self.requester.on_response(&mut self.qp, response, &incoming.payload, engine, engine);
+        }
+    }
+
+    /// The QP's turn has come on a link that had no room. Returns false if it has none again.
+    pub fn on_room(&mut self, engine: &Engine) -> bool {
+        self.waiting = false;
+        self.advance(engine);
+        !self.waiting
+    }
+
+    /// The process at the other end of `link` is gone, and all that it sent has been handled.
+    pub fn on_link_closed(&mut self, engine: &Engine, link: &Link) {
+        if let Some(route) = self.route.as_mut().filter(|route| route.uses(link)) {
+            route.revoke(engine);
+            route.link = None;
+            self.requester.expect_silence(&self.qp, engine);
+            self.on_room(engine);
+        } else if self.waiting && self.qp.config().qp_type == QpType::Ud {
+            self.on_room(engine);
+        }
+    }
+}
+
+/// The link to a process that does not exist.
+struct Nowhere;
+
+impl RequestLink for Nowhere {
+    fn fragment_limit(&self) -> u32 {
+        1 << 20
+    }
+
+    fn send(&mut self, _: &Request, payload: &impl Outbound) -> Result<(), Unsent> {
+        // A bad lkey is found before the absence of the peer is.
+        payload.pieces(|_| Ok(()))?;
+        Err(Unsent::Unreachable)
+    }
+}
+
+/// Sends each datagram to the process that has its QPN.
+pub(super) struct Datagrams<'a> {
+    pub engine: &'a Engine,
+    pub waiting: &'a mut bool,
+}
+
+impl DatagramLink for Datagrams<'_> {
+    fn send(&mut self, datagram: &Datagram, payload: &impl Outbound) -> Result<(), Unsent> {
+        let send = |link: &Arc<Link>| link.send_datagram(datagram, payload, self.waiting);
+        let sent = self.engine.peers.with_link(datagram.destination.qpn.slot(), send);
+        sent.unwrap_or_else(|| Ok(payload.pieces(|_| Ok(()))?))
+    }
+}

@@ -1,0 +1,207 @@
+//! Queue pairs, as the application holds them.
+
+mod live;
+mod local;
+mod table;
+
+use std::sync::Arc;
+
+pub(crate) use live::Live;
+use os::lock::Guard;
+use queue::{
+    Attributes, Capacity, Config, Mask, QpType, QueuePair, SendRequest, Sge, SharedReceives, Side,
+};
+use rustix::thread::CapabilitySet;
+pub(crate) use table::QpTable;
+use wire::Qpn;
+
+use crate::engine::Engine;
+use crate::numbers::Number;
+use crate::{Cookie, Cq, Error, Kind, Pd, Result, Srq};
+
+pub struct QpSetup<'a> {
+    pub qp_type: QpType,
+    pub capacity: Capacity,
+    pub signal_all: bool,
+    pub send_cq: &'a Cq,
+    pub recv_cq: &'a Cq,
+    pub srq: Option<&'a Srq>,
+    pub cookie: Cookie,
+}
+
+/// The QP's state is in the engine's table, where arriving requests find it by number.
+pub struct Qp {
+    number: Number,
+    qpn: Qpn,
+    config: Config,
+    pd: Pd,
+    cookie: Cookie,
+}
+
+impl Qp {
+    pub fn new(pd: &Pd, setup: QpSetup) -> Result<Self> {
+        let QpSetup { qp_type, capacity, signal_all, send_cq, recv_cq, srq, cookie } = setup;
+        let context = pd.context();
+        if let Some(srq) = srq {
+            context.check_owns(Kind::Srq, &srq.0.pd.context().events)?;
+        }
+        let number = context.number(Kind::Qp)?;
+        let qpn = number.engine.qpn(number.get());
+        let shared = srq.map(|srq| srq.0.clone() as Arc<dyn SharedReceives>);
+        let qp =
+            QueuePair::new(qpn, Config { qp_type, pd: pd.id(), capacity, signal_all }, shared)?;
+        let config = *qp.config();
+        let outlets = [
+            send_cq.attach(context, qp.occupancy(Side::Send))?,
+            recv_cq.attach(context, qp.occupancy(Side::Receive))?,
+        ];
+        let live = Live::new(qp, outlets, context, cookie)?;
+        *number.engine.qps.cell(qpn).lock() = Some(Box::new(live));
+        Ok(Self { number, qpn, config, pd: pd.clone(), cookie })
+    }
+
+    pub fn qpn(&self) -> Qpn {
+        self.qpn
+    }
+
+    #[inline]
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    #[inline]
+    fn engine(&self) -> &Engine {
+        &self.number.engine
+    }
+
+    #[inline]
+    fn lock(&self) -> Locked<'_> {
+        Locked(self.engine().qps.cell(self.qpn).lock())
+    }
+
+    pub fn query(&self) -> Result<Attributes> {
+        self.engine().catch_up();
+        Ok(self.lock().live()?.attributes())
+    }
+
+    pub fn modify(&self, mask: Mask, change: &Attributes) -> Result<()> {
+        let engine = self.engine();
+        // Resolving and the broker may take time, so they come between a check and the change.
+        self.lock().live()?.qp.check_modify(mask, change)?;
+        if mask.contains(Mask::QKEY) && change.qkey >> 31 != 0 && !has_raw_network_access() {
+            return Err(Error::ControlledQkey);
+        }
+        let peer = match mask.contains(Mask::AV) {
+            true => Some((
+                self.pd.context().device().resolve(&change.vector)?,
+                engine.reach(change.destination.slot())?,
+            )),
+            false => None,
+        };
+        // A NIC would have dealt with what the peer has sent so far in the old state.
+        engine.catch_up();
+        self.lock().live()?.modify(engine, mask, change, peer)
+    }
+
+    #[inline]
+    pub fn sends(&self) -> SendBatch<'_> {
+        SendBatch { qp: self, locked: None }
+    }
+
+    #[inline]
+    pub fn receives(&self) -> ReceiveBatch<'_> {
+        ReceiveBatch { engine: self.engine(), locked: self.lock() }
+    }
+
+    pub fn retire(&self) {
+        let state = self.shut_down();
+        let name = format_args!("qp {} (in {} on entry)", self.qpn, state.unwrap_or_default());
+        self.pd.context().events.settle(self.cookie, name);
+    }
+
+    /// Returns the state that the QP was in, unless it has been shut down before.
+    fn shut_down(&self) -> Option<queue::QpState> {
+        // A peer whose request has arrived is owed its answer.
+        self.engine().catch_up();
+        let mut live = self.lock().0.take()?;
+        let state = live.qp.state();
+        live.reset(self.engine());
+        Some(state)
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}
+
+fn has_raw_network_access() -> bool {
+    let capabilities = rustix::thread::capabilities(None);
+    capabilities.is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_RAW))
+}
+
+struct Locked<'a>(Guard<'a, Option<Box<Live>>>);
+
+impl Locked<'_> {
+    #[inline]
+    fn live(&mut self) -> Result<&mut Live> {
+        match self.0.as_deref_mut() {
+            Some(live) => Ok(live),
+            None => Err(Error::Null("the QP, which is being destroyed,")),
+        }
+    }
+}
+
+/// A list of sends being posted. They are transmitted together when it is dropped.
+pub struct SendBatch<'a> {
+    qp: &'a Qp,
+    locked: Option<Locked<'a>>,
+}
+
+impl SendBatch<'_> {
+    #[inline]
+    pub fn post(&mut self, request: &SendRequest) -> Result<()> {
+        let (qp, engine) = (self.qp, self.qp.engine());
+        if let Some(destination) = request.destination
+            && engine.peers.with_link(destination.qpn.slot(), |_| ()).is_none()
+        {
+            self.transmit();
+            engine.reach(destination.qpn.slot())?;
+        }
+        let live = self.locked.get_or_insert_with(|| qp.lock()).live()?;
+        Ok(live.qp.post_send(request, engine)?)
+    }
+
+    #[inline]
+    fn transmit(&mut self) {
+        if let Some(Some(live)) = self.locked.take().as_mut().map(|locked| &mut *locked.0) {
+            live.advance(self.qp.engine());
+        }
+    }
+}
+
+impl Drop for SendBatch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.transmit();
+    }
+}
+
+/// A list of receives being posted.
+pub struct ReceiveBatch<'a> {
+    engine: &'a Engine,
+    locked: Locked<'a>,
+}
+
+impl ReceiveBatch<'_> {
+    #[inline]
+    pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        let live = self.locked.live()?;
+        live.qp.post_receive(wr_id, sges)?;
+        if !live.qp.outcomes.is_empty() {
+            live.settle(self.engine);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! Shared receive queues.
+
+use std::sync::Arc;
+
+use os::lock::Lock;
+use queue::{Claim, Occupancy, Sge, SharedReceives};
+
+use crate::numbers::Number;
+use crate::{AsyncEvent, Cookie, Kind, Pd, Result};
+
+pub struct Srq(pub(crate) Arc<Shared>);
+
+/// What an SRQ's QPs hold.
+pub(crate) struct Shared {
+    number: Number,
+    pub pd: Pd,
+    cookie: Cookie,
+    state: Lock<queue::Srq>,
+}
+
+impl Srq {
+    pub fn new(pd: &Pd, max_wr: u32, max_sge: u32, cookie: Cookie) -> Result<Self> {
+        let state = Lock::new(queue::Srq::new(pd.id(), max_wr, max_sge)?);
+        let number = pd.context().number(Kind::Srq)?;
+        Ok(Self(Arc::new(Shared { number, pd: pd.clone(), cookie, state })))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.number.get()
+    }
+
+    /// The most receives, the most entries in each, and the limit.
+    pub fn query(&self) -> (u32, u32, u32) {
+        let state = self.0.state.lock();
+        (state.queue.max_wr(), state.queue.max_sge(), state.limit())
+    }
+
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        Ok(self.0.state.lock().set_limit(limit)?)
+    }
+
+    #[inline]
+    pub fn post(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        Ok(self.0.state.lock().queue.post(wr_id, sges)?)
+    }
+
+    pub fn retire(&self) -> Result<()> {
+        Kind::Srq.check_unused(&self.0)?;
+        self.0.pd.context().events.settle(self.0.cookie, format_args!("srq {}", self.id()));
+        Ok(())
+    }
+}
+
+impl SharedReceives for Shared {
+    fn claim(&self, claim: &mut Claim) -> bool {
+        let limit_reached =
+            || self.pd.context().events.push(self.cookie, AsyncEvent::SrqLimitReached);
+        self.state.lock().claim(claim, limit_reached)
+    }
+
+    fn occupancy(&self) -> Arc<Occupancy> {
+        self.state.lock().queue.occupancy()
+    }
+}
