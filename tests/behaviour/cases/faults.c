@@ -106,6 +106,9 @@ static void check_fault(struct side *s, enum ibv_wr_opcode opcode, void (*spoil)
         if (atomic)
             t.r.wr.wr.atomic.compare_add = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
         spoil(&t);
+        /* A long WRITE is refused at its first packet, and only its last has the immediate. */
+        if (opcode == IBV_WR_RDMA_WRITE_WITH_IMM && size == LARGE)
+            expected.receive = IBV_WC_WR_FLUSH_ERR;
         check_outcome(&t, expected);
         /* Whatever the responder refuses outright leaves its memory alone. */
         if (s->responder && expected.responder_fails && expected.event != NO_EVENT)

@@ -124,7 +124,10 @@ fn demo_works_on_one_core() {
 
 /// Where the core library goes with this TMPDIR.
 fn unpacked_with(rig: &Rig, tmpdir: &Path) -> PathBuf {
-    let preload = rig.run("printenv LD_PRELOAD").env("TMPDIR", tmpdir).finish().success();
+    let mut command = rig.run("printenv LD_PRELOAD");
+    // In a user namespace we pass for root, whose folder in /tmp may be the real root's.
+    command.env("TMPDIR", tmpdir).env("XDG_RUNTIME_DIR", rig.path("spare"));
+    let preload = command.finish().success();
     assert_eq!(preload.stderr, "");
     preload.stdout.split(':').next().unwrap().into()
 }
@@ -148,8 +151,9 @@ fn unsafe_or_unusable_places_are_passed_over() {
     assert_eq!(user_folder.metadata().unwrap().permissions().mode() & 0o777, 0o700);
 
     fs::set_permissions(user_folder, Permissions::from_mode(0o777)).unwrap();
-    rig.command("mkdir 'with space'").finish().success();
+    rig.command("mkdir 'with space' spare").finish().success();
     for tmpdir in ["", "with space", "missing"] {
-        assert!(!unpacked_with(&rig, &rig.path(tmpdir)).starts_with(rig.path("")));
+        let core = unpacked_with(&rig, &rig.path(tmpdir));
+        assert_ne!(core.ancestors().nth(3).unwrap(), rig.path(tmpdir));
     }
 }

@@ -16,7 +16,7 @@ const REPORT_SIGNALS: &str = r#"
     for name in HUP INT USR1; do trap "echo $name" $name; done
     trap 'exit 7' TERM
     echo "$$ $PPID ready"
-    for _ in $(seq 12000); do sleep 0.01; done"#;
+    while [ $((ticks += 1)) -lt 12000 ]; do sleep 0.01; done"#;
 
 /// Returns the pids of the program and of its `run`.
 fn await_reporter(process: &mut Process) -> [i32; 2] {
