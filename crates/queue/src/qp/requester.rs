@@ -88,7 +88,7 @@ impl QueuePair {
             return visitor(Piece::Bytes(&data[offset as usize..][..len as usize]));
         }
         let buffer = self.buffer(ticket, send);
-        if offset == 0 && len < send.len {
+        if offset == 0 && (1..send.len).contains(&len) {
             // A bad key late in the list must stop the message before any of it has left.
             buffer.visit(0, send.len, memory, |_, _| Ok(()))?;
         }
