@@ -3,6 +3,7 @@
 //! The command's build script links this crate into a shared library. `exports/` gives each
 //! symbol its version, and a symbol that this crate does not define becomes a stub that fails.
 
+mod cm;
 mod edge;
 pub mod sys;
 mod util;

@@ -17,6 +17,8 @@ pub enum Error {
     #[error(transparent)]
     Control(Box<control::Error>),
     #[error(transparent)]
+    Cm(#[from] crate::cm::Refusal),
+    #[error(transparent)]
     System(#[from] io::Error),
     #[error("{0} is null")]
     Null(&'static str),
@@ -62,6 +64,7 @@ impl Error {
     pub fn errno(&self) -> i32 {
         let errno = match self {
             Self::Control(error) => return error.errno(),
+            Self::Cm(refusal) => refusal.errno(),
             Self::System(error) => Errno::from_io_error(error).unwrap_or(Errno::IO),
             Self::Queue(error) => match error.kind() {
                 ErrorKind::Invalid => Errno::INVAL,
@@ -91,6 +94,7 @@ impl Error {
     /// Whether correct programs meet this error, so that it deserves no message.
     pub fn is_routine(&self) -> bool {
         matches!(self, Self::Unsupported(_) | Self::Queue(queue::Error::QueueFull { .. }))
+            || matches!(self, Self::Cm(refusal) if refusal.is_routine())
     }
 }
 

@@ -4,11 +4,11 @@ use std::fmt::Write as _;
 use std::path::Path;
 use std::process::Command;
 
-use super::{constants, device, queue};
+use super::{cm, constants, device, queue};
 
-const HEADERS: &[&str] = &["infiniband/verbs.h"];
-const LAYOUTS: &[&[Layout]] = &[device::LAYOUTS, queue::LAYOUTS];
-const CONSTANTS: &[&[(&str, i128)]] = &[constants::CONSTANTS];
+const HEADERS: &[&str] = &["infiniband/verbs.h", "rdma/rdma_cma.h"];
+const LAYOUTS: &[&[Layout]] = &[cm::LAYOUTS, device::LAYOUTS, queue::LAYOUTS];
+const CONSTANTS: &[&[(&str, i128)]] = &[cm::CONSTANTS, constants::CONSTANTS];
 
 /// Fields and constants that release 44 lacks. A struct with such a field was smaller then.
 const ADDED_SINCE_44: &[&str] = &[

@@ -10,10 +10,12 @@ mod declare;
 #[cfg(test)]
 mod header_check;
 
+mod cm;
 mod constants;
 mod device;
 mod queue;
 
+pub use cm::*;
 pub use constants::*;
 pub use device::*;
 pub use queue::*;

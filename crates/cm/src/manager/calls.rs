@@ -183,6 +183,21 @@ impl<D> Manager<D> {
         Some((connection.state(), Terms { ack_timeout, ..connection.terms }))
     }
 
+    /// The terms so far. Refuses `action` unless the id's connection is in one of `states`.
+    pub fn terms_in(
+        &self,
+        key: IdKey,
+        action: &'static str,
+        states: &[ConnectionState],
+    ) -> Result<Terms> {
+        let (state, terms) = self.connection(key).ok_or(self.id(key)?.refuse(action))?;
+        if states.contains(&state) {
+            Ok(terms)
+        } else {
+            Err(Error::ConnectionState { action, state })
+        }
+    }
+
     fn connection_of(&self, key: IdKey, action: &'static str) -> Result<CommId> {
         let id = self.id(key)?;
         id.connection.ok_or(id.refuse(action))

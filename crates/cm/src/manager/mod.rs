@@ -6,6 +6,7 @@ mod arrivals;
 mod calls;
 
 use std::collections::{BTreeSet, HashMap};
+use std::fmt;
 use std::time::Instant;
 
 use wire::Slot;
@@ -37,6 +38,14 @@ pub enum Output {
 pub struct EntryState {
     pub state: IdState,
     pub connection: Option<ConnectionState>,
+}
+
+impl fmt::Display for EntryState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.state.fmt(f)?;
+        self.connection
+            .map_or(Ok(()), |connection| write!(f, " with its connection in {connection}"))
+    }
 }
 
 /// One process's connection manager. `D` is the caller's handle on a device, which an id holds

@@ -199,7 +199,9 @@ impl Background {
                     self.engine.peers.note_missed(slot);
                 }
             }
-            notice @ Notice::Cm { .. } => self.engine.cm.on_notice(&self.engine, notice),
+            Notice::Cm { datagram, listener } => {
+                self.engine.cm.on_datagram(&self.engine, *datagram, listener)
+            }
             Notice::MissedPeer { slot } => self.engine.peers.note_missed(slot),
         }
     }

@@ -153,7 +153,7 @@ fn attach(thread: Tid) -> Result<Background> {
         qps: QpTable::default(),
         timers: Timers::new()?,
         numbers: Default::default(),
-        cm: cm::Agent::default(),
+        cm: cm::Agent::new(welcome.slot, random.u64(..)),
         activity: Activity::default(),
         host: Mutex::new(Arc::new(welcome.host)),
         first_qp_index: random.u32(..Kind::Qp.limit()),

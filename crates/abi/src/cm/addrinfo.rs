@@ -1,0 +1,156 @@
+//! `rdma_getaddrinfo`, on the C library's resolver.
+//!
+//! Every part of a result comes from `malloc`, because programs replace parts and then free it.
+
+use std::ffi::{c_char, c_int};
+use std::ptr::null_mut;
+
+use device::{Error, Result};
+use libc::{sockaddr, socklen_t};
+
+use super::devices::made;
+use super::id::usual_qp_type;
+use crate::edge::{Output, call};
+use crate::sys::*;
+
+/// Copies an address into the two fields for one, unless there is none.
+///
+/// # Safety
+/// `from` is null, or has `len` bytes.
+unsafe fn copy_address(
+    from: *const sockaddr,
+    len: socklen_t,
+    to: (&mut *mut sockaddr, &mut socklen_t),
+) -> Result<()> {
+    if !from.is_null() && len > 0 && to.0.is_null() {
+        // SAFETY: the caller's promise, and the copy goes into `len` new bytes.
+        unsafe {
+            let copy = made(libc::malloc(len as usize))?;
+            copy.copy_from_nonoverlapping(from.cast(), len as usize);
+            (*to.0, *to.1) = (copy.cast(), len);
+        }
+    }
+    Ok(())
+}
+
+/// Fills in the first address that the resolver finds, and returns the resolver's status.
+///
+/// # Safety
+/// `node` and `service` are null or strings.
+unsafe fn look_up(
+    node: *const c_char,
+    service: *const c_char,
+    info: &mut rdma_addrinfo,
+) -> Result<c_int> {
+    let flag = |ours, theirs| if info.ai_flags & ours != 0 { theirs } else { 0 };
+    let hints = libc::addrinfo {
+        ai_flags: flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
+        ai_family: info.ai_family,
+        ai_socktype: if info.ai_qp_type as u32 == IBV_QPT_UD {
+            libc::SOCK_DGRAM
+        } else {
+            libc::SOCK_STREAM
+        },
+        // SAFETY: it holds only integers and pointers.
+        ..unsafe { std::mem::zeroed() }
+    };
+    let mut list = null_mut();
+    // SAFETY: the caller's promise.
+    let status = unsafe { libc::getaddrinfo(node, service, &hints, &mut list) };
+    if status != 0 {
+        return Ok(status);
+    }
+    let side = match info.ai_flags & RAI_PASSIVE {
+        0 => (&mut info.ai_dst_addr, &mut info.ai_dst_len),
+        _ => (&mut info.ai_src_addr, &mut info.ai_src_len),
+    };
+    // SAFETY: on success the list has an entry, and is ours to free.
+    unsafe {
+        info.ai_family = (*list).ai_family;
+        let copied = copy_address((*list).ai_addr, (*list).ai_addrlen, side);
+        libc::freeaddrinfo(list);
+        copied.map(|()| 0)
+    }
+}
+
+/// # Safety
+/// As for `rdma_getaddrinfo`.
+unsafe fn fill(
+    node: *const c_char,
+    service: *const c_char,
+    hints: &rdma_addrinfo,
+    info: &mut rdma_addrinfo,
+) -> Result<c_int> {
+    let (qp_type, space) = match (hints.ai_qp_type as u32, hints.ai_port_space as u32) {
+        (0, 0) => (IBV_QPT_RC, RDMA_PS_TCP),
+        (0, space) => (usual_qp_type(space), space),
+        (IBV_QPT_UD, 0) => (IBV_QPT_UD, RDMA_PS_UDP),
+        (qp_type, 0) => (qp_type, RDMA_PS_TCP),
+        both => both,
+    };
+    (info.ai_flags, info.ai_family) = (hints.ai_flags, hints.ai_family);
+    (info.ai_qp_type, info.ai_port_space) = (qp_type as c_int, space as c_int);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let status =
+            if node.is_null() && service.is_null() { 0 } else { look_up(node, service, info)? };
+        copy_address(
+            hints.ai_src_addr,
+            hints.ai_src_len,
+            (&mut info.ai_src_addr, &mut info.ai_src_len),
+        )?;
+        copy_address(
+            hints.ai_dst_addr,
+            hints.ai_dst_len,
+            (&mut info.ai_dst_addr, &mut info.ai_dst_len),
+        )?;
+        Ok(status)
+    }
+}
+
+/// Returns 0, the resolver's error code, or -1 with `errno`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_getaddrinfo(
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const rdma_addrinfo,
+    result: *mut *mut rdma_addrinfo,
+) -> c_int {
+    let ended = call("rdma_getaddrinfo", || {
+        if node.is_null() && service.is_null() && hints.is_null() {
+            return Err(Error::Null("each of node, service and hints"));
+        }
+        // SAFETY: see the module's comment.
+        let (output, hints) =
+            unsafe { (Output::new(result, "res")?, hints.as_ref().copied().unwrap_or_default()) };
+        // SAFETY: `calloc` has no conditions.
+        let info = made(unsafe { libc::calloc(1, size_of::<rdma_addrinfo>()) })?.cast();
+        // SAFETY: see the module's comment. All zeros is a valid `rdma_addrinfo`.
+        let status = unsafe { fill(node, service, &hints, &mut *info) };
+        match status {
+            Ok(0) => output.set(info),
+            // SAFETY: nobody else has seen it.
+            _ => unsafe { rdma_freeaddrinfo(info) },
+        }
+        status
+    });
+    ended.0.unwrap_or(-1)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_freeaddrinfo(mut list: *mut rdma_addrinfo) {
+    // SAFETY: each entry, and each part of one, is null or from `malloc`.
+    unsafe {
+        while let Some(&info) = list.as_ref() {
+            let addresses =
+                [info.ai_src_addr.cast(), info.ai_dst_addr.cast(), info.ai_route, info.ai_connect];
+            let names = [info.ai_src_canonname.cast(), info.ai_dst_canonname.cast()];
+            addresses
+                .into_iter()
+                .chain(names)
+                .chain([list.cast()])
+                .for_each(|part| libc::free(part));
+            list = info.ai_next;
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Connecting, answering and disconnecting.
+
+use std::ffi::{c_int, c_void};
+
+use device::cm::{Parameters, Refusal};
+use device::{Error, Result};
+use wire::Qpn;
+
+use super::event::finish;
+use super::id::CmId;
+use crate::edge::{call, input};
+use crate::sys::*;
+
+/// # Safety
+/// `data` is null, or has `len` bytes for as long as the result is used.
+unsafe fn private_data<'a>(data: *const c_void, len: u8) -> Result<&'a [u8]> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        input(data.cast::<u8>(), "private_data")
+            .map(|_| std::slice::from_raw_parts(data.cast(), len.into()))
+    }
+}
+
+/// # Safety
+/// `param` is null, or valid with its private data for as long as the result is used.
+unsafe fn parameters<'a>(param: *const rdma_conn_param) -> Result<Parameters<'a>> {
+    // SAFETY: the caller's promise.
+    let Some(param) = (unsafe { param.as_ref() }) else { return Ok(Parameters::default()) };
+    Ok(Parameters {
+        // SAFETY: the caller's promise.
+        private_data: unsafe { private_data(param.private_data, param.private_data_len) }?,
+        responder_resources: Some(param.responder_resources)
+            .filter(|depth| *depth != RDMA_MAX_RESP_RES),
+        initiator_depth: Some(param.initiator_depth).filter(|depth| *depth != RDMA_MAX_INIT_DEPTH),
+        flow_control: param.flow_control != 0,
+        retry_count: param.retry_count,
+        rnr_retry_count: param.rnr_retry_count,
+        own_qp: Some((Qpn::new(param.qp_num), param.srq != 0)),
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_connect(
+    id: *mut rdma_cm_id,
+    param: *mut rdma_conn_param,
+) -> c_int {
+    finish(call("rdma_connect", || {
+        // SAFETY: see the module's comment.
+        let (id, parameters) = unsafe { (CmId::get(id)?, parameters(param)?) };
+        id.after(|inner| id.with_qp(|qp| inner.connect(parameters, qp)))
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int {
+    finish(call("rdma_accept", || {
+        // SAFETY: see the module's comment.
+        let (id, parameters) = unsafe { (CmId::get(id)?, parameters(param)?) };
+        // No event follows the answer to a look-up.
+        let has_event = id.qp_type().get() == IBV_QPT_RC;
+        let waiter = id.after(|inner| id.with_qp(|qp| inner.accept(parameters, qp)))?;
+        Ok(waiter.filter(|_| has_event))
+    }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> c_int {
+    // SAFETY: see the module's comment.
+    call("rdma_reject", || unsafe { CmId::get(id)?.inner.reject(private_data(data, len)?) })
+        .minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
+    call("rdma_establish", || {
+        // SAFETY: see the module's comment.
+        let id = unsafe { CmId::get(id) }?;
+        if id.qp().get().is_null() {
+            id.inner.establish()
+        } else {
+            Err(Refusal::AlreadyHas("a QP").into())
+        }
+    })
+    .minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
+    call("rdma_notify", || match event {
+        // SAFETY: see the module's comment.
+        IBV_EVENT_COMM_EST => unsafe { CmId::get(id) }?.inner.notify(),
+        _ => Err(Error::invalid("event", event)),
+    })
+    .minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
+    finish(call("rdma_disconnect", || {
+        // SAFETY: see the module's comment.
+        let id = unsafe { CmId::get(id) }?;
+        id.after(|inner| id.with_qp(|qp| inner.disconnect(qp)))
+    }))
+}

@@ -1,0 +1,174 @@
+//! Connecting and disconnecting, with the id's QP kept in step.
+
+use std::time::Instant;
+
+use cm::{ConnectionState, EventKind, PeerOffer, Proposal, QpType};
+use queue::limits::MAX_RD_ATOMIC;
+use queue::{Attributes, Mask, QpState};
+use wire::Qpn;
+use wire::cm::Offer;
+
+use super::{Id, ManagedQp, Refusal};
+use crate::{Error, Result};
+
+/// What the application says when it connects or accepts.
+#[derive(Clone, Copy, Debug)]
+pub struct Parameters<'a> {
+    pub private_data: &'a [u8],
+    /// `None` means the most that the device allows, and on accept that the request asks for.
+    pub responder_resources: Option<u8>,
+    pub initiator_depth: Option<u8>,
+    pub flow_control: bool,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+    /// The number of the application's own QP and whether it has an SRQ, for an id without one.
+    pub own_qp: Option<(Qpn, bool)>,
+}
+
+impl Default for Parameters<'_> {
+    fn default() -> Self {
+        Self {
+            private_data: &[],
+            responder_resources: None,
+            initiator_depth: None,
+            flow_control: false,
+            retry_count: 7,
+            rnr_retry_count: 7,
+            own_qp: None,
+        }
+    }
+}
+
+/// What the application gets for an event, once the id's QP has followed it.
+#[derive(Debug)]
+pub enum Delivery {
+    Event(EventKind),
+    /// The peer accepted, and our QP is ready.
+    Connected(PeerOffer),
+    /// The peer accepted, but our QP could not be made ready.
+    ConnectError(Error),
+    /// The application has had its last word on this connection already.
+    Nothing,
+}
+
+impl<'a> Parameters<'a> {
+    /// `depths` are the responder resources and the initiator depth to use if these give none.
+    fn propose(
+        &self,
+        qp_type: QpType,
+        qp: Option<&dyn ManagedQp>,
+        depths: (u8, u8),
+    ) -> Result<Proposal<'a>> {
+        let named = qp.map(|qp| (qp.number(), qp.has_srq())).or(self.own_qp);
+        let (qpn, srq) =
+            named.or((qp_type == QpType::Ud).then(Default::default)).ok_or(Refusal::NoQp)?;
+        let depth = |name, given: Option<u8>, default: u8| match given {
+            Some(depth) if depth > MAX_RD_ATOMIC && qp_type == QpType::Rc => {
+                Err(Refusal::TooDeep { name, depth })
+            }
+            _ => Ok(given.unwrap_or(default.min(MAX_RD_ATOMIC))),
+        };
+        let offer = Offer {
+            qpn,
+            responder_resources: depth("responder_resources", self.responder_resources, depths.0)?,
+            initiator_depth: depth("initiator_depth", self.initiator_depth, depths.1)?,
+            rnr_retry_count: self.rnr_retry_count,
+            flow_control: self.flow_control,
+            srq,
+        };
+        Ok(Proposal { offer, retry_count: self.retry_count, private_data: self.private_data })
+    }
+}
+
+impl Id {
+    pub fn connect(&self, parameters: Parameters<'_>, qp: Option<&dyn ManagedQp>) -> Result<()> {
+        self.service.with(|state| {
+            let qp_type = state.manager.id(self.key)?.qp_type;
+            let proposal = parameters.propose(qp_type, qp, (MAX_RD_ATOMIC, MAX_RD_ATOMIC))?;
+            Ok(state.manager.connect(self.key, proposal, Instant::now())?)
+        })
+    }
+
+    /// The QP is in RTS before the reply leaves.
+    pub fn accept(&self, parameters: Parameters<'_>, qp: Option<&dyn ManagedQp>) -> Result<()> {
+        let _local = self.lock()?;
+        let (qp_type, asked) = self.service.with(|state| {
+            let unanswered = [ConnectionState::ReqReceived, ConnectionState::SidrReqReceived];
+            let terms = state.manager.terms_in(self.key, "accept", &unanswered)?;
+            Ok((state.manager.id(self.key)?.qp_type, terms))
+        })?;
+        let proposal =
+            parameters.propose(qp_type, qp, (asked.responder_resources, asked.initiator_depth))?;
+        let qp = qp.filter(|_| qp_type == QpType::Rc);
+        if let Some(qp) = qp {
+            for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+                let (mask, attributes) = self.qp_attributes(state)?;
+                let max_dest_rd_atomic = proposal.offer.responder_resources;
+                let max_rd_atomic = proposal.offer.initiator_depth;
+                qp.modify(mask, &Attributes { max_dest_rd_atomic, max_rd_atomic, ..attributes })?;
+            }
+        }
+        let accepted = self
+            .service
+            .with(|state| Ok(state.manager.accept(self.key, proposal, Instant::now())?));
+        accepted.inspect_err(|_| break_qp(qp))
+    }
+
+    pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        let _local = self.lock()?;
+        self.service
+            .with(|state| Ok(state.manager.reject(self.key, private_data, Instant::now())?))
+    }
+
+    /// The application has made its own QP ready.
+    pub fn establish(&self) -> Result<()> {
+        self.service.with(|state| Ok(state.manager.establish(self.key)?))
+    }
+
+    /// The QP has had its first packet.
+    pub fn notify(&self) -> Result<()> {
+        self.service.with(|state| Ok(state.manager.notify(self.key, Instant::now())?))
+    }
+
+    pub fn disconnect(&self, qp: Option<&dyn ManagedQp>) -> Result<()> {
+        let _local = self.lock()?;
+        self.service
+            .with(|state| Ok(state.manager.connection(self.key).ok_or(Refusal::NotConnected)?))?;
+        break_qp(qp);
+        self.service.with(|state| Ok(state.manager.disconnect(self.key, Instant::now())?))
+    }
+
+    /// Does to the QP what a fetched event calls for.
+    pub fn deliver(&self, event: EventKind, qp: Option<&dyn ManagedQp>) -> Result<Delivery> {
+        let mut local = self.lock()?;
+        Ok(match (event, qp) {
+            (EventKind::Rejected(_) | EventKind::Disconnected { .. }, _) if local.failed => {
+                Delivery::Nothing
+            }
+            (EventKind::Rejected(_), _) => {
+                break_qp(qp);
+                Delivery::Event(event)
+            }
+            (EventKind::ConnectResponse(offer), Some(ready)) => {
+                let states = [QpState::Init, QpState::Rtr, QpState::Rts];
+                match self.move_qp(ready, &states).and_then(|()| self.establish()) {
+                    Ok(()) => Delivery::Connected(offer),
+                    Err(error) => {
+                        local.failed = true;
+                        break_qp(qp);
+                        Delivery::ConnectError(error)
+                    }
+                }
+            }
+            _ => Delivery::Event(event),
+        })
+    }
+}
+
+/// Flushes the QP. That is refused only in RESET, where there is nothing to flush.
+fn break_qp(qp: Option<&dyn ManagedQp>) {
+    if let Some(qp) = qp {
+        let _ =
+            qp.modify(Mask::STATE, &Attributes { state: QpState::Err, ..Attributes::default() });
+    }
+}
