@@ -159,6 +159,13 @@ impl Clients {
         self.write(id, |connection| connection.send(message, fds, delivery));
     }
 
+    /// Sends to every process.
+    pub fn broadcast(&mut self, message: &impl Serialize, delivery: Delivery) {
+        for id in self.processes.values().map(|process| process.client).collect::<Vec<_>>() {
+            self.send(id, message, &[], delivery);
+        }
+    }
+
     pub fn flush(&mut self, id: ClientId) {
         self.write(id, Connection::flush);
     }

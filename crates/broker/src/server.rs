@@ -149,7 +149,11 @@ impl Broker {
             !recovery.absent.iter().any(|slot| self.slots.is_leased(*slot))
                 || Instant::now() >= recovery.deadline
         });
-        for (id, envelope) in recovered.into_iter().flat_map(|recovery| recovery.postponed) {
+        let Some(Recovery { absent, postponed, .. }) = recovered else { return Ok(()) };
+        let stopped = absent.into_iter().filter(|slot| self.slots.is_leased(*slot));
+        let survivors = self.clients.processes.keys().copied().chain(stopped).collect();
+        self.clients.broadcast(&FromBroker::Survivors(survivors), Delivery::Reliable);
+        for (id, envelope) in postponed {
             if self.handle(id, envelope).is_err() {
                 self.remove(id);
             }
@@ -207,12 +211,8 @@ impl Broker {
         let Ok(links) = os::netlink::links() else { return };
         let host = earlier.following(links);
         if host != self.host {
-            let notice = FromBroker::Host(host.clone());
+            self.clients.broadcast(&FromBroker::Host(host.clone()), Delivery::Latest);
             self.host = host;
-            let clients: Vec<_> = self.clients.processes.values().map(|it| it.client).collect();
-            for id in clients {
-                self.clients.send(id, &notice, &[], Delivery::Latest);
-            }
         }
     }
 }

@@ -7,6 +7,8 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use control::connection::{Connection, Delivery};
+use control::protocol::Version;
 use control::{Card, Client, CmAction, Error, Keeper, Notice, PortClaim, PortHolder, Settings};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -227,6 +229,19 @@ fn a_listener_that_never_answers_is_an_error() {
     let start = Instant::now();
     assert!(matches!(Client::connect(&settings), Err(Error::Unresponsive(_))));
     assert!(start.elapsed() < LIMIT);
+}
+
+#[test]
+fn another_version_is_named() {
+    let settings = settings("version");
+    let listener = os::unix::listen(&settings.broker_socket()).unwrap().unwrap();
+    let client = thread::spawn(move || Client::connect(&settings).err());
+    assert!(is_readable(&listener, LIMIT));
+    let mut connection = Connection::new(os::unix::accept(&listener).unwrap().unwrap());
+    let version = Version { protocol: 0, release: "0.0.1".into() };
+    connection.send(&version, &[], Delivery::Reliable).unwrap();
+    let error = client.join().unwrap();
+    assert!(matches!(error, Some(Error::Version { theirs, .. }) if theirs == version));
 }
 
 #[test]

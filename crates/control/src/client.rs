@@ -51,6 +51,8 @@ pub enum Notice {
     MissedPeer { slot: Slot },
     /// A CM message. If it is a request, `listener` holds the port that it asks for.
     Cm { datagram: Box<Datagram>, listener: Option<PortHolder> },
+    /// The slots that outlived the earlier broker. The wills of any others were lost with it.
+    Survivors(Vec<Slot>),
 }
 
 /// A connection to the broker.
@@ -244,6 +246,7 @@ impl Client {
                 Some(Notice::Host(host))
             }
             FromBroker::Cm { datagram, listener } => Some(Notice::Cm { datagram, listener }),
+            FromBroker::Survivors(slots) => Some(Notice::Survivors(slots)),
             FromBroker::Peer { slot, first, card } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();
                 let (Some(socket), Some(shared)) = (fds.next(), fds.next()) else {

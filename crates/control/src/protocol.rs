@@ -86,6 +86,7 @@ pub enum FromBroker {
         datagram: Box<Datagram>,
         listener: Option<PortHolder>,
     },
+    Survivors(Vec<Slot>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

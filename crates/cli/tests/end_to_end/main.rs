@@ -7,6 +7,7 @@ mod behaviour;
 mod broker;
 mod clients;
 mod command;
+mod control_plane;
 mod doctor;
 mod libraries;
 mod run;

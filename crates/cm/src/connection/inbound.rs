@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use wire::cm::{
-    CommId, Datagram, Drep, LookupStatus, Message, Mra, Rej, RejectReason, Rep, Rtu, SidrRep,
-    Subject, TimeCode,
+    CommId, Datagram, Drep, Dreq, LookupStatus, Mad, Message, Mra, Rej, RejectReason, Rep, Rtu,
+    SidrRep, Subject, TimeCode,
 };
 
 use super::{Connection, State, Step, ack_timeout};
@@ -63,6 +63,17 @@ impl Connection {
             }
             _ => Step::default(),
         }
+    }
+
+    /// The peer has died without a farewell, so this acts as if it had sent one.
+    pub fn lose_peer(&mut self, now: Instant) -> Step {
+        let ids = self.ids.reversed();
+        let message = match self.state {
+            State::Established | State::DreqSent => Dreq { ids, receiver_qpn: self.qpn }.into(),
+            _ => Rej { ids, reason: RejectReason::CONSUMER, ..Rej::default() }.into(),
+        };
+        let mad = Mad { transaction: self.transaction, message };
+        self.receive(&Datagram { source: self.peer_address, destination: self.address, mad }, now)
     }
 
     fn take_reply(&mut self, rep: &Rep) -> Step {

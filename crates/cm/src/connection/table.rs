@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
 
 use wire::cm::{Addressee, CommId, Datagram, EndKey, Role};
-use wire::{Qpn, Slot};
+use wire::{Gid, Qpn, Slot};
 
 use super::{Connection, State};
 use crate::Output;
@@ -62,6 +62,15 @@ impl Connections {
 
     pub fn connected_to(&self, guid: u64, qpn: Qpn) -> Option<CommId> {
         self.by_peer_qp.get(&(guid, qpn)).copied()
+    }
+
+    /// The ends whose peer is known, and passes `test` by its address and id.
+    pub fn with_peer(&self, test: impl Fn(Gid, CommId) -> bool) -> BTreeSet<CommId> {
+        let known = self.by_id.values().filter(|end| end.ids.receiver != CommId::UNKNOWN);
+        known
+            .filter(|end| test(end.peer_address, end.ids.receiver))
+            .map(|end| end.ids.sender)
+            .collect()
     }
 
     pub fn next_deadline(&self) -> Option<(Instant, CommId)> {

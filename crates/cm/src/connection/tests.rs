@@ -42,6 +42,7 @@ const INPUTS: &[(&str, Input)] = &[
         end.timer.iter_mut().for_each(|timer| timer.retries_left = 0);
         Ok(end.expire(now))
     }),
+    ("peer lost", |end, now| Ok(end.lose_peer(now))),
     ("REQ", |end, now| deliver(end, Req::default(), now)),
     ("MRA of REQ", |end, now| deliver(end, mra(Subject::Req), now)),
     ("MRA of REP", |end, now| deliver(end, mra(Subject::Rep), now)),

@@ -3,11 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use wire::Psn;
 use wire::cm::{
     Addressee, CommId, Datagram, Denial, EndKey, Ids, Message, Path, Rej, RejectReason, Req,
     Subject,
 };
+use wire::{Gid, Psn};
 
 use super::{Manager, Output};
 use crate::connection::Connection;
@@ -60,6 +60,13 @@ impl<D> Manager<D> {
             if end.and_then(Connection::farewell).is_none() {
                 self.outputs.push(Output::Will(key, None));
             }
+        }
+    }
+
+    /// Ends the connections to peers that died unannounced, given by their address and id.
+    pub fn lose_peers(&mut self, is_dead: impl Fn(Gid, CommId) -> bool, now: Instant) {
+        for id in self.connections.with_peer(is_dead) {
+            self.drive(id, |connection| connection.lose_peer(now));
         }
     }
 

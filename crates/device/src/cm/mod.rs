@@ -21,7 +21,7 @@ use control::{CmAction, PortHolder};
 use os::fork::Generation;
 use os::tokens::Tokens;
 use wire::Slot;
-use wire::cm::Datagram;
+use wire::cm::{CommId, Datagram};
 
 pub use self::address::Location;
 pub use self::channel::{Acknowledgement, Channel, Fetched};
@@ -69,6 +69,14 @@ impl Agent {
         let arrival = Arrival { datagram, listener: listener.map(|holder| IdKey(holder.0)), local };
         let locate = |ip| address::locate(engine, SocketAddr::new(ip, 0)).ok();
         self.step(engine, |state| state.manager.receive(arrival, locate, Instant::now()));
+    }
+
+    /// A new broker has found only these processes left, so nobody else speaks for the others.
+    pub fn on_survivors(&self, engine: &Engine, survivors: &[Slot]) {
+        let host = engine.host();
+        let is_dead =
+            |address, id: CommId| host.owner(address).is_some() && !survivors.contains(&id.slot());
+        self.step(engine, |state| state.manager.lose_peers(is_dead, Instant::now()));
     }
 
     /// A deadline that was given to `Timers::schedule` with `Alarm::Cm` has passed.

@@ -202,6 +202,7 @@ impl Background {
             Notice::Cm { datagram, listener } => {
                 self.engine.cm.on_datagram(&self.engine, *datagram, listener)
             }
+            Notice::Survivors(slots) => self.engine.cm.on_survivors(&self.engine, &slots),
             Notice::MissedPeer { slot } => self.engine.peers.note_missed(slot),
         }
     }
