@@ -6,6 +6,7 @@ pub mod cm;
 mod gid;
 mod grh;
 mod number;
+pub mod packet;
 
 pub use gid::Gid;
 pub use grh::Grh;

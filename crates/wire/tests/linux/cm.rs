@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use softverbs_wire::cm::*;
 use softverbs_wire::{Gid, Mtu, Psn, Qpn};
 
+use crate::captures;
+
 const CAPTURES: [&str; 7] = [
     "rping-v4",
     "rping-v6",
@@ -17,20 +19,9 @@ const CAPTURES: [&str; 7] = [
 
 /// The payloads of a capture's packets to QP 1.
 fn raw_mads(capture: &str) -> Vec<Vec<u8>> {
-    let path = format!("{}/tests/captures/{capture}.pcap", env!("CARGO_MANIFEST_DIR"));
-    let file = std::fs::read(path).unwrap();
-    let (mut records, mut mads) = (&file[24..], Vec::new());
-    while let Some((header, rest)) = records.split_first_chunk::<16>() {
-        let frame;
-        (frame, records) =
-            rest.split_at(u32::from_le_bytes(*header[8..].first_chunk().unwrap()) as usize);
-        let ip_header_len = if frame[12..14] == [8, 0] { 20 } else { 40 };
-        let roce = &frame[14 + ip_header_len + 8..];
-        if roce[5..8] == [0, 0, 1] {
-            mads.push(roce[20..][..MAD_LEN].to_vec());
-        }
-    }
-    mads
+    let packets = captures::read(capture).into_iter().map(|datagram| datagram.packet);
+    let to_qp1 = packets.filter(|packet| packet[5..8] == [0, 0, 1]);
+    to_qp1.map(|packet| packet[20..][..MAD_LEN].to_vec()).collect()
 }
 
 fn messages(capture: &str) -> Vec<Message> {

@@ -1,0 +1,5 @@
+//! Our formats against captures of Linux's traffic.
+
+mod captures;
+mod cm;
+mod packets;
