@@ -10,4 +10,5 @@ pub mod route;
 pub mod signals;
 pub mod thread;
 pub mod tokens;
+pub mod udp;
 pub mod unix;
