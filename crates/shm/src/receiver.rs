@@ -118,7 +118,7 @@ pub struct Responses<'a> {
 
 impl ResponseLink for Responses<'_> {
     #[inline]
-    fn fragment_limit(&self) -> u32 {
+    fn read_limit(&self) -> u32 {
         FRAGMENT
     }
 

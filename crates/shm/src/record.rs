@@ -34,7 +34,6 @@ const ATOMIC_ACK: u8 = 18;
 const NOT_READY: u8 = 19;
 const DROPPED: u8 = 20;
 const NAK: u8 = 21;
-const NAKS: [Nak; 4] = [Nak::Sequence, Nak::InvalidRequest, Nak::Access, Nak::Operation];
 
 const FIRST: u8 = 1;
 const LAST: u8 = 1 << 1;
@@ -364,7 +363,7 @@ pub(crate) fn parse_response(record: Record) -> Result<Incoming<(Epoch, Response
         ATOMIC_ACK => Reply::Atomic { previous: address },
         NOT_READY => Reply::NotReady { timer: flags },
         DROPPED => Reply::Dropped,
-        NAK => Reply::Nak(NAKS.into_iter().find(|nak| *nak as u8 == flags).ok_or(Corrupt)?),
+        NAK => Reply::Nak(Nak::from_code(flags).ok_or(Corrupt)?),
         _ => return Err(Corrupt),
     };
     let payload = Payload(record.payload, record.len);

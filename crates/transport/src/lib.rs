@@ -11,6 +11,7 @@ mod link;
 mod packet;
 mod requester;
 mod responder;
+pub mod roce;
 mod timing;
 
 pub use datagram::{Datagram, DatagramLink, send_datagrams};

@@ -65,9 +65,13 @@ impl From<Fault> for Unsent {
 
 /// The way from one QP to its peer.
 pub trait RequestLink {
-    /// The most payload in one fragment, and in the response to one READ request.
-    /// It is a multiple of the path MTU.
+    /// The most payload in one fragment, a multiple of the path MTU.
     fn fragment_limit(&self) -> u32;
+
+    /// The most that one READ request asks for, a multiple of the path MTU.
+    fn read_limit(&self) -> u32 {
+        self.fragment_limit()
+    }
 
     fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent>;
 
@@ -85,8 +89,8 @@ pub trait RequestLink {
 /// The way back. A request is only handed over when there is room for what it can cause: one
 /// acknowledgement and one more response.
 pub trait ResponseLink {
-    /// The most payload in one response.
-    fn fragment_limit(&self) -> u32;
+    /// The most that one READ request may ask for.
+    fn read_limit(&self) -> u32;
 
     fn respond(&mut self, response: Response, payload: Piece) -> Result<(), Fault>;
 }

@@ -2,6 +2,7 @@
 
 use queue::{Atomic, Ending, Remote};
 use wire::Psn;
+pub use wire::packet::Nak;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
@@ -60,10 +61,8 @@ pub enum Reply {
     Dropped,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Nak {
-    Sequence,
-    InvalidRequest,
-    Access,
-    Operation,
+impl Reply {
+    pub(crate) fn is_positive(self) -> bool {
+        matches!(self, Self::Ack | Self::Data | Self::Atomic { .. })
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use queue::{Fault, Inbound, Memory, Piece, QpType, QueuePair, Refusal, Remote};
+use queue::{Fault, Inbound, Memory, Piece, QpType, QueuePair, Refusal, Remote, limits};
 use wire::Psn;
 
 use crate::{Ask, Nak, Reply, Request, Response, ResponseLink};
@@ -12,8 +12,9 @@ const NO_PAYLOAD: Piece = Piece::Bytes(&[]);
 #[derive(Debug, Default)]
 pub struct Responder {
     expected: Psn,
-    /// One NAK is enough for the packets that follow a gap or a refusal.
-    nak_sent: bool,
+    /// The latest packet that was refused or came after a gap. One NAK is enough for those that
+    /// follow it, until the requester goes back.
+    latest_refused: Option<Psn>,
     ack_due: bool,
     /// What the latest atomics returned, since a repeated one must not run twice.
     atomics: VecDeque<(Psn, u64)>,
@@ -27,6 +28,10 @@ impl Responder {
 
     pub fn expected_psn(&self) -> Psn {
         self.expected
+    }
+
+    pub fn owes_acknowledgement(&self) -> bool {
+        self.ack_due
     }
 
     /// Handles a request from the QP's peer, and returns whether it was new and carried out.
@@ -57,7 +62,7 @@ impl Responder {
         }
         let outcome = self.execute(qp, request, payload, link, memory);
         match outcome {
-            Ok(()) => (self.expected, self.nak_sent) = (request.psn + request.packets, false),
+            Ok(()) => (self.expected, self.latest_refused) = (request.psn + request.packets, None),
             Err(refusal) => self.refuse(qp, link, request.psn, refusal),
         }
         outcome.is_ok()
@@ -91,7 +96,7 @@ impl Responder {
             }
             Ask::Atomic { remote, atomic } => {
                 let previous = qp.run_atomic(remote, atomic, memory)?;
-                if self.atomics.len() >= qp.attributes().max_dest_rd_atomic.into() {
+                if self.atomics.len() >= limits::MAX_RD_ATOMIC.into() {
                     self.atomics.pop_front();
                 }
                 self.atomics.push_back((request.psn, previous));
@@ -112,9 +117,9 @@ impl Responder {
     ) {
         let psn = request.psn;
         if !psn.precedes(self.expected) {
-            return match std::mem::replace(&mut self.nak_sent, true) {
-                false => self.reply(link, self.expected, Reply::Nak(Nak::Sequence)),
-                true => self.reply(link, psn, Reply::Dropped),
+            return match self.latest_refused.replace(psn) {
+                Some(latest) if !psn.precedes(latest) => self.reply(link, psn, Reply::Dropped),
+                _ => self.reply(link, self.expected, Reply::Nak(Nak::Sequence)),
             };
         }
         match request.ask {
@@ -164,7 +169,7 @@ impl Responder {
             Refusal::Access => Reply::Nak(Nak::Access),
             Refusal::Operation => Reply::Nak(Nak::Operation),
         };
-        self.nak_sent = true;
+        self.latest_refused = Some(psn);
         self.reply(link, psn, reply);
     }
 
@@ -210,7 +215,7 @@ fn place(
             }
             qp.place(payload, ending, memory)
         }
-        Ask::Read { .. } | Ask::Atomic { .. } => Err(qp.refuse(Refusal::InvalidRequest)),
+        _ => Err(qp.refuse(Refusal::InvalidRequest)),
     }
 }
 
@@ -223,7 +228,7 @@ fn read(
     link: &mut impl ResponseLink,
     memory: &impl Memory,
 ) -> Result<(), Refusal> {
-    if len > link.fragment_limit() {
+    if len > link.read_limit() {
         return Err(qp.refuse(Refusal::InvalidRequest));
     }
     let data = qp.begin_read(remote, len, extent, memory)?;

@@ -7,6 +7,13 @@ pub trait Clock {
     fn now(&self) -> Instant;
 }
 
+/// A time that has been read already.
+impl Clock for Instant {
+    fn now(&self) -> Instant {
+        *self
+    }
+}
+
 /// How long a requester waits for an answer. Code 0 means forever.
 pub(crate) fn ack_timeout(code: u8) -> Option<Duration> {
     (code != 0).then(|| Duration::from_nanos(4096 << (code & 31)))

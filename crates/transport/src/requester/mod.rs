@@ -11,12 +11,22 @@ use wire::{Mtu, Psn};
 
 use crate::{Clock, timing};
 
+/// What `len` bytes of a message weigh on the way and in the receiver's socket buffer, where even
+/// an empty packet takes room.
+#[inline]
+pub(crate) fn load(len: u32, mtu: Mtu) -> u64 {
+    const PER_PACKET: u64 = 256;
+    u64::from(len) + PER_PACKET * u64::from(mtu.packets(len))
+}
+
 /// A place in the stream of requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Cursor {
     ticket: Ticket,
     offset: u32,
     psn: Psn,
+    /// The [`load`] of all before it.
+    load: u64,
 }
 
 impl Cursor {
@@ -24,6 +34,7 @@ impl Cursor {
     #[inline]
     fn advance(&mut self, len: u32, total: u32, mtu: Mtu) -> bool {
         self.psn += mtu.packets(len);
+        self.load += load(len, mtu);
         self.offset += len;
         let ended = self.offset == total;
         if ended {
@@ -48,14 +59,14 @@ pub struct Requester {
     oldest: Cursor,
     /// The next packet to send. A resend moves it back.
     next: Cursor,
-    /// The first PSN that has never been sent.
-    frontier: Psn,
+    /// The first packet that has never been sent.
+    frontier: Cursor,
     /// The PSN after each unanswered READ or atomic request, oldest first.
     fetch_ends: VecDeque<Psn>,
-    /// Resends since the last progress.
+    /// Timeouts and RNR NAKs since the last progress.
     retries: u8,
     rnr_retries: u8,
-    /// A gap has caused a resend, so more signs of the same gap need none.
+    /// A missing response has caused a resend, so those that follow it need none.
     recovering: bool,
     timer: Timer,
 }
@@ -63,14 +74,14 @@ pub struct Requester {
 impl Requester {
     /// For a QP that has just entered RTS from RTR.
     pub fn new(qp: &QueuePair) -> Self {
-        let psn = qp.attributes().sq_psn;
-        let start = Cursor { ticket: qp.oldest_send(), offset: 0, psn };
-        Self { oldest: start, next: start, frontier: psn, ..Self::default() }
+        let start =
+            Cursor { ticket: qp.oldest_send(), psn: qp.attributes().sq_psn, ..Cursor::default() };
+        Self { oldest: start, next: start, frontier: start, ..Self::default() }
     }
 
     /// The PSN that the next new request gets.
     pub fn next_psn(&self) -> Psn {
-        self.frontier
+        self.frontier.psn
     }
 
     /// When [`Self::on_timer`] is next due.
@@ -88,14 +99,20 @@ impl Requester {
             return;
         }
         let expired = std::mem::take(&mut self.timer);
-        if qp.state() == QpState::Rts && matches!(expired, Timer::Answer(_)) {
-            self.retry(qp);
+        if qp.state() != QpState::Rts || !matches!(expired, Timer::Answer(_)) {
+            return;
         }
+        if self.retries >= qp.attributes().retry_count {
+            return self.fail(qp, Status::RetryExceeded);
+        }
+        self.retries += 1;
+        self.rewind();
     }
 
     /// No answer will come for what is in flight, so its timeout begins to count.
     pub fn expect_silence(&mut self, qp: &QueuePair, clock: &impl Clock) {
         if self.timer == Timer::Off
+            && qp.state() == QpState::Rts
             && self.in_flight() > 0
             && let Some(timeout) = timing::ack_timeout(qp.attributes().timeout)
         {
@@ -105,25 +122,36 @@ impl Requester {
 
     /// PSNs that have been sent and not acknowledged.
     #[inline]
-    fn in_flight(&self) -> u32 {
-        self.frontier - self.oldest.psn
+    pub(crate) fn in_flight(&self) -> u32 {
+        self.frontier.psn - self.oldest.psn
     }
 
-    /// Goes back to the oldest packet, if a retry is left.
-    fn retry(&mut self, qp: &mut QueuePair) {
-        if self.retries >= qp.attributes().retry_count {
-            return self.fail(qp, Status::RetryExceeded);
-        }
-        self.retries += 1;
+    /// The load up to the oldest packet, up to the next, and up to the first that is new.
+    #[inline]
+    pub(crate) fn marks(&self) -> [u64; 3] {
+        [self.oldest.load, self.next.load, self.frontier.load]
+    }
+
+    pub(crate) fn awaits_receive(&self) -> bool {
+        matches!(self.timer, Timer::NotReady(_))
+    }
+
+    /// Goes back to the oldest packet. Only timeouts count as retries, so that a network that
+    /// loses packets does not change when a QP gives up.
+    pub(crate) fn rewind(&mut self) {
         self.next = self.oldest;
-        self.timer = Timer::Off;
+    }
+
+    /// Takes back a rewind that has turned out to be needless.
+    pub(crate) fn skip_to_new(&mut self) {
+        self.next = self.frontier;
     }
 
     #[cold]
     fn fail(&mut self, qp: &mut QueuePair, status: Status) {
         qp.fail_send(status);
         // A UC QP may return to RTS, and then goes on after the flushed requests.
-        let end = Cursor { ticket: qp.oldest_send(), offset: 0, psn: self.frontier };
+        let end = Cursor { ticket: qp.oldest_send(), offset: 0, ..self.frontier };
         (self.oldest, self.next, self.timer) = (end, end, Timer::Off);
     }
 }

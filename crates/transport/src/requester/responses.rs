@@ -34,7 +34,7 @@ impl Requester {
             return self.expect_silence(qp, clock);
         }
         if !self.acknowledge(qp, before + u32::from(reply == Reply::Ack)) {
-            return self.on_gap(qp, clock);
+            return self.on_missing_response();
         }
         match reply {
             Reply::Ack | Reply::Dropped => {}
@@ -43,7 +43,7 @@ impl Requester {
                 self.on_data(qp, true, previous.to_ne_bytes().as_slice(), memory);
             }
             Reply::NotReady { timer } => self.on_not_ready(qp, timer, clock),
-            Reply::Nak(Nak::Sequence) => self.on_gap(qp, clock),
+            Reply::Nak(Nak::Sequence) => self.rewind(),
             Reply::Nak(Nak::InvalidRequest) => self.fail(qp, Status::RemoteInvalidRequest),
             Reply::Nak(Nak::Access) => self.fail(qp, Status::RemoteAccess),
             Reply::Nak(Nak::Operation) => self.fail(qp, Status::RemoteOperation),
@@ -124,12 +124,10 @@ impl Requester {
         self.timer = Timer::NotReady(clock.now() + timing::rnr_delay(timer));
     }
 
-    /// The oldest packet, or its response, did not arrive although a later one did.
-    fn on_gap(&mut self, qp: &mut QueuePair, clock: &impl Clock) {
-        if std::mem::replace(&mut self.recovering, true) {
-            self.expect_silence(qp, clock);
-        } else if !matches!(self.timer, Timer::NotReady(_)) {
-            self.retry(qp);
+    /// The data for the oldest request did not arrive, although a later response did.
+    fn on_missing_response(&mut self) {
+        if !std::mem::replace(&mut self.recovering, true) {
+            self.rewind();
         }
     }
 }

@@ -62,7 +62,7 @@ impl Requester {
         let fenced = send.flags.contains(SendFlags::FENCE)
             && self.next.offset == 0
             && self.fetch_ends.front().is_some_and(|&end| !self.next.psn.precedes(end));
-        let is_new = self.next.psn == self.frontier;
+        let is_new = self.next.psn == self.frontier.psn;
         let depth = usize::from(qp.attributes().max_rd_atomic.max(1));
         fenced
             || is_new
@@ -97,7 +97,8 @@ impl Requester {
         let fetches = send.operation.fetches();
         // A READ that is asked for again must end where it ended before.
         let earlier_end = self.fetch_ends.iter().find(|&&end| fetches && at.psn.precedes(end));
-        let limit = earlier_end.map_or(link.fragment_limit(), |&end| (end - at.psn) * mtu.bytes());
+        let most = if fetches { link.read_limit() } else { link.fragment_limit() };
+        let limit = earlier_end.map_or(most, |&end| (end - at.psn) * mtu.bytes());
         let len = limit.min(send.len - at.offset);
 
         let request =
@@ -112,8 +113,8 @@ impl Requester {
 
         let is_new_fetch = fetches && earlier_end.is_none();
         let ended = self.next.advance(len, send.len, mtu);
-        if self.frontier.precedes(self.next.psn) {
-            self.frontier = self.next.psn;
+        if self.frontier.psn.precedes(self.next.psn) {
+            self.frontier = self.next;
         }
         if is_new_fetch {
             self.fetch_ends.push_back(self.next.psn);

@@ -1,0 +1,191 @@
+//! Responses as packets. They leave in order, so all wait behind a READ that is being paced.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use queue::{Fault, Memory, Piece, QueuePair, Refusal, Remote, limits};
+use wire::packet::{Ack, Body, Header, Syndrome};
+use wire::{Mtu, Psn};
+
+use super::{Pace, PacketLink};
+use crate::requester::load;
+use crate::{Ask, Clock, Nak, Reply, Request, Response, ResponseLink};
+
+/// A READ up to this long is answered at once: its requester sets the pace by asking.
+const UNPACED: u32 = 64 << 10;
+/// A response to each READ or atomic, and an acknowledgement around each, with some to spare.
+const MOST_PENDING: usize = 4 * limits::MAX_RD_ATOMIC as usize;
+
+#[derive(Clone, Copy, Debug)]
+struct Read {
+    psn: Psn,
+    remote: Remote,
+    len: u32,
+    sent: u32,
+    ack: Ack,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Pending {
+    Read(Read),
+    Bare(Psn, Body),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Replies {
+    pending: VecDeque<Pending>,
+    /// The READ request that is being handled. Its key is checked again for each packet.
+    asked: (Remote, u32),
+    msn: u32,
+    pace: Pace,
+    pub resumption: Option<Instant>,
+}
+
+impl ResponseLink for Replies {
+    fn read_limit(&self) -> u32 {
+        limits::MAX_MESSAGE
+    }
+
+    fn respond(&mut self, Response { psn, reply }: Response, _: Piece) -> Result<(), Fault> {
+        let (ack, (remote, len)) = (Ack { msn: self.msn, ..Ack::default() }, self.asked);
+        let bare = |syndrome| Pending::Bare(psn, Body::Ack(Ack { syndrome, ..ack }));
+        let next = match reply {
+            Reply::Dropped => return Ok(()),
+            Reply::Ack => bare(ack.syndrome),
+            Reply::NotReady { timer } => bare(Syndrome::NotReady { timer }),
+            Reply::Nak(nak) => bare(Syndrome::Nak(nak)),
+            Reply::Atomic { previous } => Pending::Bare(psn, Body::AtomicAck { ack, previous }),
+            Reply::Data => Pending::Read(Read { psn, remote, len, sent: 0, ack }),
+        };
+        // Any response says all that a plain acknowledgement before it does.
+        self.pending.pop_back_if(|last| {
+            matches!(*last, Pending::Bare(earlier, Body::Ack(Ack { syndrome: Syndrome::Ack { .. }, .. })) if !psn.precedes(earlier))
+        });
+        self.pending.push_back(next);
+        Ok(())
+    }
+}
+
+impl Replies {
+    /// Prepares for the responses to `request`. Returns false if there is no room for them.
+    #[inline]
+    pub fn expect(&mut self, request: &Request, expected: Psn, mtu: Mtu) -> bool {
+        if let Ask::Read { remote, len, .. } = request.ask {
+            self.asked = (remote, len);
+            if request.psn.precedes(expected) {
+                // The requester has gone back, and will ask again for all that follows.
+                self.pending.retain(|pending| match *pending {
+                    Pending::Read(read) => !request.psn.precedes(read.psn + mtu.packets(read.len)),
+                    Pending::Bare(psn, _) => psn.precedes(request.psn),
+                });
+                if len > UNPACED {
+                    self.pace.slow_down();
+                }
+            } else {
+                self.pace.speed_up();
+            }
+        }
+        let has_room = self.pending.len() < MOST_PENDING;
+        if has_room
+            && request.psn == expected
+            && matches!(request.ask, Ask::Read { .. } | Ask::Atomic { .. })
+        {
+            self.count_message();
+        }
+        has_room
+    }
+
+    pub fn count_message(&mut self) {
+        self.msn = self.msn.wrapping_add(1);
+    }
+
+    /// Sends as much as the pace allows.
+    #[inline]
+    pub fn flush(
+        &mut self,
+        qp: &mut QueuePair,
+        link: &mut impl PacketLink,
+        memory: &impl Memory,
+        clock: &impl Clock,
+    ) {
+        self.resumption = None;
+        while let Some(pending) = self.pending.pop_front() {
+            let mut read = match pending {
+                Pending::Read(read) => read,
+                Pending::Bare(psn, body) => {
+                    let header = Header::new(qp.attributes().destination, psn, body);
+                    let _ = link.send(&header, &Piece::Bytes(&[]));
+                    continue;
+                }
+            };
+            if !qp.state().receives() {
+                continue;
+            }
+            let now = (read.len > UNPACED).then(|| clock.now());
+            let allowance = now.map_or(u64::MAX, |now| self.pace.allowance(now));
+            let (before, mtu) = (read.sent, qp.attributes().mtu);
+            let outcome = read.send(allowance, qp, link, memory);
+            if let Some(now) = now.filter(|_| read.sent > before) {
+                self.pace.spend(load(read.sent - before, mtu), now);
+            }
+            match outcome {
+                Ok(true) => {}
+                Ok(false) => {
+                    self.resumption = now.map(|now| self.pace.resumption(now));
+                    return self.pending.push_front(Pending::Read(read));
+                }
+                Err(psn) => {
+                    let nak = Body::Ack(Ack { syndrome: Syndrome::Nak(Nak::Access), ..read.ack });
+                    self.pending.clear();
+                    self.pending.push_back(Pending::Bare(psn, nak));
+                }
+            }
+        }
+    }
+}
+
+impl Read {
+    /// Returns whether all has been sent, or the PSN of a packet whose data cannot be read.
+    fn send(
+        &mut self,
+        mut allowance: u64,
+        qp: &mut QueuePair,
+        link: &mut impl PacketLink,
+        memory: &impl Memory,
+    ) -> Result<bool, Psn> {
+        let (mtu, destination) = (qp.attributes().mtu, qp.attributes().destination);
+        while allowance > 0 {
+            let (psn, left) = (self.psn + self.sent / mtu.bytes(), self.len - self.sent);
+            let len = left.min(mtu.bytes());
+            let body =
+                Body::ReadResponse { first: self.sent == 0, last: len == left, ack: self.ack };
+            let data = qp
+                .begin_read(self.remote.advanced(self.sent), len, len, memory)
+                .map_err(|_| psn)?;
+            if link.send(&Header::new(destination, psn, body), &data).is_err() {
+                qp.refuse(Refusal::Access);
+                return Err(psn);
+            }
+            self.sent += len;
+            if len == left {
+                return Ok(true);
+            }
+            allowance = allowance.saturating_sub(load(len, mtu));
+        }
+        Ok(false)
+    }
+}
+
+/// The response in a packet.
+#[inline]
+pub(super) fn parse(header: &Header) -> Option<Response> {
+    let reply = match header.body {
+        Body::ReadResponse { .. } => Reply::Data,
+        Body::AtomicAck { previous, .. } => Reply::Atomic { previous },
+        Body::Ack(Ack { syndrome: Syndrome::Ack { .. }, .. }) => Reply::Ack,
+        Body::Ack(Ack { syndrome: Syndrome::NotReady { timer }, .. }) => Reply::NotReady { timer },
+        Body::Ack(Ack { syndrome: Syndrome::Nak(nak), .. }) => Reply::Nak(nak),
+        _ => return None,
+    };
+    Some(Response { psn: header.psn, reply })
+}
