@@ -44,6 +44,9 @@ impl Broker {
                     }
                     (Call::Claim(holder, claim), Some(slot)) => {
                         let granted = self.switchboard.ports.claim((slot, holder), claim);
+                        if claim.listening {
+                            self.switchboard.deliver_early(&mut self.clients);
+                        }
                         granted.map(|claim| Reply::Claimed(holder, claim))
                     }
                     _ => return Err(io::ErrorKind::InvalidData.into()),

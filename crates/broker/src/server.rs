@@ -89,7 +89,8 @@ impl Broker {
             let timeout = if self.recovery.is_some() || self.paused_until.is_some() {
                 Some(TICK)
             } else {
-                exit_at.map(|at| at.saturating_duration_since(Instant::now()))
+                let next = exit_at.into_iter().chain(self.switchboard.deadline()).min();
+                next.map(|at| at.saturating_duration_since(Instant::now()))
             };
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
             match epoll::wait(&self.clients.poller, spare_capacity(&mut events), timeout.as_ref()) {
@@ -142,6 +143,7 @@ impl Broker {
     }
 
     fn tick(&mut self) -> io::Result<()> {
+        self.switchboard.expire(&mut self.clients, Instant::now());
         if self.paused_until.take_if(|until| Instant::now() >= *until).is_some() {
             Source::Listener.watch(&self.clients.poller, &self.listener)?;
         }

@@ -1,6 +1,7 @@
 //! QP 1: takes each CM message to the process that it is for, and speaks for those that are gone.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use control::connection::Delivery;
 use control::protocol::FromBroker;
@@ -11,15 +12,24 @@ use wire::cm::{Addressee, Datagram, Denial, EndKey};
 use crate::clients::Clients;
 use crate::ports::{Owner, Ports};
 
+/// How long a request waits for somebody to listen on its port. On hardware it takes far longer
+/// to connect than to listen, and programs such as `perftest -R` start both at once. Here the two
+/// take about as long, so the scheduler would pick the winner.
+const GRACE: Duration = Duration::from_millis(200);
+/// The most requests that wait. Any more are rejected at once.
+const MAX_EARLY: usize = 4096;
+
 pub struct Switchboard {
     pub ports: Ports,
     /// For each live end, its process and what to send if that dies.
     wills: HashMap<EndKey, (Slot, Datagram)>,
+    /// Requests that have no listener yet, oldest first, each with the end of its grace.
+    early: VecDeque<(Instant, Datagram)>,
 }
 
 impl Switchboard {
     pub fn new(ports: Ports) -> Self {
-        Self { ports, wills: HashMap::new() }
+        Self { ports, wills: HashMap::new(), early: VecDeque::new() }
     }
 
     pub fn act(&mut self, clients: &mut Clients, slot: Slot, action: CmAction) {
@@ -44,7 +54,44 @@ impl Switchboard {
         }
     }
 
+    /// Delivers the waiting requests that now have a listener.
+    pub fn deliver_early(&mut self, clients: &mut Clients) {
+        for (due, request) in std::mem::take(&mut self.early) {
+            match self.listener(&request) {
+                Ok(_) => self.deliver(clients, request),
+                Err(_) => self.early.push_back((due, request)),
+            }
+        }
+    }
+
+    /// When [`Self::expire`] next has work.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.early.front().map(|(due, _)| *due)
+    }
+
+    pub fn expire(&mut self, clients: &mut Clients, now: Instant) {
+        while let Some((_, request)) = self.early.pop_front_if(|(due, _)| *due <= now) {
+            self.deliver(clients, request);
+        }
+    }
+
     fn route(&mut self, clients: &mut Clients, datagram: Datagram) {
+        if let addressee @ Addressee::Passive(key) = datagram.addressee()
+            && !self.wills.contains_key(&key)
+        {
+            // A waiting request is repeated, or its sender has given up.
+            self.early.retain(|(_, request)| request.addressee() != addressee);
+            if datagram.request().is_some()
+                && self.listener(&datagram) == Err(Denial::NoService)
+                && self.early.len() < MAX_EARLY
+            {
+                return self.early.push_back((Instant::now() + GRACE, datagram));
+            }
+        }
+        self.deliver(clients, datagram);
+    }
+
+    fn deliver(&mut self, clients: &mut Clients, datagram: Datagram) {
         let found = self.recipient(&datagram).and_then(|(slot, listener)| {
             Ok((clients.processes.get(&slot).ok_or(Denial::NoService)?.client, listener))
         });
@@ -55,7 +102,7 @@ impl Switchboard {
             }
             // A denial is never itself denied, so this ends.
             Err(denial) => {
-                datagram.deny(denial).into_iter().for_each(|answer| self.route(clients, answer))
+                datagram.deny(denial).into_iter().for_each(|answer| self.deliver(clients, answer))
             }
         }
     }

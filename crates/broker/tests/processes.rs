@@ -208,6 +208,14 @@ fn a_process_that_has_gone_rejects_its_requests_and_frees_its_port() {
 }
 
 #[test]
+fn a_request_that_is_just_ahead_of_its_listener_is_delivered() {
+    let process = Stopped::attach(&settings("early"), "").start();
+    process.request_connection();
+    process.client.claim_port(PortHolder(5), LISTENER).unwrap();
+    assert!(matches!(process.next_message(), (Message::Req(_), Some(PortHolder(5)))));
+}
+
+#[test]
 fn a_port_outlives_a_killed_server() {
     let settings = settings("port");
     let [client, server] = ["", ""].map(|name| Stopped::attach(&settings, name).start());
