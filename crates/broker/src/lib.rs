@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod clients;
+mod group;
 mod peers;
 mod ports;
 mod requests;

@@ -42,6 +42,15 @@ impl Broker {
                         let found = self.clients.introduce(slot, other, shared_len);
                         found.map(Reply::Introduced).map_err(Refusal::from)
                     }
+                    (Call::OpenWire, Some(slot)) => self.group.member(slot).map(|socket| {
+                        self.clients.send(
+                            id,
+                            &FromBroker::Wire,
+                            &[socket.as_fd()],
+                            Delivery::Reliable,
+                        );
+                        Reply::WireOpened
+                    }),
                     (Call::Claim(holder, claim), Some(slot)) => {
                         let granted = self.switchboard.ports.claim((slot, holder), claim);
                         if claim.listening {

@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use wire::Slot;
 
 use crate::clients::{ClientId, Clients, Source};
+use crate::group::Group;
 use crate::ports::Ports;
 use crate::slots::Slots;
 use crate::switchboard::Switchboard;
@@ -39,6 +40,7 @@ pub struct Broker {
     buffer: Buffer,
     pub clients: Clients,
     pub slots: Slots,
+    pub group: Group,
     pub switchboard: Switchboard,
     pub host: Host,
     pub recovery: Option<Recovery>,
@@ -76,6 +78,7 @@ impl Broker {
             buffer,
             clients,
             slots,
+            group: Group::default(),
             switchboard,
             host,
             recovery,

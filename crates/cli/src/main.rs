@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use control::{DeviceSpec, Settings};
+use control::{DeviceSpec, LinkChoice, Settings};
 
 /// RDMA verbs and connection manager in userspace, for machines with no RDMA hardware
 #[derive(Parser)]
@@ -63,6 +63,12 @@ struct Options {
     /// Keep the libraries from explaining failures on standard error
     #[arg(long, short)]
     quiet: bool,
+    /// How to reach peers on this host: `auto` for shared memory, or `udp` for RoCEv2 packets
+    #[arg(long, value_name = "LINK")]
+    link: Option<LinkChoice>,
+    /// Never take a packet from another host, or send one there
+    #[arg(long)]
+    local: bool,
 }
 
 #[derive(Args, Default)]
@@ -80,6 +86,8 @@ impl Options {
             settings.devices = self.devices.device;
         }
         settings.quiet |= self.quiet;
+        settings.link = self.link.unwrap_or(settings.link);
+        settings.local |= self.local;
         settings.run = None;
         settings.executable = Some(std::env::current_exe()?);
         Ok(settings)
@@ -107,7 +115,9 @@ fn perform(action: Action) -> Result<ExitCode> {
         }
         Action::Env(options) => env::print(&options.settings()?)?,
         Action::Demo => demo::show(Options::default().settings()?)?,
-        Action::Gids(devices) => gids::print(&Options { devices, quiet: false }.settings()?)?,
+        Action::Gids(devices) => {
+            gids::print(&Options { devices, ..Options::default() }.settings()?)?
+        }
         Action::Broker => broker::serve(&Settings::from_env()?)?,
         Action::DemoPeer(peer) => peer.play()?,
         Action::CopyProbe(probe) => probe.play()?,

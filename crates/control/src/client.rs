@@ -49,6 +49,8 @@ pub enum Notice {
     Peer { slot: Slot, first: bool, card: Card, socket: OwnedFd, shared: OwnedFd },
     /// An introduction was lost, because this process is at its limit on descriptors.
     MissedPeer { slot: Slot },
+    /// The socket on which the packets for this process's QPs arrive.
+    Wire(OwnedFd),
     /// A CM message. If it is a request, `listener` holds the port that it asks for.
     Cm { datagram: Box<Datagram>, listener: Option<PortHolder> },
     /// The slots that outlived the earlier broker. The wills of any others were lost with it.
@@ -142,6 +144,14 @@ impl Client {
     pub fn introduce(&self, slot: Slot, shared_len: usize) -> Result<bool> {
         match self.call(|| Call::Introduce { slot, shared_len: shared_len as u64 })? {
             Reply::Introduced(found) => Ok(found),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Has the broker send [`Notice::Wire`]. The reader has handled that when this returns.
+    pub fn open_wire(&self) -> Result<()> {
+        match self.call(|| Call::OpenWire)? {
+            Reply::WireOpened => Ok(()),
             _ => Err(Error::Unexpected),
         }
     }
@@ -246,6 +256,7 @@ impl Client {
                 Some(Notice::Host(host))
             }
             FromBroker::Cm { datagram, listener } => Some(Notice::Cm { datagram, listener }),
+            FromBroker::Wire => envelope.fds?.pop().map(Notice::Wire),
             FromBroker::Survivors(slots) => Some(Notice::Survivors(slots)),
             FromBroker::Peer { slot, first, card } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();

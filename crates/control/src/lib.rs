@@ -21,4 +21,4 @@ pub use cm::{CmAction, PortClaim, PortHolder};
 pub use error::{Error, Result};
 pub use host::{DeviceName, GID_TABLE_LEN, Host, Interface};
 pub use keeper::Keeper;
-pub use settings::{DeviceSpec, RunId, Settings};
+pub use settings::{DeviceSpec, LinkChoice, RunId, Settings};

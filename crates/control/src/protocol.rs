@@ -68,7 +68,12 @@ pub enum ToBroker {
 pub enum Call {
     Host,
     Attach(Identity),
-    Introduce { slot: Slot, shared_len: u64 },
+    /// Asks for the socket that gets the packets for our slot.
+    OpenWire,
+    Introduce {
+        slot: Slot,
+        shared_len: u64,
+    },
     Claim(PortHolder, PortClaim),
 }
 
@@ -76,6 +81,8 @@ pub enum Call {
 pub enum FromBroker {
     Reply(CallId, Result<Reply, Refusal>),
     Host(Host),
+    /// Its one descriptor is the socket for the process's packets.
+    Wire,
     /// Its descriptors are the socket, the shared memory, then the card's.
     Peer {
         slot: Slot,
@@ -98,6 +105,7 @@ pub enum Reply {
         host: Host,
     },
     Introduced(bool),
+    WireOpened,
     Claimed(PortHolder, PortClaim),
 }
 
@@ -106,6 +114,8 @@ pub enum Reply {
 pub enum Refusal {
     #[error("all {} slots are leased: too many processes use RDMA at once", Slot::COUNT - 1)]
     NoSlot,
+    #[error("UDP port 4791 is taken, by the kernel's rxe, by another user or by another instance")]
+    PortTaken,
     #[error("port {port} is already bound on {holder}")]
     PortInUse { port: u16, holder: IpAddr },
     #[error("port {port} is already bound on {holder}, and a wildcard shares its port with nobody")]
@@ -119,6 +129,7 @@ pub enum Refusal {
 impl Refusal {
     pub(crate) fn errno(&self) -> Errno {
         match self {
+            Self::PortTaken => Errno::ADDRINUSE,
             Self::NoSlot => Errno::USERS,
             Self::PortInUse { .. } => Errno::ADDRINUSE,
             Self::WildcardConflict { .. } | Self::NoPort => Errno::ADDRNOTAVAIL,

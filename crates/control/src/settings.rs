@@ -14,6 +14,8 @@ pub(crate) const INSTANCE: &str = "SOFTVERBS_INSTANCE";
 const RUN: &str = "SOFTVERBS_RUN";
 const DEVICES: &str = "SOFTVERBS_DEVICES";
 const QUIET: &str = "SOFTVERBS_QUIET";
+const LINK: &str = "SOFTVERBS_LINK";
+const LOCAL: &str = "SOFTVERBS_LOCAL";
 const EXECUTABLE: &str = "SOFTVERBS_EXE";
 
 /// A device's name must fit `ibv_device.name`, and an instance's a socket address.
@@ -29,13 +31,16 @@ pub struct Settings {
     /// Replaces the default devices, unless it is empty.
     pub devices: Vec<DeviceSpec>,
     pub quiet: bool,
+    pub link: LinkChoice,
+    /// Keeps other hosts out.
+    pub local: bool,
     /// The `softverbs` command, which is also the broker.
     pub executable: Option<PathBuf>,
 }
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 5] = [INSTANCE, RUN, DEVICES, QUIET, EXECUTABLE];
+    pub const VARIABLES: [&str; 7] = [INSTANCE, RUN, DEVICES, QUIET, LINK, LOCAL, EXECUTABLE];
 
     pub fn from_env() -> Result<Self> {
         Self::from_lookup(|variable| std::env::var_os(variable))
@@ -49,6 +54,8 @@ impl Settings {
             self.run.map(|run| run.to_string().into()),
             (!devices.is_empty()).then(|| devices.join(",").into()),
             self.quiet.then(|| "1".into()),
+            (self.link == LinkChoice::Udp).then(|| "udp".into()),
+            self.local.then(|| "1".into()),
             self.executable.clone().map(OsString::from),
         ];
         Self::VARIABLES
@@ -76,6 +83,8 @@ impl Settings {
             run: parse(RUN, get(RUN), str::parse)?,
             devices: parse(DEVICES, get(DEVICES), parse_devices)?.unwrap_or_default(),
             quiet: get(QUIET).is_some_and(|value| value != "0"),
+            link: parse(LINK, get(LINK), str::parse)?.unwrap_or_default(),
+            local: get(LOCAL).is_some_and(|value| value != "0"),
             executable: get(EXECUTABLE).map(PathBuf::from),
         })
     }
@@ -107,6 +116,27 @@ fn parse_name(name: &str) -> Result<String, String> {
 
 fn parse_devices(list: &str) -> Result<Vec<DeviceSpec>, String> {
     list.split(',').map(str::parse).collect()
+}
+
+/// How to reach a peer on this host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkChoice {
+    /// Through shared memory, unless the peer asks for packets.
+    #[default]
+    Auto,
+    Udp,
+}
+
+impl FromStr for LinkChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "udp" => Ok(Self::Udp),
+            _ => Err("expected `auto` or `udp`".into()),
+        }
+    }
 }
 
 /// Tells the processes of one `softverbs run` from all others.

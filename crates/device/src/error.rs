@@ -46,9 +46,11 @@ pub enum Error {
     EmptyGid(u32),
     #[error("GID {0} is not in the table of this device")]
     NotOurGid(Gid),
-    #[error("source GID {source_gid} cannot reach GID {destination}")]
-    GidMismatch { source_gid: Gid, destination: Gid },
-    #[error("GID {0} is not an address of this host, and other hosts cannot be reached")]
+    #[error("source GID {source_gid} cannot reach GID {destination}; {advice}")]
+    GidMismatch { source_gid: Gid, destination: Gid, advice: String },
+    #[error("GID index {index} ({source_gid}) cannot reach {destination}: {cause}; {advice}")]
+    NoRoute { index: u8, source_gid: Gid, destination: Gid, cause: io::Error, advice: String },
+    #[error("GID {0} is not an address of this host, and --local keeps other hosts out")]
     NotLocal(Gid),
     #[error("this process has too many open descriptors to reach its peer")]
     PeerNotLinked,
@@ -85,7 +87,7 @@ impl Error {
             Self::Inaccessible { .. } => Errno::FAULT,
             Self::ControlledQkey => Errno::PERM,
             Self::EmptyGid(_) => Errno::NODATA,
-            Self::NotLocal(_) => Errno::NETUNREACH,
+            Self::NotLocal(_) | Self::NoRoute { .. } => Errno::NETUNREACH,
             Self::PeerNotLinked => Errno::MFILE,
         };
         errno.raw_os_error()

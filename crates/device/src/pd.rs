@@ -77,6 +77,7 @@ impl Drop for Mr {
         engine.catch_up();
         engine.endpoint.grants.revoke_region(self.key);
         engine.peers.recall(Revoked::Region(self.key));
+        engine.network.recall();
     }
 }
 
@@ -88,7 +89,11 @@ pub struct Ah {
 
 impl Ah {
     pub fn new(pd: &Pd, vector: &AddressVector) -> Result<Self> {
-        let path = pd.context().device().resolve(vector)?;
+        let device = pd.context().device();
+        let path = device.resolve(vector)?;
+        if device.engine().always_needs_packets(&path) {
+            device.engine().check_wire(&path)?;
+        }
         Ok(Self { number: pd.context().number(Kind::Ah)?, path, _pd: pd.clone() })
     }
 

@@ -27,6 +27,12 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     thread
 }
 
+/// Has `exit` call `handler`.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: this library is never unloaded, so the handler stays where it is.
+    unsafe { libc::atexit(handler) };
+}
+
 /// While this lives, `pthread_cancel` does not unwind the thread through our frames.
 pub struct NoCancel(c_int);
 

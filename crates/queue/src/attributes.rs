@@ -117,8 +117,9 @@ pub struct AddressVector {
 pub struct Path {
     pub vector: AddressVector,
     pub source: Gid,
-    /// The interface of this host that has the destination address.
-    pub interface: u32,
+    pub source_interface: u32,
+    /// The interface that has the destination address, if that is on this host.
+    pub interface: Option<u32>,
 }
 
 /// Each field belongs to one bit of [`Mask`].

@@ -275,7 +275,7 @@ pub(crate) fn datagram_header(datagram: &Datagram) -> Header {
         kind: DATAGRAM,
         flags: flag(IPV4, to.path.source.ip().is_ipv4()),
         source: datagram.source,
-        path: to.path.interface,
+        path: to.path.interface.unwrap_or(0),
         key: to.qkey,
         ..Fields::default()
     };

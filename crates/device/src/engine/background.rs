@@ -21,12 +21,15 @@ use shm::{Introduction, Link};
 use wire::Slot;
 
 use super::drain::Budget;
+use super::network::{self, Acks};
 use super::{Alarm, Engine};
 use crate::{Result, lock, say};
 
 const LEASE: Duration = Duration::from_millis(1);
 /// How long to stay awake for a peer's next request, while the application is away.
 const LINGER: Duration = Duration::from_micros(30);
+/// Reads of the socket between two looks at everything else.
+const READS_PER_LOOK: usize = 16;
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 const BROKER: u64 = 0;
@@ -44,7 +47,6 @@ struct Watched {
 
 pub(super) struct Background {
     engine: Arc<Engine>,
-    poller: Private<OwnedFd>,
     links: HashMap<u64, Watched>,
     last_serial: u64,
     /// Looks in a row that found the application polling, and that found it doing nothing.
@@ -55,10 +57,8 @@ pub(super) struct Background {
 
 impl Background {
     pub fn new(engine: Arc<Engine>, own_card: Card) -> Result<Self> {
-        let poller = Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let (links, last_work) = (HashMap::new(), Instant::now());
-        let mut this =
-            Self { engine, poller, links, last_serial: 0, polling: 0, absent: 0, last_work };
+        let mut this = Self { engine, links, last_serial: 0, polling: 0, absent: 0, last_work };
         this.watch(&this.engine.client, BROKER)?;
         this.watch(&this.engine.timers, TIMERS)?;
 
@@ -73,14 +73,14 @@ impl Background {
     }
 
     fn watch(&self, fd: impl AsFd, token: u64) -> Result<()> {
-        Ok(epoll::add(&self.poller, fd, EventData::new_u64(token), EventFlags::IN)?)
+        Ok(epoll::add(&self.engine.poller, fd, EventData::new_u64(token), EventFlags::IN)?)
     }
 
     pub fn run(mut self) {
         let (mut events, mut timeout) = (Vec::with_capacity(32), Some(Duration::ZERO));
         while !self.engine.stopping.load(Relaxed) {
             let limit = timeout.and_then(|timeout| timeout.try_into().ok());
-            match epoll::wait(&self.poller, spare_capacity(&mut events), limit.as_ref()) {
+            match epoll::wait(&self.engine.poller, spare_capacity(&mut events), limit.as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(errno) => {
                     return say(format_args!("the program closed our descriptors: {errno}"));
@@ -112,14 +112,18 @@ impl Background {
         if leased {
             bell.stay_awake();
         }
-        if (woken || !leased) && engine.catch_up() {
+        // An application that polled a moment ago may be about to answer.
+        let acks = if polled && !armed || leased { Acks::MayWait } else { Acks::Now };
+        if (woken || !leased) && engine.drain_peers() | engine.drain_wire(READS_PER_LOOK, acks) {
             self.last_work = Instant::now();
         }
         if self.absent >= 2 && self.last_work.elapsed() < LINGER {
             bell.stay_awake();
+            engine.rest_wire(true);
             return Some(Duration::ZERO);
         }
         self.dismiss_quiet_peers();
+        let owes_acks = engine.rest_wire(leased);
         if leased {
             return Some(LEASE);
         }
@@ -127,6 +131,7 @@ impl Background {
         bell.active(engine.peers.highest())
             .any(|slot| self.has_work(slot))
             .then_some(Duration::ZERO)
+            .or(owes_acks.then_some(LEASE))
     }
 
     fn has_work(&self, slot: Slot) -> bool {
@@ -151,6 +156,7 @@ impl Background {
         match token {
             BROKER => self.on_broker(),
             TIMERS => self.on_timers(),
+            network::TOKEN => return true,
             _ if token & EXITED == 0 && self.take_wake_ups(token / 2) => return true,
             _ => self.remove_link(token / 2),
         }
@@ -167,10 +173,13 @@ impl Background {
 
     fn on_timers(&mut self) {
         let (engine, now) = (self.engine.clone(), Instant::now());
+        // An answer that waits in our own socket is not silence.
+        engine.drain_wire(READS_PER_LOOK, Acks::MayWait);
         while let Some(alarm) = engine.timers.take_due(now) {
             match alarm {
                 Alarm::Qp(qpn) => drop(engine.qps.with(qpn, |live| live.on_timer(&engine, now))),
                 Alarm::Cm => engine.cm.on_timer(&engine, now),
+                Alarm::Turns => engine.give_all_turns(),
                 Alarm::Reconnect => self.reconnect(),
             }
         }
@@ -203,6 +212,7 @@ impl Background {
                 self.engine.cm.on_datagram(&self.engine, *datagram, listener)
             }
             Notice::Survivors(slots) => self.engine.cm.on_survivors(&self.engine, &slots),
+            Notice::Wire(socket) => self.engine.adopt_socket(socket),
             Notice::MissedPeer { slot } => self.engine.peers.note_missed(slot),
         }
     }
@@ -220,6 +230,7 @@ impl Background {
         if let Some((&serial, _)) = earlier {
             self.remove_link(serial);
         }
+        let wants_packets = card.bytes.pop() == Some(1);
         let (own_slot, files) = (self.engine.slot, &card.fds);
         let peer = Introduction {
             own_slot,
@@ -238,6 +249,7 @@ impl Background {
         let token = 2 * self.last_serial;
         self.watch(loop_end.as_ref().map_or(link.as_fd(), AsFd::as_fd), token)?;
         let pidfd = pidfd.filter(|pidfd| self.watch(pidfd, token + EXITED).is_ok());
+        self.engine.peers.set_wants_packets(slot, wants_packets);
         self.engine.peers.set(slot, Some(link.clone()));
         self.links.insert(self.last_serial, Watched { link, loop_end, pidfd });
         // The peer may have sent, and been dismissed as unknown, before this.
@@ -250,13 +262,14 @@ impl Background {
         let engine = &*self.engine;
         // Other processes hold these files too, so closing them would not end the watch.
         for fd in pidfd.iter().map(AsFd::as_fd).chain([link.as_fd()]) {
-            let _ = epoll::delete(&self.poller, fd);
+            let _ = epoll::delete(&engine.poller, fd);
         }
         link.close();
         if let Some(inlet) = engine.peers.inlet(link.peer_slot()).lock().as_deref_mut() {
             engine.drain(inlet, Budget::BACKLOG);
         }
         engine.peers.set(link.peer_slot(), None);
+        engine.peers.set_wants_packets(link.peer_slot(), false);
         engine.qps.for_each(|live| live.on_link_closed(engine, &link));
     }
 }

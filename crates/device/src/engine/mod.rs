@@ -2,19 +2,23 @@
 
 mod background;
 mod drain;
+pub(crate) mod network;
 mod peers;
 mod polling;
 mod timers;
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use control::{Card, Client, Host, Settings};
-use os::fork::{Generation, PerProcess};
+use control::{Card, Client, Host, LinkChoice, Settings};
+use os::fork::{Generation, PerProcess, Private};
 use os::thread::Tid;
+use queue::Path;
+use rustix::event::epoll;
 use rustix::process::PidfdFlags;
 use rustix::rand::GetRandomFlags;
 use shm::{Endpoint, Epoch, Link};
@@ -22,6 +26,7 @@ pub(crate) use timers::Alarm;
 use wire::{Qpn, Slot};
 
 use self::background::Background;
+use self::network::{Network, Outlet};
 use self::peers::Peers;
 use self::polling::Activity;
 use self::timers::Timers;
@@ -35,10 +40,13 @@ pub(crate) struct Engine {
     pub slot: Slot,
     pub endpoint: Endpoint,
     pub peers: Peers,
+    pub network: Network,
     pub qps: QpTable,
     pub timers: Timers,
     pub numbers: [Mutex<Numbers>; Kind::COUNT],
     pub cm: cm::Agent,
+    /// What the background thread sleeps on.
+    poller: Private<OwnedFd>,
     activity: Activity,
     host: Mutex<Arc<Host>>,
     random: Mutex<fastrand::Rng>,
@@ -46,6 +54,13 @@ pub(crate) struct Engine {
     first_qp_index: u32,
     epochs: AtomicU32,
     stopping: AtomicBool,
+}
+
+/// The link that was chosen for a peer.
+pub(crate) enum Way {
+    /// `None` if no process has the peer's QPN.
+    Local(Option<Arc<Link>>),
+    Wire(Arc<Outlet>),
 }
 
 impl Engine {
@@ -66,8 +81,29 @@ impl Engine {
         Epoch::new(self.epochs.fetch_add(1, Relaxed))
     }
 
-    /// The link to the process in `slot`, if there is one. May wait for the broker.
-    pub fn reach(&self, slot: Slot) -> Result<Option<Arc<Link>>> {
+    /// Whether `path` takes the wire, whichever QP it leads to.
+    #[inline]
+    pub fn always_needs_packets(&self, path: &Path) -> bool {
+        path.interface.is_none() || self.settings.link == LinkChoice::Udp
+    }
+
+    /// Whether `path` takes the wire to a QP in `slot`, as far as we know that process.
+    #[inline]
+    pub fn needs_packets(&self, path: &Path, slot: Slot) -> bool {
+        self.always_needs_packets(path) || self.peers.wants_packets(slot)
+    }
+
+    /// Chooses the link to `qpn`, and makes it ready. May wait for the broker.
+    pub fn choose_way(&self, path: &Path, qpn: Qpn) -> Result<Way> {
+        let link = if self.always_needs_packets(path) { None } else { self.reach(qpn.slot())? };
+        Ok(match self.needs_packets(path, qpn.slot()) {
+            true => Way::Wire(self.open_wire(path, qpn)?),
+            false => Way::Local(link),
+        })
+    }
+
+    /// The link to the process in `slot`, if there is one.
+    fn reach(&self, slot: Slot) -> Result<Option<Arc<Link>>> {
         let known = || self.peers.with_link(slot, Arc::clone);
         if let Some(link) = known().filter(|link| !link.is_closed()) {
             return Ok(Some(link));
@@ -133,7 +169,9 @@ fn attach(thread: Tid) -> Result<Background> {
     let settings = Settings::from_env()?;
     let client = Client::connect(&settings)?;
     let (endpoint, files) = Endpoint::new()?;
-    let card = Card { bytes: endpoint.card(thread), fds: files.into() };
+    // A card is the local link's, and a byte that says whether we want packets instead.
+    let bytes = [endpoint.card(thread), vec![(settings.link == LinkChoice::Udp).into()]].concat();
+    let card = Card { bytes, fds: files.into() };
 
     // A pidfd shows peers our death even if some child holds our sockets open.
     let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
@@ -150,6 +188,8 @@ fn attach(thread: Tid) -> Result<Background> {
         slot: welcome.slot,
         endpoint,
         peers: Peers::default(),
+        network: Network::default(),
+        poller: Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
         qps: QpTable::default(),
         timers: Timers::new()?,
         numbers: Default::default(),

@@ -23,6 +23,7 @@ struct Peer {
     link: Lock<Option<Arc<Link>>>,
     /// An introduction failed on our side.
     missed: AtomicBool,
+    wants_packets: AtomicBool,
 }
 
 /// Only the background thread adds and removes links.
@@ -64,6 +65,16 @@ impl Peers {
         let inlet = |link| Box::new(Inlet { link, receiver: Receiver::default(), stirred: false });
         *peer.inlet.lock() = link.clone().map(inlet);
         *peer.link.lock() = link;
+    }
+
+    pub(super) fn set_wants_packets(&self, slot: Slot, wants: bool) {
+        self.by_slot[slot.index()].wants_packets.store(wants, Relaxed);
+    }
+
+    /// Whether the process that we have a link to in `slot` runs with `--link udp`.
+    #[inline]
+    pub(super) fn wants_packets(&self, slot: Slot) -> bool {
+        self.by_slot[slot.index()].wants_packets.load(Relaxed)
     }
 
     pub(super) fn note_missed(&self, slot: Slot) {

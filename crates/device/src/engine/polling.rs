@@ -6,8 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
 use super::drain::Budget;
+use super::network::Acks;
 
 const RECORDS_PER_POLL: u32 = 64;
+/// More reads than it takes to empty a socket buffer of any usual size.
+const SOCKET_BACKLOG: usize = 8192;
 /// Even a thread whose CQ is never empty takes a request once in so many polls.
 const POLLS_PER_REQUEST: u32 = 16;
 /// Counts of empty polls in a row, each of which takes some 20 ns.
@@ -37,6 +40,7 @@ impl Engine {
         }
         let receives = wanted.max(POLLS.get().0.is_multiple_of(POLLS_PER_REQUEST).into());
         self.drain_unattended(Budget { records: RECORDS_PER_POLL, receives })
+            | (receives > 0 && self.poll_wire())
     }
 
     /// Drains the peers that no other thread is draining.
@@ -79,10 +83,17 @@ impl Engine {
         self.activity.armed.store(true, Relaxed);
         self.endpoint.bell().ask_for_wake_up();
         self.drain_unattended(Budget::BACKLOG);
+        self.hand_wire_over();
     }
 
-    /// Handles all that peers have sent so far. Returns whether there was anything.
-    pub fn catch_up(&self) -> bool {
+    /// Handles and acknowledges all that peers have sent so far.
+    pub fn catch_up(&self) {
+        self.drain_peers();
+        self.drain_wire(SOCKET_BACKLOG, Acks::Now);
+    }
+
+    /// Returns whether there was anything to do.
+    pub(super) fn drain_peers(&self) -> bool {
         let mut worked = false;
         for slot in self.endpoint.bell().active(self.peers.highest()) {
             if let Some(inlet) = self.peers.inlet(slot).lock().as_deref_mut() {

@@ -16,6 +16,8 @@ use crate::lock;
 pub(crate) enum Alarm {
     Qp(Qpn),
     Cm,
+    /// Some QP waits for a window that has room.
+    Turns,
     /// Try again to find a broker.
     Reconnect,
 }

@@ -4,23 +4,41 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use queue::{Attributes, Mask, Path, QpState, QpType, QueuePair};
-use shm::Link;
 use transport::{Requester, Responder};
 use wire::Mtu;
 
-use super::local::{Datagrams, Route};
+use super::datagrams::Datagrams;
+use super::local::LocalRoute;
+use super::roce::WireRoute;
 use crate::cq::Outlet;
-use crate::engine::{Alarm, Engine};
+use crate::engine::{Alarm, Engine, Way};
 use crate::events::EventQueue;
 use crate::{AsyncEvent, Context, Cookie, Result};
 
+/// The way to the peer of a connected QP, from RTR on.
+pub(super) enum Route {
+    None,
+    Local(Box<LocalRoute>),
+    Wire(Box<WireRoute>),
+}
+
+impl Route {
+    fn transport(&mut self) -> Option<(&mut Requester, &Responder)> {
+        match self {
+            Self::None => None,
+            Self::Local(route) => Some((&mut route.requester, &route.responder)),
+            Self::Wire(route) => {
+                Some((&mut route.connection.requester, &route.connection.responder))
+            }
+        }
+    }
+}
+
 pub(crate) struct Live {
     pub qp: QueuePair,
-    pub(super) requester: Requester,
-    pub(super) responder: Responder,
-    /// The way to the peer of a connected QP, from RTR on.
-    pub(super) route: Option<Route>,
-    /// Whether the QP is among those that wait for room on a link.
+    pub(super) route: Route,
+    datagrams: Datagrams,
+    /// Whether the QP is among those that wait for room on a local link.
     pub(super) waiting: bool,
     /// The deadline that the engine's timers hold for this QP.
     alarm: Option<Instant>,
@@ -29,7 +47,7 @@ pub(crate) struct Live {
     events: Arc<EventQueue<AsyncEvent>>,
     cookie: Cookie,
     pub(super) interface: u32,
-    port_mtu: Mtu,
+    pub(super) port_mtu: Mtu,
 }
 
 impl Live {
@@ -41,9 +59,8 @@ impl Live {
     ) -> Result<Self> {
         Ok(Self {
             qp,
-            requester: Requester::default(),
-            responder: Responder::default(),
-            route: None,
+            route: Route::None,
+            datagrams: Datagrams::default(),
             waiting: false,
             alarm: None,
             outlets,
@@ -54,51 +71,64 @@ impl Live {
         })
     }
 
-    pub(super) fn attributes(&self) -> Attributes {
+    pub(super) fn attributes(&mut self) -> Attributes {
         let mut attributes = *self.qp.attributes();
         attributes.current_state = attributes.state;
-        if self.route.is_some() {
-            attributes.rq_psn = self.responder.expected_psn();
-            attributes.sq_psn = self.requester.next_psn();
+        if let Some((requester, responder)) = self.route.transport() {
+            (attributes.sq_psn, attributes.rq_psn) =
+                (requester.next_psn(), responder.expected_psn());
         }
         attributes
     }
 
-    /// `peer` comes with an address vector. Its link is `None` if no process has the peer's QPN.
+    /// `peer` comes with an address vector.
     pub(super) fn modify(
         &mut self,
         engine: &Engine,
         mask: Mask,
         change: &Attributes,
-        peer: Option<(Path, Option<Arc<Link>>)>,
+        peer: Option<(Path, Way)>,
     ) -> Result<()> {
         let before = self.qp.state();
+        if self.qp.check_modify(mask, change)?.state == QpState::Reset {
+            self.reset(engine);
+            return Ok(());
+        }
         self.qp.modify(mask, change)?;
         // The rights may have changed. The peer's next request through the ring renews its grant.
         self.revoke(engine);
-        if let Some((path, link)) = peer {
-            self.route = Some(Route::new(engine, &self.qp, &path, link));
-            self.responder = Responder::new(&self.qp);
+        match peer {
+            Some((path, Way::Local(link))) => {
+                self.route = Route::Local(Box::new(LocalRoute::new(engine, &self.qp, &path, link)));
+            }
+            Some((path, Way::Wire(outlet))) => {
+                self.route = Route::Wire(Box::new(WireRoute::new(engine, &self.qp, &path, outlet)));
+            }
+            None => {}
         }
-        match (before, self.qp.state()) {
-            (_, QpState::Reset) => self.reset(engine),
-            (QpState::Rtr, QpState::Rts) => self.requester = Requester::new(&self.qp),
-            _ => {}
+        if (before, self.qp.state()) == (QpState::Rtr, QpState::Rts)
+            && let Some((requester, _)) = self.route.transport()
+        {
+            *requester = Requester::new(&self.qp);
         }
-        self.settle(engine);
+        self.advance(engine);
         Ok(())
     }
 
     pub(super) fn reset(&mut self, engine: &Engine) {
         self.revoke(engine);
+        if let Route::Wire(mut route) = std::mem::replace(&mut self.route, Route::None) {
+            route.act(engine, &mut self.qp, |connection, _, world| connection.leave(world.window));
+        }
         self.qp.reset();
-        (self.requester, self.responder, self.route) = Default::default();
+        self.qp.outcomes.clear();
+        self.datagrams = Datagrams::default();
         self.set_alarm(engine, None);
         self.outlets.iter().for_each(Outlet::purge);
     }
 
     fn revoke(&mut self, engine: &Engine) {
-        if let Some(route) = &mut self.route {
+        if let Route::Local(route) = &mut self.route {
             route.revoke(engine);
         }
     }
@@ -106,19 +136,43 @@ impl Live {
     /// Transmits what can be transmitted, and delivers what has finished.
     #[inline]
     pub fn advance(&mut self, engine: &Engine) {
-        if let Some(route) = &self.route {
-            route.transmit(engine, &mut self.qp, &mut self.requester, &mut self.waiting);
-        } else if self.qp.config().qp_type == QpType::Ud {
-            let mut links = Datagrams { engine, waiting: &mut self.waiting };
-            transport::send_datagrams(&mut self.qp, self.port_mtu, &mut links, engine);
+        let qp = &mut self.qp;
+        match &mut self.route {
+            Route::Local(route) => route.transmit(engine, qp, &mut self.waiting),
+            Route::Wire(route) => {
+                route.act(engine, qp, |connection, qp, world| connection.transmit(qp, world))
+            }
+            Route::None if qp.config().qp_type == QpType::Ud => {
+                self.datagrams.transmit(engine, qp, self.port_mtu, &mut self.waiting);
+            }
+            Route::None => {}
         }
         self.settle(engine);
     }
 
     pub fn on_timer(&mut self, engine: &Engine, now: Instant) {
         self.alarm.take_if(|alarm| *alarm <= now);
-        self.requester.on_timer(&mut self.qp, now);
+        let qp = &mut self.qp;
+        match &mut self.route {
+            Route::Local(route) => route.requester.on_timer(qp, now),
+            Route::Wire(route) => {
+                if route.connection.deadline().is_some_and(|deadline| deadline <= now) {
+                    route.act(engine, qp, |connection, qp, world| connection.on_timer(qp, world));
+                }
+                return self.settle(engine);
+            }
+            Route::None => {}
+        }
         self.advance(engine);
+    }
+
+    #[inline]
+    fn deadline(&self) -> Option<Instant> {
+        match &self.route {
+            Route::None => self.datagrams.resumption,
+            Route::Local(route) => route.requester.deadline(),
+            Route::Wire(route) => route.connection.deadline(),
+        }
     }
 
     /// Makes what the QP has done visible. Every change to it ends with this.
@@ -138,6 +192,11 @@ impl Live {
                 break;
             }
             self.qp.fail_fatally();
+            if let Route::Wire(route) = &mut self.route {
+                route.act(engine, &mut self.qp, |connection, _, world| {
+                    connection.leave(world.window)
+                });
+            }
         }
         if !self.qp.events.is_empty() {
             for event in self.qp.events.drain(..) {
@@ -145,7 +204,7 @@ impl Live {
             }
         }
         // An alarm that comes too early is cheaper than moving it.
-        if let Some(deadline) = self.requester.deadline()
+        if let Some(deadline) = self.deadline()
             && self.alarm.is_none_or(|alarm| deadline < alarm)
         {
             self.set_alarm(engine, Some(deadline));

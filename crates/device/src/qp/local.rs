@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use queue::{Path, QpType, QueuePair};
 use shm::{Arrival, Envelope, Epoch, Grant, Incoming, Link, PathTag, Receiver, Revoked};
-use transport::{
-    Datagram, DatagramLink, Outbound, Request, RequestLink, Requester, Response, Unsent,
-};
+use transport::{Outbound, Request, RequestLink, Requester, Responder, Response, Unsent};
 
 use super::Live;
+use super::live::Route;
 use crate::engine::Engine;
 
 /// A connected QP's way to its peer.
-pub(super) struct Route {
+pub(super) struct LocalRoute {
+    pub requester: Requester,
+    pub responder: Responder,
     /// `None` if no process has the peer's QPN.
     link: Option<Arc<Link>>,
     envelope: Envelope,
@@ -22,7 +23,7 @@ pub(super) struct Route {
     granted: Option<Epoch>,
 }
 
-impl Route {
+impl LocalRoute {
     pub fn new(engine: &Engine, qp: &QueuePair, path: &Path, link: Option<Arc<Link>>) -> Self {
         let (ours, theirs) = (path.source, path.vector.destination);
         let envelope = Envelope {
@@ -33,27 +34,25 @@ impl Route {
             mtu: qp.attributes().mtu,
             reliable: qp.config().qp_type == QpType::Rc,
         };
-        Self { link, envelope, return_path: PathTag::new(theirs, ours), granted: None }
+        let (requester, responder) = (Requester::default(), Responder::new(qp));
+        Self {
+            requester,
+            responder,
+            link,
+            envelope,
+            return_path: PathTag::new(theirs, ours),
+            granted: None,
+        }
     }
 
     #[inline]
-    pub fn transmit(
-        &self,
-        engine: &Engine,
-        qp: &mut QueuePair,
-        requester: &mut Requester,
-        waiting: &mut bool,
-    ) {
+    pub fn transmit(&mut self, engine: &Engine, qp: &mut QueuePair, waiting: &mut bool) {
         match &self.link {
             Some(link) => {
-                requester.transmit(
-                    qp,
-                    &mut link.sender(&self.envelope, waiting, engine),
-                    engine,
-                    engine,
-                );
+                let mut sender = link.sender(&self.envelope, waiting, engine);
+                self.requester.transmit(qp, &mut sender, engine, engine);
             }
-            None => requester.transmit(qp, &mut Nowhere, engine, engine),
+            None => self.requester.transmit(qp, &mut Nowhere, engine, engine),
         }
     }
 
@@ -97,14 +96,14 @@ impl Live {
                 return true;
             }
         };
-        let is_from_peer = |route: &&mut Route| {
-            (from.source, from.path) == (route.envelope.destination, route.return_path)
-                && from.reliable == route.envelope.reliable
-                && route.uses(link)
-        };
-        let Some(route) = self.route.as_mut().filter(is_from_peer) else { return false };
+        let Route::Local(route) = &mut self.route else { return false };
+        let expected = (route.envelope.destination, route.return_path, route.envelope.reliable);
+        if (from.source, from.path, from.reliable) != expected || !route.uses(link) {
+            return false;
+        }
         let (qp, mut back) = (&mut self.qp, receiver.responses(link, from));
-        let accepted = self.responder.on_request(qp, request, &incoming.payload, &mut back, engine);
+        let accepted =
+            route.responder.on_request(qp, request, &incoming.payload, &mut back, engine);
         // Only now is it certain that the two ends agree on addresses and PSNs.
         if accepted
             && route.granted != Some(from.epoch)
@@ -127,8 +126,8 @@ impl Live {
         receiver: &mut Receiver,
         last: &Arrival,
     ) {
-        if let Arrival::Request(from, _) = last {
-            self.responder.acknowledge(&mut receiver.responses(link, from));
+        if let (Arrival::Request(from, _), Route::Local(route)) = (last, &mut self.route) {
+            route.responder.acknowledge(&mut receiver.responses(link, from));
         }
         self.settle(engine);
     }
@@ -142,12 +141,11 @@ impl Live {
         incoming: &Incoming<(Epoch, Response)>,
     ) {
         let (epoch, response) = incoming.content;
-        if self
-            .route
-            .as_ref()
-            .is_some_and(|route| route.envelope.epoch == epoch && route.uses(link))
+        if let Route::Local(route) = &mut self.route
+            && route.envelope.epoch == epoch
+            && route.uses(link)
         {
-            self.requester.on_response(&mut self.qp, response, &incoming.payload, engine, engine);
+            route.requester.on_response(&mut self.qp, response, &incoming.payload, engine, engine);
         }
     }
 
@@ -160,10 +158,12 @@ impl Live {
 
     /// The process at the other end of `link` is gone, and all that it sent has been handled.
     pub fn on_link_closed(&mut self, engine: &Engine, link: &Link) {
-        if let Some(route) = self.route.as_mut().filter(|route| route.uses(link)) {
+        if let Route::Local(route) = &mut self.route
+            && route.uses(link)
+        {
             route.revoke(engine);
             route.link = None;
-            self.requester.expect_silence(&self.qp, engine);
+            route.requester.expect_silence(&self.qp, engine);
             self.on_room(engine);
         } else if self.waiting && self.qp.config().qp_type == QpType::Ud {
             self.on_room(engine);
@@ -183,19 +183,5 @@ impl RequestLink for Nowhere {
         // A bad lkey is found before the absence of the peer is.
         payload.pieces(|_| Ok(()))?;
         Err(Unsent::Unreachable)
-    }
-}
-
-/// Sends each datagram to the process that has its QPN.
-pub(super) struct Datagrams<'a> {
-    pub engine: &'a Engine,
-    pub waiting: &'a mut bool,
-}
-
-impl DatagramLink for Datagrams<'_> {
-    fn send(&mut self, datagram: &Datagram, payload: &impl Outbound) -> Result<(), Unsent> {
-        let send = |link: &Arc<Link>| link.send_datagram(datagram, payload, self.waiting);
-        let sent = self.engine.peers.with_link(datagram.destination.qpn.slot(), send);
-        sent.unwrap_or_else(|| Ok(payload.pieces(|_| Ok(()))?))
     }
 }

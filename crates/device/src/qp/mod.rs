@@ -1,15 +1,19 @@
 //! Queue pairs, as the application holds them.
 
+mod datagrams;
 mod live;
 mod local;
+mod roce;
 mod table;
 
 use std::sync::Arc;
 
 pub(crate) use live::Live;
 use os::lock::Guard;
+use os::thread::NoCancel;
 use queue::{
-    Attributes, Capacity, Config, Mask, QpType, QueuePair, SendRequest, Sge, SharedReceives, Side,
+    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendRequest, Sge,
+    SharedReceives, Side,
 };
 use rustix::thread::CapabilitySet;
 pub(crate) use table::QpTable;
@@ -91,13 +95,17 @@ impl Qp {
         if mask.contains(Mask::QKEY) && change.qkey >> 31 != 0 && !has_raw_network_access() {
             return Err(Error::ControlledQkey);
         }
-        let peer = match mask.contains(Mask::AV) {
-            true => Some((
-                self.pd.context().device().resolve(&change.vector)?,
-                engine.reach(change.destination.slot())?,
-            )),
-            false => None,
-        };
+        let mut peer = None;
+        if mask.contains(Mask::AV) {
+            let path = self.pd.context().device().resolve(&change.vector)?;
+            peer = Some((path, engine.choose_way(&path, change.destination)?));
+        }
+        // A UD QP listens for anybody. If the port is taken it still hears this host, and the
+        // first address handle for another says why that fails.
+        let listens = self.config.qp_type == QpType::Ud && change.state == QpState::Rtr;
+        if listens && mask.contains(Mask::STATE) && !engine.settings.local {
+            let _ = engine.open_port();
+        }
         // A NIC would have dealt with what the peer has sent so far in the old state.
         engine.catch_up();
         self.lock().live()?.modify(engine, mask, change, peer)
@@ -120,7 +128,7 @@ impl Qp {
     }
 
     /// Returns the state that the QP was in, unless it has been shut down before.
-    fn shut_down(&self) -> Option<queue::QpState> {
+    fn shut_down(&self) -> Option<QpState> {
         // A peer whose request has arrived is owed its answer.
         self.engine().catch_up();
         let mut live = self.lock().0.take()?;
@@ -164,10 +172,11 @@ impl SendBatch<'_> {
     pub fn post(&mut self, request: &SendRequest) -> Result<()> {
         let (qp, engine) = (self.qp, self.qp.engine());
         if let Some(destination) = request.destination
-            && engine.peers.with_link(destination.qpn.slot(), |_| ()).is_none()
+            && !datagrams::is_prepared(engine, destination)
         {
             self.transmit();
-            engine.reach(destination.qpn.slot())?;
+            let _no_cancel = NoCancel::begin();
+            engine.choose_way(&destination.path, destination.qpn)?;
         }
         let live = self.locked.get_or_insert_with(|| qp.lock()).live()?;
         Ok(live.qp.post_send(request, engine)?)

@@ -14,7 +14,7 @@ use crate::{Clock, timing};
 /// What `len` bytes of a message weigh on the way and in the receiver's socket buffer, where even
 /// an empty packet takes room.
 #[inline]
-pub(crate) fn load(len: u32, mtu: Mtu) -> u64 {
+pub fn load(len: u32, mtu: Mtu) -> u64 {
     const PER_PACKET: u64 = 256;
     u64::from(len) + PER_PACKET * u64::from(mtu.packets(len))
 }

@@ -17,6 +17,7 @@ pub use window::Window;
 use wire::Psn;
 use wire::packet::{Body, End, Header, Malformed};
 
+pub use crate::requester::load;
 use crate::{Datagram, Outbound};
 
 /// The way to one peer. A packet that it takes may still be lost.

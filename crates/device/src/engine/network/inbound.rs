@@ -1,0 +1,211 @@
+//! Taking packets off the socket, and deciding when their acknowledgements leave.
+//!
+//! An answer is usually posted right after a short message has been polled. Its acknowledgement
+//! waits for that, so that the two leave in one system call.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use os::fork::Private;
+use os::udp::{self, Received};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use transport::roce::DropCause;
+use wire::Qpn;
+use wire::packet::{self, Body, Carrier, Header};
+
+use super::{count_drop, tally};
+use crate::engine::Engine;
+
+/// The socket's token in the background thread's epoll set.
+pub const TOKEN: u64 = u64::MAX;
+
+/// More than this at once is a stream, whose sender waits for acknowledgements.
+const SHORT: usize = 8 << 10;
+/// Polls that find the socket empty before we conclude that no answer is coming.
+const PATIENT_POLLS: u32 = 16;
+/// The background thread leaves a younger acknowledgement to the application's next post.
+const GRACE: Duration = Duration::from_micros(300);
+/// How long polls go on looking at a socket that brings nothing.
+const QUIET: Duration = Duration::from_millis(100);
+
+/// When acknowledgements may leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Acks {
+    Now,
+    /// The background thread is sure to look again soon.
+    MayWait,
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    buffer: Box<[u8]>,
+    /// Whether the next packet wakes the background thread. If not, that is on a timer or awake.
+    watched: bool,
+    /// QPs that may be holding an acknowledgement back.
+    owing: Vec<Qpn>,
+    empty_polls: u32,
+    /// Since when the background thread has seen nothing arrive.
+    quiet_since: Option<Instant>,
+}
+
+impl Engine {
+    pub(in crate::engine) fn adopt_socket(&self, socket: OwnedFd) {
+        if self.network.socket.get().is_none()
+            && epoll::add(&self.poller, &socket, EventData::new_u64(TOKEN), EventFlags::empty())
+                .is_ok()
+        {
+            tally::settle_at_exit();
+            self.network.inbox.lock().buffer = vec![0; 1 << 16].into();
+            self.network.socket.get_or_init(|| Private::new(socket));
+        }
+    }
+
+    /// Takes what one system call brings, for a poll. Returns whether there was anything.
+    #[inline]
+    pub(in crate::engine) fn poll_wire(&self) -> bool {
+        self.network.active.load(Relaxed) && self.poll_socket()
+    }
+
+    fn poll_socket(&self) -> bool {
+        let Some(mut inbox) = self.network.inbox.try_lock() else { return false };
+        let acks = if inbox.watched { Acks::Now } else { Acks::MayWait };
+        let received = self.receive(&mut inbox, acks);
+        inbox.empty_polls = if received { 0 } else { inbox.empty_polls.saturating_add(1) };
+        if inbox.empty_polls == PATIENT_POLLS {
+            self.pay_acks(&mut inbox, Duration::ZERO);
+        }
+        received
+    }
+
+    /// Takes a bounded run of what waits in the socket. Returns whether there was anything.
+    pub(in crate::engine) fn drain_wire(&self, most: usize, acks: Acks) -> bool {
+        if self.network.socket.get().is_none() {
+            return false;
+        }
+        let mut inbox = self.network.inbox.lock();
+        let received = (0..most).take_while(|_| self.receive(&mut inbox, acks)).count() > 0;
+        if acks == Acks::Now {
+            self.pay_acks(&mut inbox, Duration::ZERO);
+        }
+        received
+    }
+
+    /// For the background thread, before it sleeps. While polls hold a lease, packets do not wake
+    /// it. Returns whether it must look again soon, because an acknowledgement is still owed.
+    pub(in crate::engine) fn rest_wire(&self, leased: bool) -> bool {
+        if self.network.socket.get().is_none() {
+            return false;
+        }
+        let inbox = match leased {
+            // A poller has it, and we are on a timer anyway.
+            true => self.network.inbox.try_lock(),
+            false => Some(self.network.inbox.lock()),
+        };
+        let Some(mut inbox) = inbox else { return true };
+        self.pay_acks(&mut inbox, GRACE);
+        if inbox.quiet_since.get_or_insert_with(Instant::now).elapsed() > QUIET {
+            self.network.active.store(false, Relaxed);
+        }
+        self.watch_socket(&mut inbox, !(leased && self.network.active.load(Relaxed)));
+        !inbox.owing.is_empty()
+    }
+
+    /// For an application that is about to wait for an event.
+    pub(in crate::engine) fn hand_wire_over(&self) {
+        if self.network.socket.get().is_some() {
+            let mut inbox = self.network.inbox.lock();
+            self.pay_acks(&mut inbox, Duration::ZERO);
+            self.watch_socket(&mut inbox, true);
+        }
+    }
+
+    fn watch_socket(&self, inbox: &mut Inbox, watch: bool) {
+        if std::mem::replace(&mut inbox.watched, watch) != watch
+            && let Some(socket) = self.network.socket.get()
+        {
+            let flags = if watch { EventFlags::IN } else { EventFlags::empty() };
+            let _ = epoll::modify(&self.poller, socket, EventData::new_u64(TOKEN), flags);
+        }
+    }
+
+    /// Sends the acknowledgements that have waited for `age`.
+    fn pay_acks(&self, inbox: &mut Inbox, age: Duration) {
+        if !inbox.owing.is_empty() {
+            inbox
+                .owing
+                .retain(|&qpn| self.qps.with(qpn, |live| live.pay_ack(self, age)) == Some(false));
+            tally::set_owes_acks(!inbox.owing.is_empty());
+        }
+    }
+
+    #[inline]
+    fn receive(&self, inbox: &mut Inbox, acks: Acks) -> bool {
+        let Some(socket) = self.network.socket.get() else { return false };
+        let Some(received) = udp::receive(socket, &mut inbox.buffer) else { return false };
+        inbox.quiet_since = None;
+        if !self.network.active.load(Relaxed) {
+            self.network.active.store(true, Relaxed);
+        }
+        let may_wait = acks == Acks::MayWait && received.len <= SHORT;
+        self.dispatch(&received, &inbox.buffer[..received.len], may_wait, &mut inbox.owing);
+        true
+    }
+
+    fn dispatch(&self, received: &Received, bytes: &[u8], may_wait: bool, owing: &mut Vec<Qpn>) {
+        let way = &received.way;
+        if self.settings.local && self.host().owner(way.source.into()).is_none() {
+            return bytes
+                .chunks(received.segment)
+                .for_each(|_| count_drop(DropCause::OtherHost, way.source));
+        }
+        if bytes.is_empty() {
+            return count_drop(DropCause::Truncated, way.source);
+        }
+        let (carrier, mut next_id) =
+            (Carrier::new(way.source, received.source_port, way.destination), 0);
+        let mut packets = bytes
+            .chunks(received.segment)
+            .filter_map(|packet| {
+                check(packet, &carrier, &mut next_id)
+                    .map_err(|cause| count_drop(cause, way.source))
+                    .ok()
+            })
+            .peekable();
+        while let Some(mut first) = packets.next() {
+            // An acknowledgement that waited for an answer is older than that answer.
+            let is_ack = |(header, _): &(Header, _)| matches!(header.body, Body::Ack(_));
+            let qpn = first.0.destination;
+            let mut second = packets.next_if(|(header, _)| header.destination == qpn);
+            if let Some(second) =
+                second.as_mut().filter(|it| is_ack(it) && !first.0.body.is_response())
+            {
+                std::mem::swap(&mut first, second);
+            }
+            let rest =
+                std::iter::from_fn(|| packets.next_if(|(header, _)| header.destination == qpn));
+            let mut run = std::iter::once(first).chain(second).chain(rest);
+            match self.qps.with(qpn, |live| live.on_packets(self, way, &mut run, may_wait, owing)) {
+                None => run.for_each(|_| count_drop(DropCause::UnknownQp, way.source)),
+                Some(window) => window.iter().for_each(|window| self.give_turns(window)),
+            }
+        }
+        if !owing.is_empty() {
+            tally::set_owes_acks(true);
+        }
+    }
+}
+
+#[inline]
+fn check<'a>(
+    packet: &'a [u8],
+    carrier: &Carrier,
+    next_id: &mut u16,
+) -> Result<(Header, &'a [u8]), DropCause> {
+    let decoded = packet::decode(packet);
+    if decoded != Err(packet::Malformed::Truncated) {
+        *next_id = carrier.verify(packet, *next_id).ok_or(DropCause::Icrc)?.wrapping_add(1);
+    }
+    let (header, payload) = decoded?;
+    header.is_in_default_partition().then_some((header, payload)).ok_or(DropCause::Pkey)
+}

@@ -1,0 +1,157 @@
+//! Sending packets, as many as possible in each system call.
+
+use std::io;
+
+use os::lock::{Guard, Lock};
+use os::memory;
+use os::udp::{self, Addressing};
+use queue::{Fault, Piece};
+use rustix::io::Errno;
+use transport::Outbound;
+use transport::roce::PacketLink;
+use wire::packet::{self, Carrier, Header};
+
+use crate::say;
+
+/// A sending socket, and the buffer in which its packets are put together.
+pub(crate) struct Outlet {
+    socket: udp::Sender,
+    /// Local keys are checked and their memory is read under this lock.
+    stage: Lock<Stage>,
+}
+
+/// Packets for one call: all of one length, except that the last may be shorter.
+struct Stage {
+    buffer: Box<[u8]>,
+    len: usize,
+    segment: usize,
+    count: usize,
+    most_segments: usize,
+    last_error: Option<Errno>,
+}
+
+impl Outlet {
+    pub fn open(ipv6: bool) -> io::Result<Self> {
+        // A packet is written behind the others before we know whether it can go with them.
+        let buffer = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
+        let most_segments = udp::MAX_SEGMENTS;
+        let stage = Stage { buffer, len: 0, segment: 0, count: 0, most_segments, last_error: None };
+        Ok(Self { socket: udp::Sender::open(ipv6)?, stage: Lock::new(stage) })
+    }
+
+    pub fn carrier(&self, way: &Addressing) -> Carrier {
+        Carrier::new(way.source, self.socket.port(), way.destination)
+    }
+
+    /// `carrier` is [`Self::carrier`] of `way`.
+    #[inline]
+    pub fn batch<'a>(&'a self, way: &'a Addressing, carrier: &'a Carrier) -> Batch<'a> {
+        Batch { outlet: self, way, carrier, stage: None }
+    }
+
+    pub(super) fn finish_batch(&self) {
+        drop(self.stage.lock());
+    }
+}
+
+/// Packets on their way to one peer. The last of them leave when this is dropped.
+pub(crate) struct Batch<'a> {
+    outlet: &'a Outlet,
+    way: &'a Addressing,
+    carrier: &'a Carrier,
+    stage: Option<Guard<'a, Stage>>,
+}
+
+impl Batch<'_> {
+    /// Whether a system call is coming anyway.
+    pub fn has_packets(&self) -> bool {
+        self.stage.as_ref().is_some_and(|stage| stage.count > 0)
+    }
+}
+
+impl PacketLink for Batch<'_> {
+    #[inline]
+    fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Fault> {
+        let stage = &mut **self.stage.get_or_insert_with(|| self.outlet.stage.lock());
+        let size = payload.size() as usize;
+        if stage.len + size > udp::MAX_BYTES {
+            stage.flush(&self.outlet.socket, self.way);
+        }
+        let (mut start, mut len) = header.encode(size, &mut stage.buffer[stage.len..]);
+        if stage.count > 0 && !stage.can_take(len) {
+            stage.flush(&self.outlet.socket, self.way);
+            (start, len) = header.encode(size, &mut stage.buffer);
+        }
+        // The CRC is taken of our copy, since the application may be changing its own.
+        let packet = &mut stage.buffer[stage.len..][..len];
+        let mut rest = &mut packet[start..][..size];
+        payload.pieces(|piece| {
+            let part = rest.split_off_mut(..piece.size() as usize).ok_or(Fault)?;
+            match piece {
+                Piece::Bytes(bytes) => part.copy_from_slice(bytes),
+                Piece::Memory { address, .. } => {
+                    memory::read(address.0, part).map_err(|_| Fault)?
+                }
+            }
+            Ok(())
+        })?;
+        self.carrier.seal(packet, stage.count as u16);
+        if stage.count == 0 {
+            stage.segment = len;
+        }
+        stage.len += len;
+        stage.count += 1;
+        Ok(())
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(stage) = &mut self.stage {
+            stage.flush(&self.outlet.socket, self.way);
+        }
+    }
+}
+
+impl Stage {
+    #[inline]
+    fn can_take(&self, len: usize) -> bool {
+        len <= self.segment
+            && self.len == self.count * self.segment
+            && self.count < self.most_segments
+            && self.len + len <= udp::MAX_BYTES
+    }
+
+    /// What the kernel refuses counts as lost on the way.
+    fn flush(&mut self, socket: &udp::Sender, way: &Addressing) {
+        if self.count > 0
+            && let Err(error) =
+                socket.send(way, packet::PORT, &self.buffer[..self.len], self.segment)
+        {
+            self.on_error(&error, way);
+        }
+        (self.len, self.count) = (0, 0);
+    }
+
+    #[cold]
+    fn on_error(&mut self, error: &io::Error, way: &Addressing) {
+        let (errno, to) = (Errno::from_io_error(error), way.destination);
+        match errno {
+            // A full queue or a firewall's drop, which is the transport's business.
+            Some(Errno::AGAIN | Errno::NOBUFS | Errno::PERM) => return,
+            // The kernel cannot segment for this interface, or the packets are too long for it.
+            Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT) if self.count > 1 => {
+                self.most_segments = 1;
+                return;
+            }
+            _ if errno == self.last_error => {}
+            Some(Errno::MSGSIZE) => say(format_args!(
+                "a packet of {} bytes is too long for the way to {to}: lower the path MTU",
+                self.segment
+            )),
+            _ => say(format_args!("cannot send from {} to {to}: {error}", way.source)),
+        }
+        self.last_error = errno;
+    }
+}
