@@ -1,0 +1,61 @@
+//! Runs the queues, the transport and the packet format on a virtual clock and a bad network, and
+//! checks memory and completions against a model. A seed decides everything about a run.
+
+#![forbid(unsafe_code)]
+
+mod flow;
+mod host;
+mod network;
+mod run;
+#[cfg(test)]
+mod scripted;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(about)]
+struct Arguments {
+    /// How many seeds to run, from 0
+    #[arg(long, default_value_t = 100_000)]
+    seeds: u64,
+    /// Run only this seed, and print its packets
+    #[arg(long, conflicts_with = "seeds")]
+    replay: Option<u64>,
+}
+
+fn run_all(seeds: Range<u64>, trace: bool) -> Result<run::Totals, String> {
+    let mut totals = run::Totals::default();
+    for seed in seeds {
+        let replay =
+            || format!("seed {seed} failed: cargo run -p softverbs-sim -- --replay {seed}");
+        totals.add(catch_unwind(|| run::run(seed, trace)).map_err(|_| replay())?);
+    }
+    Ok(totals)
+}
+
+fn main() -> ExitCode {
+    let Arguments { seeds, replay } = Arguments::parse();
+    let seeds = replay.map_or(0..seeds, |seed| seed..seed + 1);
+    match run_all(seeds.clone(), replay.is_some()) {
+        Ok(totals) => println!("{} seeds passed: {totals:?}", seeds.count()),
+        Err(failure) => {
+            eprintln!("{failure}");
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+#[test]
+fn the_first_seeds_pass_and_reach_every_outcome() {
+    let totals = run_all(0..1500, false).unwrap_or_else(|failure| panic!("{failure}"));
+    let run::Totals { succeeded, refused, timed_out, packets, lost } = totals;
+    assert!(
+        [succeeded, refused, timed_out, packets, lost].iter().all(|&count| count > 50),
+        "{totals:?}"
+    );
+}
