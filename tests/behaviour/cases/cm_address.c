@@ -11,7 +11,8 @@ static int set_flag(struct rdma_cm_id *id, int option, int value)
 CASE(only_a_specific_address_has_a_device, ALONE)
 {
     struct rdma_event_channel *channel = open_channel(s);
-    struct rdma_cm_id *wildcard = new_id(channel, RDMA_PS_TCP), *bound = new_id(channel, RDMA_PS_TCP);
+    struct rdma_cm_id *wildcard = new_id(channel, RDMA_PS_TCP),
+                      *bound = new_id(channel, RDMA_PS_TCP);
     CHECK_EQ(rdma_bind_addr(wildcard, ADDRESS(wildcard_for(s->address), 0)), 0);
     CHECK(!wildcard->verbs && port_of(wildcard));
 
@@ -36,9 +37,11 @@ CASE(only_a_specific_address_has_a_device, ALONE)
 CASE(a_port_has_one_holder_in_each_space, ALONE)
 {
     struct link *l = open_link(s, RDMA_PS_TCP);
-    struct rdma_cm_id *rival = new_id(l->client, RDMA_PS_TCP), *other = new_id(l->client, RDMA_PS_UDP);
+    struct rdma_cm_id *rival = new_id(l->client, RDMA_PS_TCP),
+                      *other = new_id(l->client, RDMA_PS_UDP);
     CHECK_FAILS(rdma_bind_addr(rival, ADDRESS(s->address, l->port)), -1, EADDRINUSE);
-    CHECK_FAILS(rdma_bind_addr(rival, ADDRESS(wildcard_for(s->address), l->port)), -1, EADDRNOTAVAIL);
+    CHECK_FAILS(rdma_bind_addr(rival, ADDRESS(wildcard_for(s->address), l->port)), -1,
+                EADDRNOTAVAIL);
     CHECK_EQ(rdma_bind_addr(other, ADDRESS(s->address, l->port)), 0);
 
     send_request(l);
@@ -69,7 +72,8 @@ CASE(options_check_their_size_and_state, ALONE)
     uint8_t byte = 14;
     CHECK_EQ(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &byte, 1), 0);
     CHECK_FAILS(set_flag(id, RDMA_OPTION_ID_TOS, 1), -1, EINVAL);
-    CHECK_FAILS(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &byte, 1), -1, EINVAL);
+    CHECK_FAILS(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &byte, 1), -1,
+                EINVAL);
     CHECK_FAILS(set_flag(id, 99, 1), -1, ENOSYS);
     CHECK_EQ(rdma_listen(id, 0), 0);
     CHECK(same_address(rdma_get_local_addr(id), ADDRESS("0.0.0.0", port_of(id))) && port_of(id));
@@ -125,7 +129,8 @@ CASE(getaddrinfo_fills_one_side, ALONE)
     CHECK_EQ(found->ai_qp_type, IBV_QPT_UD);
     rdma_freeaddrinfo(found);
 
-    hints = (struct rdma_addrinfo){.ai_flags = RAI_PASSIVE, .ai_family = AF_INET, .ai_qp_type = IBV_QPT_RC};
+    hints = (struct rdma_addrinfo){
+        .ai_flags = RAI_PASSIVE, .ai_family = AF_INET, .ai_qp_type = IBV_QPT_RC};
     CHECK_EQ(rdma_getaddrinfo(NULL, "7", &hints, &found), 0);
     CHECK(same_address(found->ai_src_addr, ADDRESS("0.0.0.0", 7)) && !found->ai_dst_addr);
     CHECK_EQ(found->ai_src_len, sizeof(struct sockaddr_in));
@@ -159,7 +164,8 @@ CASE(bad_arguments_give_an_errno, ALONE, .not_on_rxe = "librdmacm crashes on a n
     CHECK_FAILS(rdma_resolve_addr(id, NULL, NULL, 1), -1, EINVAL);
     CHECK_FAILS(rdma_resolve_addr(id, ADDRESS("::", 0), ADDRESS("127.0.0.1", 7), 1), -1, EINVAL);
     CHECK_FAILS(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, NULL, 1), -1, EINVAL);
-    CHECK_FAILS(rdma_create_qp(id, NULL, &(struct ibv_qp_init_attr){.qp_type = IBV_QPT_RC}), -1, EINVAL);
+    CHECK_FAILS(rdma_create_qp(id, NULL, &(struct ibv_qp_init_attr){.qp_type = IBV_QPT_RC}), -1,
+                EINVAL);
     resolve(id, s->address, 7);
     CHECK_FAILS(rdma_create_qp(id, NULL, NULL), -1, EINVAL);
     CHECK_FAILS(rdma_init_qp_attr(id, NULL, NULL), -1, EINVAL);

@@ -15,8 +15,8 @@ static struct rdma_conn_param with_text(const char *text)
 static void check_qp(struct rdma_cm_id *id, int serves, int issues, int rnr_retry)
 {
     struct ibv_qp_attr now;
-    int mask = IBV_QP_STATE | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RNR_RETRY |
-               IBV_QP_RETRY_CNT | IBV_QP_MIN_RNR_TIMER | IBV_QP_PATH_MTU;
+    int mask = IBV_QP_STATE | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MAX_QP_RD_ATOMIC |
+               IBV_QP_RNR_RETRY | IBV_QP_RETRY_CNT | IBV_QP_MIN_RNR_TIMER | IBV_QP_PATH_MTU;
     CHECK_EQ(ibv_query_qp(id->qp, &now, mask, &(struct ibv_qp_init_attr){0}), 0);
     CHECK_EQ(now.qp_state, IBV_QPS_RTS);
     CHECK_EQ(now.max_dest_rd_atomic, serves);
@@ -34,8 +34,12 @@ CASE(each_side_sees_the_others_parameters, EVERYWHERE)
     if (s->requester) {
         give_qp(l->active);
         CHECK_EQ(qp_state_of(l->active), IBV_QPS_INIT);
-        struct rdma_conn_param param = {"request", 7, .responder_resources = 8, .initiator_depth = 4,
-                                        .retry_count = 5, .rnr_retry_count = 3};
+        struct rdma_conn_param param = {"request",
+                                        7,
+                                        .responder_resources = 8,
+                                        .initiator_depth = 4,
+                                        .retry_count = 5,
+                                        .rnr_retry_count = 3};
         CHECK_EQ(rdma_connect(l->active, &param), 0);
         memcpy(&client, rdma_get_local_addr(l->active), sizeof client);
     }
@@ -62,7 +66,8 @@ CASE(each_side_sees_the_others_parameters, EVERYWHERE)
         struct rdma_cm_event *event = TAKE_CM(l->client, ESTABLISHED, 0);
         struct rdma_conn_param seen = event->param.conn;
         check_private_data(seen.private_data, seen.private_data_len, "reply", 196);
-        CHECK(seen.responder_resources == 1 && seen.initiator_depth == 2 && seen.rnr_retry_count == 6);
+        CHECK(seen.responder_resources == 1 && seen.initiator_depth == 2 &&
+              seen.rnr_retry_count == 6);
         CHECK_EQ(rdma_ack_cm_event(event), 0);
         check_qp(l->active, 1, 2, 6);
     }
@@ -109,7 +114,8 @@ CASE(too_much_is_refused, ALONE)
 {
     struct link *l = open_link(s, RDMA_PS_TCP);
     CHECK_FAILS(rdma_connect(l->active, &(struct rdma_conn_param){oversized, 57}), -1, EINVAL);
-    CHECK_FAILS(rdma_connect(l->active, &(struct rdma_conn_param){.initiator_depth = 254}), -1, EINVAL);
+    CHECK_FAILS(rdma_connect(l->active, &(struct rdma_conn_param){.initiator_depth = 254}), -1,
+                EINVAL);
     send_request(l);
     CHECK_FAILS(rdma_accept(l->passive, &(struct rdma_conn_param){oversized, 197}), -1, EINVAL);
     CHECK_EQ(qp_state_of(l->passive), IBV_QPS_ERR);
@@ -144,9 +150,12 @@ CASE(the_application_may_move_its_own_qp, ALONE)
     give_qp(l->active);
     struct ibv_qp *qp = l->active->qp;
     l->active->qp = NULL;
-    CHECK_EQ(rdma_connect(l->active, &(struct rdma_conn_param){.qp_num = qp->qp_num, .retry_count = 7}), 0);
+    CHECK_EQ(
+        rdma_connect(l->active, &(struct rdma_conn_param){.qp_num = qp->qp_num, .retry_count = 7}),
+        0);
     int mask;
-    CHECK_FAILS(rdma_init_qp_attr(l->active, &(struct ibv_qp_attr){IBV_QPS_RTR}, &mask), -1, EINVAL);
+    CHECK_FAILS(rdma_init_qp_attr(l->active, &(struct ibv_qp_attr){IBV_QPS_RTR}, &mask), -1,
+                EINVAL);
     CHECK_EQ(rdma_ack_cm_event(take_request(l)), 0);
     give_qp(l->passive);
     CHECK_EQ(rdma_accept(l->passive, NULL), 0);
@@ -256,7 +265,8 @@ CASE(a_lookup_finds_a_ud_qp, EVERYWHERE)
     }
     if (s->responder) {
         struct rdma_cm_event *event = take_request(l);
-        check_private_data(event->param.ud.private_data, event->param.ud.private_data_len, "where", 180);
+        check_private_data(event->param.ud.private_data, event->param.ud.private_data_len, "where",
+                           180);
         CHECK_EQ(rdma_ack_cm_event(event), 0);
         give_qp(l->passive);
         CHECK(to = rdma_reg_msgs(l->passive, received, sizeof received));
@@ -270,7 +280,8 @@ CASE(a_lookup_finds_a_ud_qp, EVERYWHERE)
         CHECK_EQ(found->qkey, RDMA_UDP_QKEY);
         struct ibv_ah *ah = ibv_create_ah(l->active->pd, &found->ah_attr);
         CHECK(ah && (from = rdma_reg_msgs(l->active, sent, sizeof sent)));
-        CHECK_EQ(rdma_post_ud_send(l->active, NULL, sent, sizeof sent, from, 0, ah, found->qp_num), 0);
+        CHECK_EQ(rdma_post_ud_send(l->active, NULL, sent, sizeof sent, from, 0, ah, found->qp_num),
+                 0);
         CHECK(rdma_get_send_comp(l->active, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
         CHECK(!ibv_destroy_ah(ah) && !rdma_dereg_mr(from) && !rdma_ack_cm_event(event));
     }

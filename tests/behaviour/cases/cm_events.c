@@ -137,7 +137,8 @@ static int fetch_until_finished(void *argument)
     while (!finished) {
         if (!readable_within(channel->fd, 10) || rdma_get_cm_event(channel, &event))
             continue;
-        CHECK(event->event == RDMA_CM_EVENT_ADDR_RESOLVED || event->event == RDMA_CM_EVENT_ROUTE_RESOLVED);
+        CHECK(event->event == RDMA_CM_EVENT_ADDR_RESOLVED ||
+              event->event == RDMA_CM_EVENT_ROUTE_RESOLVED);
         CHECK(event->id->verbs && !event->status);
         if (event->event == RDMA_CM_EVENT_ADDR_RESOLVED)
             CHECK_EQ(rdma_resolve_route(event->id, PATIENCE_MS), 0);

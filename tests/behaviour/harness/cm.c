@@ -13,10 +13,7 @@ union address parse_address(const char *ip, uint16_t port)
     return address;
 }
 
-const char *wildcard_for(const char *ip)
-{
-    return strchr(ip, ':') ? "::" : "0.0.0.0";
-}
+const char *wildcard_for(const char *ip) { return strchr(ip, ':') ? "::" : "0.0.0.0"; }
 
 bool same_address(const struct sockaddr *a, const struct sockaddr *b)
 {
@@ -27,15 +24,9 @@ bool same_address(const struct sockaddr *a, const struct sockaddr *b)
                                    : IN6_ARE_ADDR_EQUAL(&x->v6.sin6_addr, &y->v6.sin6_addr);
 }
 
-uint16_t port_of(struct rdma_cm_id *id)
-{
-    return ntohs(rdma_get_src_port(id));
-}
+uint16_t port_of(struct rdma_cm_id *id) { return ntohs(rdma_get_src_port(id)); }
 
-static void close_channel(void *channel)
-{
-    rdma_destroy_event_channel(channel);
-}
+static void close_channel(void *channel) { rdma_destroy_event_channel(channel); }
 
 struct rdma_event_channel *open_channel(struct side *s)
 {

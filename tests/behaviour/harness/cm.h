@@ -17,7 +17,7 @@ union address {
 };
 
 union address parse_address(const char *ip, uint16_t port);
-#define ADDRESS(ip, port) (&(union address[]){parse_address(ip, port)}->any)
+#define ADDRESS(ip, port) (&(union address[]) { parse_address(ip, port) } -> any)
 const char *wildcard_for(const char *ip);
 bool same_address(const struct sockaddr *a, const struct sockaddr *b);
 uint16_t port_of(struct rdma_cm_id *id);
@@ -36,9 +36,9 @@ enum ibv_qp_state qp_state_of(struct rdma_cm_id *id);
 /* Waits for the next event, checks its type and status, and for TAKE_CM leaves it unacked. */
 struct rdma_cm_event *take_cm_at(const char *file, int line, struct rdma_event_channel *channel,
                                  enum rdma_cm_event_type type, int status);
-#define TAKE_CM(channel, type, status)                                                     \
+#define TAKE_CM(channel, type, status) \
     take_cm_at(__FILE__, __LINE__, channel, RDMA_CM_EVENT_##type, status)
-#define EXPECT_CM(channel, type, status)                                                   \
+#define EXPECT_CM(channel, type, status) \
     CHECK_EQ(rdma_ack_cm_event(TAKE_CM(channel, type, status)), 0)
 
 /* Each side has only its own fields, unless it plays both parts. */
@@ -51,7 +51,7 @@ struct link {
 
 /* Both sides call these, in this order. The ids are destroyed after the case. */
 struct link *open_link(struct side *s, enum rdma_port_space space); /* listen and resolve */
-void send_request(struct link *l); /* until the responder has fetched it; both ids get QPs */
+void send_request(struct link *l);   /* until the responder has fetched it; both ids get QPs */
 void accept_request(struct link *l); /* until both sides are ESTABLISHED */
 struct link *connect_link(struct side *s); /* all three */
 
