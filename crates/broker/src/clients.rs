@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use control::connection::{Connection, Delivery};
-use control::protocol::{Identity, MAX_CARD_FDS};
+use control::protocol::{Identity, MAX_CARD_FDS, Reach};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use serde::Serialize;
 use wire::Slot;
@@ -20,6 +20,7 @@ pub struct ClientId(u64);
 pub enum Source {
     Listener,
     Netlink,
+    Qp1,
     Socket(ClientId),
     /// The client's pidfd.
     Exit(ClientId),
@@ -30,6 +31,7 @@ impl Source {
         match self {
             Self::Listener => 0,
             Self::Netlink => 1,
+            Self::Qp1 => u64::MAX,
             Self::Socket(ClientId(id)) => 2 * id,
             Self::Exit(ClientId(id)) => 2 * id + 1,
         }
@@ -39,6 +41,7 @@ impl Source {
         match token {
             0 => Self::Listener,
             1 => Self::Netlink,
+            u64::MAX => Self::Qp1,
             _ if token.is_multiple_of(2) => Self::Socket(ClientId(token / 2)),
             _ => Self::Exit(ClientId(token / 2)),
         }
@@ -66,6 +69,7 @@ pub struct Card {
 pub struct Process {
     pub client: ClientId,
     pub card: Rc<Card>,
+    pub reach: Reach,
     /// Those to whom it has been introduced.
     pub peers: HashSet<Slot>,
 }
@@ -130,12 +134,15 @@ impl Clients {
         }
         client.slot = Some(slot);
         let card = Rc::new(Card { bytes: identity.card, fds });
-        self.processes.insert(slot, Process { client: id, card, peers: HashSet::new() });
+        self.processes.insert(
+            slot,
+            Process { client: id, card, reach: identity.reach, peers: HashSet::new() },
+        );
         Ok(())
     }
 
-    /// Forgets a client, and returns the slot that it held.
-    pub fn remove(&mut self, id: ClientId) -> Option<Slot> {
+    /// Forgets a client, and returns the slot that it held and how far it reached.
+    pub fn remove(&mut self, id: ClientId) -> Option<(Slot, Reach)> {
         let client = self.by_id.remove(&id)?;
         client.connection.close(&self.poller);
         if let Some(pidfd) = client.pidfd {
@@ -143,10 +150,11 @@ impl Clients {
             let _ = epoll::delete(&self.poller, pidfd);
         }
         let slot = client.slot?;
-        for peer in self.processes.remove(&slot)?.peers {
+        let process = self.processes.remove(&slot)?;
+        for peer in process.peers {
             self.processes.get_mut(&peer).map(|peer| peer.peers.remove(&slot));
         }
-        Some(slot)
+        Some((slot, process.reach))
     }
 
     pub fn send(

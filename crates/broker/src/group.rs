@@ -1,37 +1,118 @@
 //! The sockets on the RoCEv2 port: one for each slot, so that the kernel hands each packet straight
 //! to the process that has its QP.
+//!
+//! Closing a member would renumber the others. So the group only grows, and all of it is parked
+//! with every process that uses the wire, from where the next broker takes it over.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use control::protocol::Refusal;
+use os::parking::Parking;
+use os::unix::MAX_FDS;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use rustix::process::Resource;
 use wire::packet::PORT;
 use wire::{Qpn, Slot};
 
 /// A second group of the same user would bind without an error and receive nothing, so whoever has
 /// the port holds this name, whatever its version or instance.
 const LOCK: &str = "softverbs/udp-4791";
+/// More datagrams than a member's buffer holds, so that only a flood can outlast the clearing.
+const MAX_STALE: usize = 1 << 15;
 
-/// Closing a member would renumber the others, so the group only grows.
-#[derive(Default)]
+/// The fields close in this order, so the lock is free only once the port is.
 pub struct Group {
-    lock: Option<OwnedFd>,
+    parking: Parking,
     members: Vec<OwnedFd>,
+    _lock: OwnedFd,
 }
 
 impl Group {
-    pub fn member(&mut self, slot: Slot) -> Result<&OwnedFd, Refusal> {
-        if self.lock.is_none() {
-            self.lock = Some(os::unix::claim(LOCK)?.ok_or(Refusal::PortTaken)?);
-        }
+    /// Takes the port.
+    pub fn found() -> Result<Self, Refusal> {
+        let lock = [lock_port()?];
+        let parking = Parking::new()?;
+        parking.park(&lock).map_err(refusal)?;
+        let [_lock] = lock;
+        let mut group = Self { parking, members: Vec::new(), _lock };
+        group.grow()?;
+        Ok(group)
+    }
+
+    /// Whether the port could be taken now.
+    pub fn probe() -> Result<(), Refusal> {
+        lock_port().map(drop)
+    }
+
+    /// Takes over an earlier broker's group.
+    pub fn adopt(parking: Parking) -> io::Result<Self> {
+        let mut parked = parking.copies()?.into_iter();
+        let (lock, members) = (parked.next(), Vec::from_iter(parked));
+        let _lock = lock.filter(|_| !members.is_empty()).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self { parking, members, _lock })
+    }
+
+    /// The member of slot 0, which no process has and QP 1 is in.
+    pub fn first(&self) -> BorrowedFd<'_> {
+        self.members[0].as_fd()
+    }
+
+    /// What the process in `slot` needs: its member, then the parking.
+    pub fn share(&mut self, slot: Slot) -> Result<[BorrowedFd<'_>; 3], Refusal> {
         while self.members.len() <= slot.index() {
-            let member = os::udp::join_group(PORT).map_err(|error| match error.kind() {
-                io::ErrorKind::AddrInUse => Refusal::PortTaken,
-                _ => error.into(),
-            })?;
-            os::udp::steer_by_qpn(&member, Qpn::PER_SLOT.ilog2())?;
-            self.members.push(member);
+            self.grow()?;
         }
-        Ok(&self.members[slot.index()])
+        let [entrance, queue] = self.parking.fds();
+        Ok([self.members[slot.index()].as_fd(), entrance, queue])
+    }
+
+    /// Throws away what came for a slot's earlier holders.
+    pub fn clear(&self, slot: Slot) {
+        let Some(member) = self.members.get(slot.index()) else { return };
+        for _ in 0..MAX_STALE {
+            if rustix::net::recv(member, &mut [0], RecvFlags::DONTWAIT).is_err() {
+                break;
+            }
+        }
+    }
+
+    /// Adds as many members as one message parks. After a failure they close again, which
+    /// renumbers nobody else because they are the last.
+    fn grow(&mut self) -> Result<(), Refusal> {
+        // Once a user has more descriptors in flight than the limit, no more can be passed at all.
+        if 2 * (self.members.len() + MAX_FDS) as u64 > descriptor_limit() {
+            return Err(Refusal::Descriptors { limit: descriptor_limit() });
+        }
+        let join = |_| {
+            let member = os::udp::join_group(PORT)?;
+            os::udp::steer_by_qpn(&member, Qpn::PER_SLOT.ilog2()).map(|()| member)
+        };
+        let batch: Vec<_> = (0..MAX_FDS).map(join).collect::<io::Result<_>>().map_err(refusal)?;
+        self.parking.park(&batch).map_err(refusal)?;
+        self.members.extend(batch);
+        Ok(())
+    }
+}
+
+fn lock_port() -> Result<OwnedFd, Refusal> {
+    let lock = os::unix::claim(LOCK).map_err(refusal)?.ok_or(Refusal::PortLocked)?;
+    // A member would quietly join any other socket of this user that shares the port.
+    os::udp::check_unused(PORT).map_err(refusal)?;
+    Ok(lock)
+}
+
+fn descriptor_limit() -> u64 {
+    rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+fn refusal(error: io::Error) -> Refusal {
+    match Errno::from_io_error(&error) {
+        Some(Errno::ADDRINUSE) => Refusal::PortTaken,
+        Some(Errno::MFILE | Errno::TOOMANYREFS) => {
+            Refusal::Descriptors { limit: descriptor_limit() }
+        }
+        _ => error.into(),
     }
 }

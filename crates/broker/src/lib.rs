@@ -9,10 +9,12 @@ mod clients;
 mod group;
 mod peers;
 mod ports;
+mod qp1;
 mod requests;
 mod server;
 mod slots;
 mod switchboard;
+mod wills;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

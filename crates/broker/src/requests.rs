@@ -7,10 +7,12 @@ use std::time::Instant;
 use control::Host;
 use control::connection::{Delivery, Envelope};
 use control::protocol::{Call, FromBroker, Identity, Refusal, Reply, ToBroker};
+use os::parking::Parking;
 use rustix::io::Errno;
 use wire::Slot;
 
 use crate::clients::ClientId;
+use crate::group::Group;
 use crate::server::Broker;
 
 impl Broker {
@@ -42,15 +44,8 @@ impl Broker {
                         let found = self.clients.introduce(slot, other, shared_len);
                         found.map(Reply::Introduced).map_err(Refusal::from)
                     }
-                    (Call::OpenWire, Some(slot)) => self.group.member(slot).map(|socket| {
-                        self.clients.send(
-                            id,
-                            &FromBroker::Wire,
-                            &[socket.as_fd()],
-                            Delivery::Reliable,
-                        );
-                        Reply::WireOpened
-                    }),
+                    (Call::PortStatus, _) => self.switchboard.qp1.status().map(Reply::PortStatus),
+                    (Call::OpenWire, Some(slot)) => self.open_wire(id, slot),
                     (Call::Claim(holder, claim), Some(slot)) => {
                         let granted = self.switchboard.ports.claim((slot, holder), claim);
                         if claim.listening {
@@ -71,12 +66,13 @@ impl Broker {
             (ToBroker::Resume { slot, identity, host }, None) => {
                 self.resume(id, slot, identity, fds?, &host)?
             }
+            (ToBroker::Parked, Some(_)) => self.adopt_group(fds?)?,
             (ToBroker::Resumed, Some(slot)) => {
                 self.recovery.as_mut().map(|recovery| recovery.absent.remove(&slot));
             }
             (ToBroker::Cm(actions), Some(slot)) => {
                 for action in actions {
-                    self.switchboard.act(&mut self.clients, slot, action);
+                    self.switchboard.act(&mut self.clients, &self.host, slot, action);
                 }
             }
             (ToBroker::Forget(other), Some(slot)) => self.clients.forget_introduction(slot, other),
@@ -101,7 +97,27 @@ impl Broker {
         let in_use = |slot| self.clients.processes.contains_key(&slot);
         let (slot, lease) = self.slots.lease(Instant::now(), in_use)?;
         self.clients.attach(id, slot, identity, fds?)?;
+        if let Some(group) = &self.switchboard.qp1.group {
+            group.clear(slot);
+        }
         Ok((slot, lease))
+    }
+
+    fn open_wire(&mut self, id: ClientId, slot: Slot) -> Result<Reply, Refusal> {
+        let fds = self.switchboard.qp1.open()?.share(slot)?;
+        self.clients.send(id, &FromBroker::Wire, &fds, Delivery::Reliable);
+        Ok(Reply::WireOpened)
+    }
+
+    /// The lock allows only one group at a time, so every process offers the same.
+    fn adopt_group(&mut self, fds: Vec<OwnedFd>) -> io::Result<()> {
+        let parking = Parking::from_fds(fds.try_into().map_err(|_| io::ErrorKind::InvalidData)?);
+        let group = &mut self.switchboard.qp1.group;
+        if group.is_none() {
+            // Without the group, the process is still better off served than turned away.
+            *group = Group::adopt(parking).ok();
+        }
+        Ok(())
     }
 
     fn resume(

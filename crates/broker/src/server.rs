@@ -13,11 +13,11 @@ use os::netlink::Monitor;
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
-use wire::Slot;
+use wire::{Psn, Slot};
 
 use crate::clients::{ClientId, Clients, Source};
-use crate::group::Group;
 use crate::ports::Ports;
+use crate::qp1::Qp1;
 use crate::slots::Slots;
 use crate::switchboard::Switchboard;
 use crate::{Error, Result};
@@ -33,6 +33,10 @@ const TICK: Duration = Duration::from_millis(20);
 const TURN: usize = 64;
 
 pub struct Broker {
+    /// Before the listener, so that the RoCEv2 port is free by the time that another broker starts.
+    pub switchboard: Switchboard,
+    /// Whether the poller reports QP 1's packets.
+    receiving: bool,
     listener: OwnedFd,
     /// When to accept again, after running out of descriptors.
     paused_until: Option<Instant>,
@@ -40,8 +44,6 @@ pub struct Broker {
     buffer: Buffer,
     pub clients: Clients,
     pub slots: Slots,
-    pub group: Group,
-    pub switchboard: Switchboard,
     pub host: Host,
     pub recovery: Option<Recovery>,
 }
@@ -69,8 +71,9 @@ impl Broker {
         let recovery =
             (!absent.is_empty()).then(|| Recovery { deadline, absent, postponed: Vec::new() });
         let buffer = Buffer::default();
-        let seed = RandomState::new().hash_one(());
-        let switchboard = Switchboard::new(Ports::new(os::route::ephemeral_ports(), seed));
+        let random = || RandomState::new().hash_one(());
+        let ports = Ports::new(os::route::ephemeral_ports(), random());
+        let switchboard = Switchboard::new(ports, Qp1::new(Psn::new(random() as u32)));
         Ok(Self {
             listener,
             paused_until: None,
@@ -78,7 +81,7 @@ impl Broker {
             buffer,
             clients,
             slots,
-            group: Group::default(),
+            receiving: false,
             switchboard,
             host,
             recovery,
@@ -105,6 +108,7 @@ impl Broker {
                 exit_at.take_if(|_| !self.clients.is_empty());
             }
             self.tick()?;
+            self.start_receiving()?;
             while let Some(id) = self.clients.failed.pop() {
                 self.dismiss(id);
             }
@@ -119,6 +123,7 @@ impl Broker {
         match source {
             Source::Listener => self.accept()?,
             Source::Netlink => self.follow_changes(),
+            Source::Qp1 => self.switchboard.receive(&mut self.clients, &self.host),
             Source::Socket(id) => {
                 self.clients.flush(id);
                 if self.read(id, TURN).is_err() {
@@ -166,6 +171,17 @@ impl Broker {
         Ok(())
     }
 
+    /// Packets wait in the socket until the processes that they may be for are back.
+    fn start_receiving(&mut self) -> io::Result<()> {
+        if let (false, None, Some(socket)) =
+            (self.receiving, &self.recovery, self.switchboard.qp1.socket())
+        {
+            Source::Qp1.watch(&self.clients.poller, socket)?;
+            self.receiving = true;
+        }
+        Ok(())
+    }
+
     /// Handles up to `limit` messages. An error is the end of the client.
     fn read(&mut self, id: ClientId, limit: usize) -> io::Result<()> {
         for _ in 0..limit {
@@ -198,9 +214,9 @@ impl Broker {
     }
 
     fn remove(&mut self, id: ClientId) {
-        if let Some(slot) = self.clients.remove(id) {
+        if let Some((slot, reach)) = self.clients.remove(id) {
             self.slots.release(slot, Instant::now());
-            self.switchboard.settle_estate(&mut self.clients, slot);
+            self.switchboard.settle_estate(&mut self.clients, &self.host, slot, reach);
         }
     }
 

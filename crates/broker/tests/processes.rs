@@ -97,6 +97,7 @@ impl Running {
         self.client.submit(&[CmAction::Send(Datagram {
             source: address.into(),
             destination: address.into(),
+            scope: 0,
             mad,
         })]);
     }

@@ -50,7 +50,7 @@ pub struct PeerOffer {
 pub enum AddrFailure {
     /// The route leaves through an interface that is not one of the process's devices.
     NoDevice,
-    /// No link reaches the destination.
+    /// The destination is another host, and the process keeps to this one.
     NoLink,
 }
 

@@ -50,7 +50,9 @@ pub struct Port<D> {
     pub device: D,
     pub guid: u64,
     pub gid: Gid,
+    /// Lowered to the route's, once the peer is known to be another host.
     pub interface_mtu: u32,
+    pub hop_limit: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

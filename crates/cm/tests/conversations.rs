@@ -23,7 +23,7 @@ struct Side {
 
 fn port(address: IpAddr) -> Port<()> {
     let gid = wire::Gid::from(address);
-    Port { device: (), guid: gid.0[15].into(), gid, interface_mtu: 1500 }
+    Port { device: (), guid: gid.0[15].into(), gid, interface_mtu: 1500, hop_limit: 64 }
 }
 
 fn proposal(qpn: u32) -> Proposal<'static> {
@@ -117,7 +117,7 @@ impl World {
                     listener: Some(self.listener),
                     local: self.local,
                 };
-                side.cm.receive(arrival, |address| Some(port(address)), self.now);
+                side.cm.receive(arrival, |address| Some(port(address.ip())), self.now);
             }
         }
     }

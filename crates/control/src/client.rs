@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use os::fork::Private;
+use os::parking::Parking;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::process::PidfdFlags;
@@ -15,12 +16,17 @@ use wire::cm::Datagram;
 use crate::cm::{self, Holdings};
 use crate::connection::{Buffer, Connection, Delivery, Envelope};
 use crate::patience::Patience;
-use crate::protocol::{Call, CallId, FromBroker, Identity, MAX_CARD_FDS, Reply, ToBroker};
+use crate::protocol::{
+    Call, CallId, FromBroker, Identity, MAX_CARD_FDS, PortStatus, Reach, Refusal, Reply, ToBroker,
+};
 use crate::rendezvous::{self, lost_or_io};
 use crate::{CmAction, Error, Host, PortClaim, PortHolder, Result, Settings};
 
 /// How long a process leaves it to its run to start a broker. The run may have ended.
 const DEFERENCE_TO_RUN: Duration = Duration::from_millis(500);
+/// How long the RoCEv2 port's last holder gets to let go of it. A broker lingers for 100 ms.
+const HANDOVER: Duration = Duration::from_millis(400);
+const HANDOVER_LOOK: Duration = Duration::from_millis(10);
 /// The most messages in one `receive`, so that a flood cannot starve the caller's other work.
 const RECEIVE_BATCH: usize = 64;
 
@@ -69,6 +75,8 @@ pub struct Client {
     state: Mutex<State>,
     /// Signalled for each reply, and when the connection is lost or made again.
     changed: Condvar,
+    /// When this process first found the RoCEv2 port in the hands of another softverbs.
+    port_locked_since: OnceLock<Instant>,
 }
 
 struct State {
@@ -85,6 +93,9 @@ struct State {
 /// What the next broker must be told.
 struct Attachment {
     slot: Slot,
+    /// Keeps the sockets on the RoCEv2 port open. It goes before the lease, which a new broker
+    /// waits for.
+    parking: Option<Parking>,
     _lease: Private<OwnedFd>,
     identity: Identity,
     identity_fds: Vec<Private<OwnedFd>>,
@@ -105,26 +116,34 @@ impl Client {
             last_call: CallId::default(),
             calls: HashMap::new(),
         });
-        Ok(Self { settings: settings.clone(), poller, state, changed: Condvar::new() })
+        Ok(Self {
+            settings: settings.clone(),
+            poller,
+            state,
+            changed: Condvar::new(),
+            port_locked_since: OnceLock::new(),
+        })
     }
 
     /// The interfaces and GID tables as they are now.
     pub fn host(&self) -> Result<Host> {
-        let mut state = self.lock();
-        let reply = if state.attachment.is_some() {
-            drop(state);
-            self.call(|| Call::Host)?
-        } else {
-            self.call_as_reader(&mut state, || Call::Host, &[])?.message
-        };
-        let Reply::Host(host) = reply else { return Err(Error::Unexpected) };
+        let Reply::Host(host) = self.ask(|| Call::Host)? else { return Err(Error::Unexpected) };
         Ok(host)
+    }
+
+    /// Whether the RoCEv2 port is open or could be. Asking does not open it.
+    pub fn port_status(&self) -> Result<PortStatus> {
+        match self.call_for_port(|| Call::PortStatus)? {
+            Reply::PortStatus(status) => Ok(status),
+            _ => Err(Error::Unexpected),
+        }
     }
 
     /// Leases a slot, and makes this process known to others by `card`. Call it once.
     pub fn attach(&self, card: Card) -> Result<Welcome> {
         assert!(card.fds.len() <= MAX_CARD_FDS);
-        let identity = Identity { card: card.bytes, card_fds: card.fds.len() };
+        let reach = Reach { link: self.settings.link, local: self.settings.local };
+        let identity = Identity { card: card.bytes, card_fds: card.fds.len(), reach };
         // Without a pidfd, the closing of the socket is the only sign of our death.
         let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
         let identity_fds: Vec<_> = card.fds.into_iter().chain(pidfd).map(Private::new).collect();
@@ -134,8 +153,14 @@ impl Client {
         let reply = self.call_as_reader(&mut state, attach, &borrowed(&identity_fds))?;
         let Reply::Attached { slot, host } = reply.message else { return Err(Error::Unexpected) };
         let _lease = Private::new(reply.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?);
-        state.attachment =
-            Some(Attachment { slot, _lease, identity, identity_fds, host: host.clone() });
+        state.attachment = Some(Attachment {
+            slot,
+            parking: None,
+            _lease,
+            identity,
+            identity_fds,
+            host: host.clone(),
+        });
         Ok(Welcome { slot, host })
     }
 
@@ -150,7 +175,7 @@ impl Client {
 
     /// Has the broker send [`Notice::Wire`]. The reader has handled that when this returns.
     pub fn open_wire(&self) -> Result<()> {
-        match self.call(|| Call::OpenWire)? {
+        match self.call_for_port(|| Call::OpenWire)? {
             Reply::WireOpened => Ok(()),
             _ => Err(Error::Unexpected),
         }
@@ -202,10 +227,15 @@ impl Client {
     }
 
     fn resume(&self, state: &mut State, mut connection: Connection) -> Result<()> {
-        if let Some(Attachment { slot, identity, identity_fds, host, .. }) = &state.attachment {
+        if let Some(Attachment { slot, parking, identity, identity_fds, host, .. }) =
+            &state.attachment
+        {
             let resume =
                 ToBroker::Resume { slot: *slot, identity: identity.clone(), host: host.clone() };
             connection.send(&resume, &borrowed(identity_fds), Delivery::Reliable)?;
+            if let Some(parking) = parking {
+                connection.send(&ToBroker::Parked, &parking.fds(), Delivery::Reliable)?;
+            }
             let (held, unsent) = (state.holdings.restoration(), state.holdings.take_unsent());
             for message in cm::batches(&held).chain([ToBroker::Resumed]).chain(cm::batches(&unsent))
             {
@@ -256,7 +286,11 @@ impl Client {
                 Some(Notice::Host(host))
             }
             FromBroker::Cm { datagram, listener } => Some(Notice::Cm { datagram, listener }),
-            FromBroker::Wire => envelope.fds?.pop().map(Notice::Wire),
+            FromBroker::Wire => {
+                let [socket, parking @ ..] = <[_; 3]>::try_from(envelope.fds?).ok()?;
+                state.attachment.as_mut()?.parking = Some(Parking::from_fds(parking));
+                Some(Notice::Wire(socket))
+            }
             FromBroker::Survivors(slots) => Some(Notice::Survivors(slots)),
             FromBroker::Peer { slot, first, card } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();
@@ -279,6 +313,30 @@ impl Client {
             return false;
         }
         true
+    }
+
+    /// Gives another broker that is on its way out the time to free the RoCEv2 port, once.
+    fn call_for_port(&self, call: impl Fn() -> Call) -> Result<Reply> {
+        loop {
+            match self.ask(&call) {
+                Err(Error::Refused(Refusal::PortLocked))
+                    if self.port_locked_since.get_or_init(Instant::now).elapsed() < HANDOVER =>
+                {
+                    rendezvous::sleep(None, HANDOVER_LOOK)?
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Makes a call, whether or not there is a reader yet.
+    fn ask(&self, call: impl Fn() -> Call) -> Result<Reply> {
+        let mut state = self.lock();
+        if state.attachment.is_none() {
+            return Ok(self.call_as_reader(&mut state, call, &[])?.message);
+        }
+        drop(state);
+        self.call(call)
     }
 
     /// Makes a call and waits for the reader to bring its reply. If the broker goes first, what

@@ -40,6 +40,10 @@ pub enum Error {
     Lost,
     #[error("the broker sent an unexpected message")]
     Unexpected,
+    #[error(
+        "this user has more descriptors in flight than `ulimit -n` allows, counting the parked sockets of UDP port 4791; raise that limit"
+    )]
+    DescriptorsInFlight,
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error("cannot talk to the broker: {0}")]
@@ -60,6 +64,7 @@ impl Error {
             Self::Version { .. } | Self::Unexpected => Errno::PROTO,
             Self::Unresponsive(_) => Errno::TIMEDOUT,
             Self::BrokerFails | Self::Lost => Errno::IO,
+            Self::DescriptorsInFlight => Errno::TOOMANYREFS,
             Self::Refused(refusal) => refusal.errno(),
         };
         errno.raw_os_error()

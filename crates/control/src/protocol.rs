@@ -3,6 +3,7 @@
 //! Each side first sends its [`Version`]. After that the process sends [`ToBroker`] and the broker
 //! [`FromBroker`].
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use wire::Slot;
 use wire::cm::Datagram;
 
-use crate::{CmAction, Host, PortClaim, PortHolder};
+use crate::{CmAction, Host, LinkChoice, PortClaim, PortHolder};
 
 /// The most descriptors on a card.
 pub const MAX_CARD_FDS: usize = 4;
@@ -26,7 +27,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 1, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 2, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -45,6 +46,14 @@ pub struct CallId(pub u64);
 pub struct Identity {
     pub card: Vec<u8>,
     pub card_fds: usize,
+    pub reach: Reach,
+}
+
+/// Where a process's CM messages may go and come from, as its settings say.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Reach {
+    pub link: LinkChoice,
+    pub local: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,6 +66,8 @@ pub enum ToBroker {
         identity: Identity,
         host: Host,
     },
+    /// Its descriptors are the parking of the earlier broker's sockets on the RoCEv2 port.
+    Parked,
     /// The process has told this broker all that it held under the earlier one.
     Resumed,
     /// The descriptors of an introduction did not arrive, so the pair may be introduced again.
@@ -67,6 +78,7 @@ pub enum ToBroker {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
     Host,
+    PortStatus,
     Attach(Identity),
     /// Asks for the socket that gets the packets for our slot.
     OpenWire,
@@ -81,7 +93,7 @@ pub enum Call {
 pub enum FromBroker {
     Reply(CallId, Result<Reply, Refusal>),
     Host(Host),
-    /// Its one descriptor is the socket for the process's packets.
+    /// Its descriptors are the socket for the process's packets, then the parking of all such.
     Wire,
     /// Its descriptors are the socket, the shared memory, then the card's.
     Peer {
@@ -99,6 +111,7 @@ pub enum FromBroker {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Host(Host),
+    PortStatus(PortStatus),
     /// Its one descriptor holds the slot's name.
     Attached {
         slot: Slot,
@@ -109,13 +122,58 @@ pub enum Reply {
     Claimed(PortHolder, PortClaim),
 }
 
+/// The state of the RoCEv2 port, unless somebody else has it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum PortStatus {
+    Free,
+    Open { discards: BTreeMap<Discard, u64> },
+}
+
+/// Why the broker dropped a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Discard {
+    Truncated,
+    Icrc,
+    Malformed,
+    Pkey,
+    UnknownQp,
+    Qkey,
+    NotCm,
+    Address,
+    Overload,
+}
+
+impl fmt::Display for Discard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Truncated => "truncated",
+            Self::Icrc => "with a wrong ICRC",
+            Self::Malformed => "with an unknown opcode or a wrong length",
+            Self::Pkey => "with a wrong P_Key",
+            Self::UnknownQp => "for an unknown QP",
+            Self::Qkey => "with a wrong Q_Key",
+            Self::NotCm => "with no CM message inside",
+            Self::Address => "with a false address",
+            Self::Overload => "for a listener that is not reading",
+        })
+    }
+}
+
 /// Why the broker did not do what a call asked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
     #[error("all {} slots are leased: too many processes use RDMA at once", Slot::COUNT - 1)]
     NoSlot,
-    #[error("UDP port 4791 is taken, by the kernel's rxe, by another user or by another instance")]
+    #[error("UDP port 4791 is taken, by the kernel's rdma_rxe or by another program")]
     PortTaken,
+    #[error(
+        "UDP port 4791 is taken by softverbs, for another user, another SOFTVERBS_INSTANCE or a stopped process whose broker was killed"
+    )]
+    PortLocked,
+    #[error(
+        "the sockets on UDP port 4791 do not fit the broker's limit of {limit} descriptors; raise `ulimit -Hn`"
+    )]
+    Descriptors { limit: u64 },
     #[error("port {port} is already bound on {holder}")]
     PortInUse { port: u16, holder: IpAddr },
     #[error("port {port} is already bound on {holder}, and a wildcard shares its port with nobody")]
@@ -129,7 +187,8 @@ pub enum Refusal {
 impl Refusal {
     pub(crate) fn errno(&self) -> Errno {
         match self {
-            Self::PortTaken => Errno::ADDRINUSE,
+            Self::PortTaken | Self::PortLocked => Errno::ADDRINUSE,
+            Self::Descriptors { .. } => Errno::MFILE,
             Self::NoSlot => Errno::USERS,
             Self::PortInUse { .. } => Errno::ADDRINUSE,
             Self::WildcardConflict { .. } | Self::NoPort => Errno::ADDRNOTAVAIL,

@@ -101,6 +101,7 @@ pub(crate) fn lost_or_io(error: io::Error) -> Error {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
     match error.kind() {
         BrokenPipe | ConnectionReset | UnexpectedEof => Error::Lost,
+        _ if Errno::from_io_error(&error) == Some(Errno::TOOMANYREFS) => Error::DescriptorsInFlight,
         _ => Error::Io(error),
     }
 }

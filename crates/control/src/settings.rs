@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use rustix::rand::GetRandomFlags;
+use serde::{Deserialize, Serialize};
 use wire::Slot;
 
 use crate::{Error, Result};
@@ -119,7 +120,7 @@ fn parse_devices(list: &str) -> Result<Vec<DeviceSpec>, String> {
 }
 
 /// How to reach a peer on this host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LinkChoice {
     /// Through shared memory, unless the peer asks for packets.
     #[default]
@@ -210,6 +211,8 @@ mod tests {
             run: Some(RunId::random().unwrap()),
             devices: parse_devices("mlx5_0=eth0.7,mlx5_1=lo").unwrap(),
             quiet: true,
+            link: LinkChoice::Udp,
+            local: true,
             executable: Some("/opt/soft verbs".into()),
         };
         assert_eq!(read(&settings.to_env()).unwrap(), settings);

@@ -6,6 +6,7 @@ pub mod lock;
 pub mod mapping;
 pub mod memory;
 pub mod netlink;
+pub mod parking;
 pub mod route;
 pub mod signals;
 pub mod thread;

@@ -4,17 +4,34 @@ use std::io;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-/// The source address that the routing table picks for `destination`, with port 0.
-pub fn source_for(destination: SocketAddr) -> io::Result<SocketAddr> {
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// With port 0, and of the destination's family.
+    pub source: SocketAddr,
+    pub mtu: u32,
+    pub hop_limit: u8,
+}
+
+/// The way to `destination`, from `source` or else from the address that the routing table picks.
+pub fn find(source: Option<SocketAddr>, destination: SocketAddr) -> io::Result<Route> {
     let family = if destination.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    if let Some(mut source) = source {
+        source.set_port(0);
+        net::bind(&socket, &source)?;
+    }
     // Connecting a datagram socket only looks the route up.
-    rustix::net::connect(&socket, &destination)?;
-    let mut source = SocketAddr::try_from(rustix::net::getsockname(&socket)?)?;
+    net::connect(&socket, &destination)?;
+    let mut source = SocketAddr::try_from(net::getsockname(&socket)?)?;
     source.set_port(0);
-    Ok(source)
+    let (mtu, hop_limit) = if destination.ip().to_canonical().is_ipv4() {
+        (sockopt::ip_mtu(&socket)?, sockopt::ip_ttl(&socket)? as u8)
+    } else {
+        (sockopt::ipv6_mtu(&socket)?, sockopt::ipv6_unicast_hops(&socket)?)
+    };
+    Ok(Route { source, mtu, hop_limit })
 }
 
 /// The ports from which the kernel picks when a program leaves the choice to it.
@@ -42,7 +59,7 @@ mod tests {
 
     #[test]
     fn all_of_the_loopback_network_is_reached_from_localhost() {
-        let source = source_for("127.0.0.9:7".parse().unwrap()).unwrap();
+        let source = find(None, "127.0.0.9:7".parse().unwrap()).unwrap().source;
         assert_eq!(source, "127.0.0.1:0".parse().unwrap());
     }
 }

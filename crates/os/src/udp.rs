@@ -56,13 +56,36 @@ fn open(ipv6: bool) -> rustix::io::Result<OwnedFd> {
     net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
 }
 
+/// A socket for both IP versions, and `true`, unless the kernel lacks IPv6.
+fn open_for_both() -> rustix::io::Result<(OwnedFd, bool)> {
+    match open(true) {
+        Ok(socket) => sockopt::set_ipv6_v6only(&socket, false).map(|()| (socket, true)),
+        Err(Errno::AFNOSUPPORT) => Ok((open(false)?, false)),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// Fails with `EADDRINUSE` if any socket has `port`, even one that would share it.
+pub fn check_unused(port: u16) -> io::Result<()> {
+    let (socket, ipv6) = open_for_both()?;
+    Ok(bind_to_all(&socket, ipv6, port)?)
+}
+
+/// What a member of a group may ask for as its receive buffer, as far as `net.core.rmem_max` allows.
+pub fn receive_buffer_limit() -> io::Result<usize> {
+    let socket = open(false)?;
+    sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
+    // The kernel doubles it, for its own bookkeeping.
+    Ok(sockopt::socket_recv_buffer_size(&socket)? / 2)
+}
+
 fn bind_to_all(socket: &OwnedFd, ipv6: bool, port: u16) -> rustix::io::Result<()> {
     let any: IpAddr =
         if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     net::bind(socket, &SocketAddr::new(any, port))
 }
 
-fn set<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+pub(crate) fn set<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let (fd, value) = (socket.as_fd().as_raw_fd(), std::ptr::from_ref(value).cast());
     // SAFETY: the value is as long as we say, and is only read.
     match unsafe { libc::setsockopt(fd, level, name, value, size_of::<T>() as _) } {
@@ -74,10 +97,7 @@ fn set<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result
 /// Adds a socket to this user's group on `port`, for both IP versions where the kernel has both.
 /// Members are numbered in the order in which they join, for as long as none is closed.
 pub fn join_group(port: u16) -> io::Result<OwnedFd> {
-    let (socket, ipv6) = match open(true) {
-        Err(Errno::AFNOSUPPORT) => (open(false)?, false),
-        socket => (socket?, true),
-    };
+    let (socket, ipv6) = open_for_both()?;
     sockopt::set_socket_reuseport(&socket, true)?;
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
     let mut options = vec![
@@ -86,7 +106,6 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
         (IPPROTO_IP, libc::IP_RECVTTL),
     ];
     if ipv6 {
-        sockopt::set_ipv6_v6only(&socket, false)?;
         // Linux's own device sends no UDP checksum.
         options.push((SOL_UDP, libc::UDP_NO_CHECK6_RX));
         let wanted = [libc::IPV6_RECVPKTINFO, libc::IPV6_RECVHOPLIMIT, libc::IPV6_FLOWINFO];

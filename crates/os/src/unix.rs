@@ -110,9 +110,17 @@ pub struct Received {
 
 /// Takes the next message, if there is one. After the peer's last, the error is `UnexpectedEof`.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<Option<Received>> {
+    receive_with(socket, buffer, RecvFlags::empty())
+}
+
+pub(crate) fn receive_with(
+    socket: impl AsFd,
+    buffer: &mut [u8],
+    flags: RecvFlags,
+) -> io::Result<Option<Received>> {
     let mut space = [MaybeUninit::uninit(); FD_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let flags = flags | RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
     let message = loop {
         match net::recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, flags) {
             Ok(message) => break message,

@@ -73,7 +73,8 @@ impl Connection {
             _ => Rej { ids, reason: RejectReason::CONSUMER, ..Rej::default() }.into(),
         };
         let mad = Mad { transaction: self.transaction, message };
-        self.receive(&Datagram { source: self.peer_address, destination: self.address, mad }, now)
+        let (source, destination) = (self.peer_address, self.address);
+        self.receive(&Datagram { source, destination, scope: self.scope, mad }, now)
     }
 
     fn take_reply(&mut self, rep: &Rep) -> Step {

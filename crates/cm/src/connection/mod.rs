@@ -120,6 +120,7 @@ pub(crate) struct Connection {
     ids: Ids,
     address: Gid,
     peer_address: Gid,
+    scope: u32,
     guid: u64,
     /// Known once the peer has made its offer.
     peer_guid: Option<u64>,
@@ -143,6 +144,7 @@ impl Connection {
             ids,
             address: outbound.source,
             peer_address: outbound.destination,
+            scope: outbound.scope,
             guid,
             peer_guid: None,
             qpn: Qpn::default(),
@@ -365,7 +367,12 @@ impl Connection {
 
     fn send(&self, message: impl Into<Message>) -> Step {
         let mad = Mad { transaction: self.transaction, message: message.into() };
-        let datagram = Datagram { source: self.address, destination: self.peer_address, mad };
+        let datagram = Datagram {
+            source: self.address,
+            destination: self.peer_address,
+            scope: self.scope,
+            mad,
+        };
         Step { send: Some(datagram), ..Step::default() }
     }
 

@@ -16,6 +16,7 @@ type Input = fn(&mut Connection, Instant) -> Result<Step>;
 fn datagram(message: impl Into<Message>) -> Datagram {
     let address = IpAddr::from([127, 0, 0, 1]).into();
     Datagram {
+        scope: 0,
         source: address,
         destination: address,
         mad: Mad { transaction: 0, message: message.into() },

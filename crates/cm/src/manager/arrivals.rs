@@ -1,6 +1,6 @@
 //! Messages from peers: finding their connection, or making one for a new request.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::time::Instant;
 
 use wire::cm::{
@@ -29,7 +29,7 @@ impl<D> Manager<D> {
     pub fn receive(
         &mut self,
         arrival: Arrival,
-        locate: impl FnOnce(IpAddr) -> Option<Port<D>>,
+        locate: impl FnOnce(SocketAddr) -> Option<Port<D>>,
         now: Instant,
     ) {
         let datagram = &arrival.datagram;
@@ -100,7 +100,7 @@ impl<D> Manager<D> {
         &mut self,
         key: EndKey,
         arrival: &Arrival,
-        locate: impl FnOnce(IpAddr) -> Option<Port<D>>,
+        locate: impl FnOnce(SocketAddr) -> Option<Port<D>>,
     ) -> Result<(), Option<Denial>> {
         let datagram = &arrival.datagram;
         let (service, header) = datagram.request().ok_or(None)?;
@@ -122,13 +122,20 @@ impl<D> Manager<D> {
             return Err(req.is_none().then_some(Denial::Declined));
         }
 
-        let port = locate(header.destination).ok_or(Denial::Declined)?;
+        let scoped = |ip, port| match ip {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                SocketAddrV6::new(ip, port, 0, datagram.scope).into()
+            }
+            _ => SocketAddr::new(ip, port),
+        };
+        let local = scoped(header.destination, port_number);
+        let port = locate(local).ok_or(Denial::Declined)?;
         let (guid, source) = (port.guid, port.gid);
         let mut child = Id {
             state: IdState::Connect,
             options: listener.options,
-            local: Some(SocketAddr::new(header.destination, port_number)),
-            peer: Some(header.source),
+            local: Some(local),
+            peer: Some(scoped(header.source.ip(), header.source.port())),
             port: Some(port),
             peer_gid: Some(req.map_or(datagram.source, |req| req.path.source)),
             muted: true,

@@ -18,7 +18,6 @@ use crate::{
 const MAX_BACKLOG: u32 = 1024;
 /// The most that a three-bit retry count holds.
 const MAX_RETRY_COUNT: u8 = 7;
-const HOP_LIMIT: u8 = 64;
 /// Twice the packet lifetime that Linux assumes on RoCE.
 const ROUND_TRIP: TimeCode = TimeCode::new(17);
 
@@ -134,7 +133,9 @@ impl<D> Manager<D> {
             .into(),
         };
         let mad = Mad { transaction: sender.0.into(), message };
-        let request = Datagram { source: local.ip().into(), destination: peer.ip().into(), mad };
+        let scope = scope_of(peer).or(scope_of(local)).unwrap_or_default();
+        let request =
+            Datagram { source: local.ip().into(), destination: peer.ip().into(), scope, mad };
         let (mut connection, step) = Connection::active(sender, port.guid, &request, now);
         connection.owner = Some(key);
         (id.state, id.connection) = (IdState::Connect, Some(sender));
@@ -204,6 +205,13 @@ impl<D> Manager<D> {
     }
 }
 
+fn scope_of(address: SocketAddr) -> Option<u32> {
+    match address {
+        SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => Some(v6.scope_id()),
+        _ => None,
+    }
+}
+
 impl<D> Id<D> {
     /// On RoCE a route follows from the two addresses, with nobody to ask.
     pub(super) fn plan_route(&self) -> Result<Route> {
@@ -218,7 +226,7 @@ impl<D> Id<D> {
             destination,
             flow_label,
             traffic_class: self.options.traffic_class,
-            hop_limit: HOP_LIMIT,
+            hop_limit: port.hop_limit,
             ack_timeout: self.options.ack_timeout.unwrap_or(ROUND_TRIP),
         };
         Ok(Route {

@@ -1,9 +1,11 @@
 //! Binding an id to an address and a port, and finding the way to a peer.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
 
 use cm::{AddrFailure, IdOption, IdState, Port};
-use control::{CmAction, DeviceName, Host, Interface, PortClaim, PortHolder};
+use control::{CmAction, DeviceName, Host, Interface, LinkChoice, PortClaim, PortHolder};
+use os::route::Route;
 use rustix::thread::CapabilitySet;
 use wire::Gid;
 
@@ -13,6 +15,8 @@ use crate::engine::Engine;
 use crate::{Error, Result, say};
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+/// For peers on this host, and for answering a look-up.
+const DEFAULT_HOP_LIMIT: u8 = 64;
 
 /// The device and GID table entry that an id uses.
 #[derive(Clone, Debug)]
@@ -82,6 +86,7 @@ impl Id {
         // The id listens first, since a request can arrive before we have seen the broker's reply.
         self.service.with(|state| Ok(state.manager.listen(self.key, backlog)?))?;
         let lease = local.lease.as_mut().ok_or(Refusal::Unbound)?;
+        open_port_for_listener(self.service.engine()?, lease.claim.address);
         lease.claim(PortClaim { listening: true, ..lease.claim }).or_else(|error| {
             self.service.with(|state| {
                 state.manager.cancel_listen(self.key);
@@ -115,10 +120,15 @@ impl Id {
         check_scope(peer)?;
 
         let engine = self.service.engine()?;
-        let mut source =
-            if wanted.ip() == wildcard { source_for(&engine.host(), peer)? } else { wanted };
+        let chosen = (wanted.ip() != wildcard).then_some(wanted);
+        let (mut source, route) = find_way(&engine.host(), chosen, peer)?;
         source.set_port(wanted.port());
-        let ends = locate(engine, source).and_then(|port| Ok((port, peer_gid(engine, peer)?)));
+        let ends = locate(engine, source).and_then(|mut port| {
+            if let Some(Route { mtu, hop_limit, .. }) = route {
+                (port.interface_mtu, port.hop_limit) = (port.interface_mtu.min(mtu), hop_limit);
+            }
+            Ok((port, peer_gid(engine, peer)?))
+        });
         if bound.is_none() {
             self.bind_locked(&mut local, if ends.is_ok() { source } else { wanted })?;
         }
@@ -177,14 +187,35 @@ impl Id {
     }
 }
 
-fn source_for(host: &Host, destination: SocketAddr) -> Result<SocketAddr, Refusal> {
-    let gid = destination.ip().into();
-    // The kernel reaches each of its own addresses from that address.
-    if host.owner(gid).is_some_and(|owner| owner.gid_index(gid).is_some()) {
-        return Ok(destination);
+/// Opens the RoCEv2 port if packets may come for a listener. Local requests do not need it.
+fn open_port_for_listener(engine: &Engine, address: IpAddr) {
+    let is_public = !engine.settings.local && !address.to_canonical().is_loopback();
+    if (is_public || engine.settings.link == LinkChoice::Udp)
+        && let Err(error) = engine.open_port()
+        && !engine.cm.warned_of_port.swap(true, Relaxed)
+    {
+        say(format_args!("rdma_listen: other hosts cannot connect: {error}"));
     }
-    let no_route = |cause| Refusal::NoRoute { destination: destination.ip(), cause };
-    os::route::source_for(destination).map_err(no_route)
+}
+
+/// The source address for `peer`, and the route if that is another host.
+fn find_way(
+    host: &Host,
+    chosen: Option<SocketAddr>,
+    peer: SocketAddr,
+) -> Result<(SocketAddr, Option<Route>), Refusal> {
+    let gid = peer.ip().into();
+    let route = || {
+        let no_route = |cause| Refusal::NoRoute { destination: peer.ip(), cause };
+        os::route::find(chosen, peer).map_err(no_route)
+    };
+    Ok(match (chosen, host.owner(gid)) {
+        (Some(source), Some(_)) => (source, None),
+        // The kernel reaches each of its own addresses from that address.
+        (None, Some(owner)) if owner.gid_index(gid).is_some() => (peer, None),
+        (None, Some(_)) => (route()?.source, None),
+        (_, None) => route().map(|route| (route.source, Some(route)))?,
+    })
 }
 
 fn peer_gid(engine: &Engine, peer: SocketAddr) -> Result<Gid> {
@@ -192,7 +223,10 @@ fn peer_gid(engine: &Engine, peer: SocketAddr) -> Result<Gid> {
         return Ok(locate(engine, peer)?.gid);
     }
     let gid = peer.ip().into();
-    Ok(engine.host().owner(gid).map(|_| gid).ok_or(Refusal::NoLink(peer.ip()))?)
+    if engine.settings.local && engine.host().owner(gid).is_none() {
+        return Err(Refusal::NoLink(peer.ip()).into());
+    }
+    Ok(gid)
 }
 
 /// The device and GID for an address of this host.
@@ -227,6 +261,7 @@ fn locate_among(
             guid: interface.guid(),
             gid: interface.gid(index)?,
             interface_mtu: interface.mtu,
+            hop_limit: DEFAULT_HOP_LIMIT,
         })
     });
     found.ok_or_else(|| Refusal::NoDevice { address: ip, interface: owner.name.as_str().into() })

@@ -71,6 +71,7 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        self.service.catch_up();
         // In a forked child this fails, and leaves the parent's channel alone.
         let _ = self.service.with(|state| {
             for id in state.manager.destroy_channel(self.key, Instant::now()) {

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use cm::{ConnectionState, EventKind, PeerOffer, Proposal, QpType};
+use cm::{ConnectionState, EventKind, IdState, PeerOffer, Proposal, QpType};
+use control::LinkChoice;
 use queue::limits::MAX_RD_ATOMIC;
 use queue::{Attributes, Mask, QpState};
 use wire::Qpn;
@@ -82,6 +83,14 @@ impl<'a> Parameters<'a> {
 
 impl Id {
     pub fn connect(&self, parameters: Parameters<'_>, qp: Option<&dyn ManagedQp>) -> Result<()> {
+        let peer = self.inspect(|id| {
+            id.require("connect", &[IdState::RouteResolved])?;
+            Ok(id.peer.ok_or(Refusal::Unbound)?.ip())
+        })?;
+        let engine = self.service.engine()?;
+        if engine.settings.link == LinkChoice::Udp || engine.host().owner(peer.into()).is_none() {
+            engine.open_port().map_err(|cause| Refusal::NoWire { peer, cause: cause.into() })?;
+        }
         self.service.with(|state| {
             let qp_type = state.manager.id(self.key)?.qp_type;
             let proposal = parameters.propose(qp_type, qp, (MAX_RD_ATOMIC, MAX_RD_ATOMIC))?;
@@ -134,6 +143,7 @@ impl Id {
         let _local = self.lock()?;
         self.service
             .with(|state| Ok(state.manager.connection(self.key).ok_or(Refusal::NotConnected)?))?;
+        self.service.catch_up();
         break_qp(qp);
         self.service.with(|state| Ok(state.manager.disconnect(self.key, Instant::now())?))
     }

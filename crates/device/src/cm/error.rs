@@ -13,7 +13,7 @@ pub enum Refusal {
     State(#[from] cm::Error),
     #[error("{0} is not an address of this host")]
     NotLocal(IpAddr),
-    #[error("{0} is not an address of this host, and other hosts cannot be reached")]
+    #[error("{0} is not an address of this host, and --local keeps other hosts out")]
     NoLink(IpAddr),
     #[error("{address} is on {interface}, which is not one of this process's devices")]
     NoDevice { address: IpAddr, interface: Box<str> },
@@ -25,6 +25,8 @@ pub enum Refusal {
     PrivilegedPort(u16),
     #[error("there is no route to {destination}: {cause}")]
     NoRoute { destination: IpAddr, cause: io::Error },
+    #[error("no packet can be sent to {peer}: {cause}")]
+    NoWire { peer: IpAddr, cause: Box<crate::Error> },
     #[error("the id has no QP, so the parameters must name one")]
     NoQp,
     #[error("the id already has {0}")]
@@ -52,6 +54,7 @@ impl Refusal {
             Self::NoDevice { .. } => Errno::NODEV,
             Self::PrivilegedPort(_) => Errno::ACCESS,
             Self::NoRoute { cause, .. } => Errno::from_io_error(cause).unwrap_or(Errno::NETUNREACH),
+            Self::NoWire { cause, .. } => Errno::from_raw_os_error(cause.errno()),
             Self::NoOption { .. } => Errno::NOSYS,
             _ => Errno::INVAL,
         }

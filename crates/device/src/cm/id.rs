@@ -105,6 +105,13 @@ impl Id {
     pub fn destroy(&self) {
         // In a forked child this fails, and leaves the parent's id alone.
         let Ok(mut local) = self.lock() else { return };
+        if self
+            .service
+            .with(|state| Ok(state.manager.connection(self.key)))
+            .is_ok_and(|it| it.is_some())
+        {
+            self.service.catch_up();
+        }
         let destroyed = self.service.with(|state| {
             state.handles.remove(&self.key);
             Ok((state.manager.destroy_id(self.key, Instant::now()), state.manager.mark()))

@@ -13,6 +13,7 @@ mod qp;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -40,6 +41,8 @@ const FIRST_REPORT: Duration = Duration::from_secs(10);
 pub(crate) struct Agent {
     state: Mutex<State>,
     acknowledged: Condvar,
+    /// Whether the user has been told that other hosts cannot reach our listeners.
+    warned_of_port: AtomicBool,
 }
 
 struct State {
@@ -61,13 +64,19 @@ impl Agent {
             actions: Vec::new(),
             alarm: None,
         };
-        Self { state: Mutex::new(state), acknowledged: Condvar::new() }
+        Self {
+            state: Mutex::new(state),
+            acknowledged: Condvar::new(),
+            warned_of_port: AtomicBool::new(false),
+        }
     }
 
     pub fn on_datagram(&self, engine: &Engine, datagram: Datagram, listener: Option<PortHolder>) {
         let local = engine.host().owner(datagram.source).is_some();
         let arrival = Arrival { datagram, listener: listener.map(|holder| IdKey(holder.0)), local };
-        let locate = |ip| address::locate(engine, SocketAddr::new(ip, 0)).ok();
+        // A local requester's scope is its own interface, which need not be the listener's.
+        let unscoped = |address: SocketAddr| SocketAddr::new(address.ip(), 0);
+        let locate = |to| address::locate(engine, if local { unscoped(to) } else { to }).ok();
         self.step(engine, |state| state.manager.receive(arrival, locate, Instant::now()));
     }
 
@@ -136,6 +145,12 @@ impl Service {
     fn with<T>(&self, action: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         let engine = self.engine()?;
         engine.cm.step(engine, action)
+    }
+
+    /// Sends the acknowledgements that the QPs are holding back. A peer that hears of a disconnect
+    /// first would flush sends that have arrived.
+    fn catch_up(&self) {
+        self.engine().into_iter().for_each(Engine::catch_up);
     }
 
     fn acknowledge(&self, receipt: Receipt) {

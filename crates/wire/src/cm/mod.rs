@@ -140,6 +140,8 @@ impl TryFrom<Vec<u8>> for Mad {
 pub struct Datagram {
     pub source: Gid,
     pub destination: Gid,
+    /// The index of the interface on this host to which link-local addresses belong.
+    pub scope: u32,
     pub mad: Mad,
 }
 
@@ -207,7 +209,7 @@ impl Datagram {
 
     pub fn answer(&self, message: impl Into<Message>) -> Self {
         let mad = Mad { transaction: self.mad.transaction, message: message.into() };
-        Self { source: self.destination, destination: self.source, mad }
+        Self { source: self.destination, destination: self.source, scope: self.scope, mad }
     }
 
     /// The answer when there is no connection for this message. Most messages get none.

@@ -119,7 +119,8 @@ fn a_denial_is_what_linux_sends_where_nobody_listens() {
     for capture in ["cm-reject-no-listener", "sidr-no-listener"] {
         let mads = raw_mads(capture);
         let mad = Mad::parse(&mads[0]).unwrap();
-        let request = Datagram { source: Gid::default(), destination: Gid::default(), mad };
+        let request =
+            Datagram { source: Gid::default(), destination: Gid::default(), scope: 0, mad };
         assert_eq!(request.deny(Denial::NoService).unwrap().mad.encode()[..], mads[1]);
     }
 }
