@@ -22,8 +22,8 @@ pub use self::{
     endpoint::{Endpoint, Introduction},
     grants::{Grant, Grants},
     link::{Link, RING_SLOTS},
-    receiver::{Receiver, Responses},
-    record::{Arrival, Envelope, Epoch, Incoming, PathTag, Payload},
+    receiver::{Receiver, Responses, Urgency},
+    record::{Arrival, Envelope, Epoch, Incoming, Outcome, PathTag, Payload},
     sender::Sender,
 };
 

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use os::fork::Private;
 use os::lock::Lock;
@@ -14,7 +14,7 @@ use wire::{Qpn, Slot};
 use crate::Revoked;
 use crate::bell::Bell;
 use crate::direct::{Copier, Desk};
-use crate::ring::{Position, Producer};
+use crate::ring::{Count, Producer};
 
 /// How many records a ring holds.
 pub const RING_SLOTS: u32 = 512;
@@ -63,7 +63,7 @@ pub(crate) struct Outbox {
     /// The QPs that found no room, in turn.
     pub waiting: VecDeque<Qpn>,
     /// Where the peer was seen to have stopped, and how often.
-    standstill: (Option<Position>, u32),
+    standstill: (Option<Count>, u32),
 }
 
 pub struct Link {
@@ -78,6 +78,7 @@ pub struct Link {
     /// Local keys are checked and their memory is read under this lock.
     pub(crate) outbox: Lock<Outbox>,
     closed: AtomicBool,
+    corrupt: AtomicBool,
 }
 
 impl Link {
@@ -108,6 +109,7 @@ impl Link {
             copier,
             outbox,
             closed,
+            corrupt: false.into(),
         }
     }
 
@@ -154,6 +156,15 @@ impl Link {
         }
     }
 
+    /// Whether it is time for [`Self::next_waiting`]. Say so if you have just `settled` requests.
+    #[inline]
+    pub fn has_new_room(&self, settled: bool) -> bool {
+        if settled {
+            fence(SeqCst);
+        }
+        self.ours().requests().has_new_room()
+    }
+
     /// The next QP that may try to send again. Stop asking when one finds no room.
     pub fn next_waiting(&self) -> Option<Qpn> {
         let mut outbox = self.outbox.lock();
@@ -176,6 +187,18 @@ impl Link {
         let _ = net::shutdown(&self.socket, net::Shutdown::Both);
         drop(self.outbox.lock());
         self.copier.iter().for_each(Copier::finish_chunk);
+    }
+
+    /// Closes a link whose memory makes no sense, and believes nothing more of it.
+    #[cold]
+    pub(crate) fn condemn(&self) {
+        self.corrupt.store(true, Relaxed);
+        self.close();
+    }
+
+    #[inline]
+    pub(crate) fn is_corrupt(&self) -> bool {
+        self.corrupt.load(Relaxed)
     }
 
     #[inline]

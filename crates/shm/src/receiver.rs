@@ -1,18 +1,32 @@
-//! Taking a peer's records off a link, and answering them.
+//! Taking a peer's records off a link, answering them, and learning what became of our own.
+//!
+//! A SEND or WRITE that succeeds gets no response: reading past it acknowledges it. The reader's
+//! position is in a cache line that the requester seldom looks at, and also travels on the reader's
+//! own SENDs. So a ping-pong moves one cache line each way.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
+use os::clock::Ticks;
 use queue::{Fault, Piece};
-use transport::{Outbound, Response, ResponseLink};
-use wire::Qpn;
+use transport::{Outbound, Reply, Request, Response, ResponseLink};
 
 use crate::link::FRAGMENT;
-use crate::ring::{Corrupt, Position, Producer, Record};
-use crate::{Arrival, Envelope, Epoch, Incoming, Link, record};
+use crate::ring::{Corrupt, Count, Position, Producer, Record};
+use crate::{Envelope, Incoming, Link, Outcome, record};
 
-/// A request causes at most an acknowledgement of those before it, and a response of its own.
-const RESPONSES_PER_REQUEST: u32 = 2;
+/// Each look at the peer's position makes its next update wait for the cache line. So polls leave
+/// this long between looks, and longer after a request, when the next one is likely to tell.
+const BETWEEN_LOOKS: u64 = 1000;
+const AFTER_REQUEST: u64 = 4000;
+
+/// How soon acknowledgements are wanted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    /// Within a microsecond or two, by a caller that will ask again.
+    Soon,
+    Now,
+}
 
 /// The receiving end of one [`Link`], which each call is given. One thread uses it at a time, and
 /// calls [`Self::finish`] after each batch.
@@ -21,81 +35,140 @@ pub struct Receiver {
     requests: Position,
     responses: Position,
     answers: Producer,
-    consumed: bool,
-    answered: bool,
+    /// Our own requests are in their ring until we know their outcome, and from here on we do not.
+    unsettled: Position,
+    /// How many of them the peer is known to have read.
+    read_by_peer: Count,
+    next_look: Ticks,
+    took_requests: bool,
+    took_responses: bool,
 }
 
 impl Receiver {
-    /// Whether a record can be handled, or a QP that waited for room can go on.
+    /// Whether there is a request or an outcome, or a QP that waited for room can go on.
     #[inline]
-    pub fn has_work(&self, link: &Link) -> bool {
-        let answers = link.ours().responses();
-        self.has_response(link)
-            || link.theirs().requests().has_record(self.requests)
-                && (!answers.producer_waits() || answers.has_new_room())
-            || self.has_new_room(link)
+    pub fn has_work(&mut self, link: &Link, urgency: Urgency) -> bool {
+        let (ours, answers) = (link.ours().requests(), link.ours().responses());
+        let has_request = link.theirs().requests().has_record(self.requests)
+            && (!answers.producer_waits() || answers.has_new_room());
+        if ours.has_record(self.unsettled) {
+            let now = Ticks::now();
+            if urgency == Urgency::Now || !now.is_shortly_before(self.next_look, AFTER_REQUEST) {
+                self.next_look = now.after(BETWEEN_LOOKS);
+                self.read_by_peer = self.read_by_peer.later(ours.read_count());
+            }
+        }
+        has_request || self.has_outcome(link) || ours.has_new_room()
     }
 
     #[inline]
-    pub fn has_response(&self, link: &Link) -> bool {
-        link.theirs().responses().has_record(self.responses)
+    pub fn has_outcome(&self, link: &Link) -> bool {
+        self.unsettled.count().precedes(self.read_by_peer)
+            || link.theirs().responses().has_record(self.responses)
     }
 
-    /// Whether it is time for [`Link::next_waiting`].
+    /// The next request or datagram, if there is room to answer it. Take the outcomes before
+    /// handling it: those that the peer knew of when it sent this must complete first.
     #[inline]
-    pub fn has_new_room(&self, link: &Link) -> bool {
-        link.ours().requests().has_new_room()
-    }
+    pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a>> {
+        let ring = link.theirs().requests();
+        let request = checked(link, ring.peek(self.requests), record::parse_request)?;
+        os::memory::prefetch(ring.later_slot(self.requests, 1));
+        let read = request.read_count.unwrap_or_else(|| link.ours().requests().read_count());
+        self.read_by_peer = self.read_by_peer.later(read);
 
-    /// The next request or datagram, if there is room to answer it.
-    #[inline]
-    pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a, Arrival>> {
-        let request =
-            checked(link, link.theirs().requests().peek(self.requests), record::parse_request)?;
-        os::memory::prefetch(link.theirs().requests().later_slot(self.requests, 1));
         let answers = link.ours().responses();
         if answers.producer_waits() {
             answers.stop_waiting();
         }
         // A peer that has gone needs no answers, but what it sent before is still delivered.
-        (answers.has_room(&mut self.answers, RESPONSES_PER_REQUEST, FRAGMENT) || link.is_closed())
-            .then_some(request)
+        (answers.has_room(&mut self.answers, FRAGMENT) || link.is_closed()).then_some(request)
+    }
+
+    /// An RC request that has had no response by now counts as carried out.
+    #[inline]
+    pub fn pass_request(&mut self, request: &Incoming) {
+        self.requests = request.record.after;
+        self.took_requests = true;
+    }
+
+    /// Acknowledges the requests that have been passed.
+    #[inline]
+    pub fn acknowledge(&self, link: &Link) {
+        // On a closed link a refusal may have found no room, and silence would mean success.
+        if !link.is_closed() {
+            link.theirs().requests().mark_read(self.requests);
+        }
+    }
+
+    /// The way back to the sender of the request that is being handled, for one response.
+    #[inline]
+    pub fn responses<'a>(&'a mut self, link: &'a Link, to: &'a Envelope) -> Responses<'a> {
+        Responses { receiver: self, link, to }
+    }
+
+    /// Hands over what has become of our next request, or of a run of them.
+    /// Returns false if nothing more is known.
+    #[inline]
+    pub fn take_outcome(&mut self, link: &Link, handle: impl FnOnce(&Outcome)) -> bool {
+        // Any response to a request that we know to be read is visible by now.
+        let responses = link.theirs().responses();
+        let response = checked(link, responses.peek(self.responses), record::parse_response);
+        let acknowledged = response.as_ref().map_or(self.read_by_peer, |(request, ..)| *request);
+        if link.is_corrupt() {
+            return false;
+        }
+        if self.unsettled.count().precedes(acknowledged) {
+            self.settle_run(link, acknowledged).inspect(handle);
+        } else if let Some((_, outcome, record)) = response {
+            self.settle_one(link);
+            handle(&outcome);
+            responses.consume(&mut self.responses, &record);
+            self.took_responses = true;
+        } else {
+            return false;
+        }
+        true
     }
 
     #[inline]
-    pub fn consume_request(&mut self, link: &Link, request: &Incoming<Arrival>) {
-        link.theirs().requests().consume(&mut self.requests, &request.record);
-        self.consumed = true;
+    fn settle_one<'a>(&mut self, link: &'a Link) -> Option<Record<'a>> {
+        let ring = link.ours().requests();
+        // The peer cannot have read what we have not sent.
+        let record = ring.peek(self.unsettled).ok().flatten();
+        match &record {
+            Some(record) => ring.consume(&mut self.unsettled, record),
+            None => link.condemn(),
+        }
+        record
     }
 
+    /// Settles requests of one connection, up to `end`. Only RC has an outcome.
     #[inline]
-    pub fn response<'a>(&self, link: &'a Link) -> Option<Incoming<'a, (Epoch, Response)>> {
-        checked(link, link.theirs().responses().peek(self.responses), record::parse_response)
-    }
-
-    #[inline]
-    pub fn consume_response(&mut self, link: &Link, response: &Incoming<(Epoch, Response)>) {
-        link.theirs().responses().consume(&mut self.responses, &response.record);
-        self.consumed = true;
-    }
-
-    /// The way back to the sender of a request.
-    #[inline]
-    pub fn responses<'a>(&'a mut self, link: &'a Link, to: &Envelope) -> Responses<'a> {
-        Responses { receiver: self, link, requester: to.source, epoch: to.epoch }
+    fn settle_run(&mut self, link: &Link, end: Count) -> Option<Outcome<'static>> {
+        let mut last = self.settle_one(link)?;
+        while self.unsettled.count().precedes(end)
+            && let Ok(Some(next)) = link.ours().requests().peek(self.unsettled)
+            && record::same_connection(&last, &next)
+        {
+            last = self.settle_one(link)?;
+        }
+        record::acknowledgement(&last)
     }
 
     /// Tells the peer of our answers, and of room that it waits for.
     #[inline]
     pub fn finish(&mut self, link: &Link) {
-        let made_room = || {
-            fence(SeqCst);
-            link.theirs().requests().producer_waits() || link.theirs().responses().producer_waits()
-        };
-        if self.answered || self.consumed && made_room() {
+        if std::mem::take(&mut self.took_requests) {
+            self.next_look = Ticks::now().after(AFTER_REQUEST);
             link.ring_bell();
+        } else if self.took_responses {
+            fence(SeqCst);
+            if link.theirs().responses().producer_waits() {
+                link.ring_bell();
+            }
         }
-        (self.answered, self.consumed) = (false, false);
+        self.took_responses = false;
     }
 }
 
@@ -106,14 +179,21 @@ fn checked<'a, T>(
     record: Result<Option<Record<'a>>, Corrupt>,
     parse: impl FnOnce(Record<'a>) -> Result<T, Corrupt>,
 ) -> Option<T> {
-    record.transpose()?.and_then(parse).map_err(|Corrupt| link.close()).ok()
+    record.transpose()?.and_then(parse).map_err(|Corrupt| link.condemn()).ok()
 }
 
 pub struct Responses<'a> {
     receiver: &'a mut Receiver,
     link: &'a Link,
-    requester: Qpn,
-    epoch: Epoch,
+    to: &'a Envelope,
+}
+
+impl Responses<'_> {
+    /// Answers a request that no QP will take.
+    pub fn drop_request(mut self, request: &Request) {
+        let _ =
+            self.respond(Response { psn: request.psn, reply: Reply::Dropped }, Piece::Bytes(&[]));
+    }
 }
 
 impl ResponseLink for Responses<'_> {
@@ -124,14 +204,14 @@ impl ResponseLink for Responses<'_> {
 
     #[inline]
     fn respond(&mut self, response: Response, payload: Piece) -> Result<(), Fault> {
-        let (ring, producer) = (self.link.ours().responses(), &mut self.receiver.answers);
+        let (ring, receiver) = (self.link.ours().responses(), &mut *self.receiver);
         // Room was checked before the request was handed over, unless the peer has gone.
-        let Some(vacancy) = ring.reserve(producer, payload.size()) else { return Ok(()) };
-        if payload.size() > 0 {
-            record::fill(vacancy.payload, &payload)?;
-        }
-        vacancy.publish(producer, record::response_header(self.requester, self.epoch, response));
-        self.receiver.answered = true;
+        let Some(vacancy) = ring.reserve(&mut receiver.answers, payload.size()) else {
+            return Ok(());
+        };
+        record::fill(vacancy.payload, &payload)?;
+        let header = record::response_header(self.to, receiver.requests.count(), response);
+        vacancy.publish(&mut receiver.answers, header);
         Ok(())
     }
 }

@@ -5,8 +5,8 @@
 //! | 0 | destination QPN (24), PSN (24), kind (8), flags or RNR timer (8) |
 //! | 1 | source QPN (24), path MTU (8), epoch (32) |
 //! | 2 | path tag, or a datagram's interface (32); immediate data, or the length of a READ (32) |
-//! | 3 | remote address, or the result of an atomic |
-//! | 4 | rkey or Q_Key (32), length of the message (32) |
+//! | 3 | remote address; for a SEND, how many requests its sender has read; the result of an atomic |
+//! | 4 | rkey, Q_Key, or the number of the request that a response is to (32), length of the message (32) |
 //!
 //! The payload of an atomic is its two operands; that of a datagram begins with its network header.
 
@@ -19,7 +19,7 @@ use queue::{Address, Atomic, Ending, Fault, Inbound, Key, Memory, Origin, Piece,
 use transport::{Ask, Datagram, Nak, Outbound, Reply, Request, Response};
 use wire::{Gid, Grh, Mtu, Psn, Qpn};
 
-use crate::ring::{Corrupt, Header, Record};
+use crate::ring::{Corrupt, Count, Header, Record};
 
 const SEND: u8 = 1;
 const WRITE: u8 = 2;
@@ -102,21 +102,29 @@ pub enum Arrival {
     Datagram { interface: u32, qkey: u32, origin: Origin, ending: Ending, grh: [u8; Grh::LEN] },
 }
 
-/// A record that has been read and not yet consumed.
-pub struct Incoming<'a, T> {
-    pub destination: Qpn,
-    pub content: T,
+/// What became of one of our requests.
+pub struct Outcome<'a> {
+    pub qpn: Qpn,
+    pub epoch: Epoch,
+    pub response: Response,
     pub payload: Payload<'a>,
+}
+
+/// A record of the request ring that has been read and not yet passed.
+pub struct Incoming<'a> {
+    pub destination: Qpn,
+    pub content: Arrival,
+    pub payload: Payload<'a>,
+    /// How many of our requests the peer had read when it sent this, if it says.
+    pub(crate) read_count: Option<Count>,
     pub(crate) record: Record<'a>,
 }
 
-impl Incoming<'_, Arrival> {
+impl Incoming<'_> {
     /// Whether this comes by the same way as `earlier`.
     #[inline]
     pub fn continues(&self, earlier: &Self) -> bool {
-        // The second and third word name the source and the path. Immediate data may differ.
-        let way = |it: &Self| (it.destination, it.record.header[1], it.record.header[2] as u32);
-        way(self) == way(earlier)
+        same_connection(&self.record, &earlier.record)
     }
 
     /// Whether handling it takes much longer than acknowledging it.
@@ -236,13 +244,13 @@ pub(crate) fn operands(atomic: Atomic) -> [u8; 16] {
 }
 
 #[inline]
-pub(crate) fn request_header(envelope: &Envelope, request: &Request) -> Header {
+pub(crate) fn request_header(envelope: &Envelope, request: &Request, read: Count) -> Header {
     let Envelope { source, destination, epoch, path: PathTag(path), mtu, reliable } = *envelope;
     let (psn, mtu) = (request.psn, mtu.code());
     let mut fields = Fields { destination, psn, source, mtu, epoch, path, ..Fields::default() };
     fields.kind = match request.ask {
         Ask::Send { first, ending } => {
-            fields.flags = flag(FIRST, first);
+            (fields.flags, fields.address) = (flag(FIRST, first), read.0.into());
             fields.set_ending(ending);
             SEND
         }
@@ -284,7 +292,7 @@ pub(crate) fn datagram_header(datagram: &Datagram) -> Header {
 }
 
 #[inline]
-pub(crate) fn response_header(destination: Qpn, epoch: Epoch, response: Response) -> Header {
+pub(crate) fn response_header(to: &Envelope, request: Count, response: Response) -> Header {
     let (kind, flags, address) = match response.reply {
         Reply::Ack => (ACK, 0, 0),
         Reply::Data => (DATA, 0, 0),
@@ -293,12 +301,13 @@ pub(crate) fn response_header(destination: Qpn, epoch: Epoch, response: Response
         Reply::Dropped => (DROPPED, 0, 0),
         Reply::Nak(nak) => (NAK, nak as u8, 0),
     };
-    Fields { destination, psn: response.psn, kind, flags, epoch, address, ..Fields::default() }
+    let (destination, epoch, key) = (to.source, to.epoch, request.0);
+    Fields { destination, psn: response.psn, kind, flags, epoch, address, key, ..Fields::default() }
         .pack()
 }
 
 #[inline]
-pub(crate) fn parse_request(record: Record) -> Result<Incoming<Arrival>, Corrupt> {
+pub(crate) fn parse_request(record: Record) -> Result<Incoming, Corrupt> {
     let fields = Fields::unpack(record.header);
     if fields.kind == DATAGRAM {
         return parse_datagram(&fields, record);
@@ -330,13 +339,11 @@ pub(crate) fn parse_request(record: Record) -> Result<Incoming<Arrival>, Corrupt
     let (path, reliable) = (PathTag(fields.path), fields.has(RELIABLE));
     let envelope = Envelope { source, destination, epoch, path, mtu, reliable };
     let content = Arrival::Request(envelope, Request { psn, packets: mtu.packets(span), ask });
-    Ok(Incoming { destination, content, payload: Payload(record.payload, len), record })
+    let read_count = (fields.kind == SEND).then_some(Count(fields.address as u32));
+    Ok(Incoming { destination, content, payload: Payload(record.payload, len), read_count, record })
 }
 
-fn parse_datagram<'a>(
-    fields: &Fields,
-    record: Record<'a>,
-) -> Result<Incoming<'a, Arrival>, Corrupt> {
+fn parse_datagram<'a>(fields: &Fields, record: Record<'a>) -> Result<Incoming<'a>, Corrupt> {
     let len = record.len.checked_sub(Grh::LEN as u32).ok_or(Corrupt)?;
     let (header, data) = record.payload.split_at(Grh::LEN / 8);
     let mut grh = [0; Grh::LEN];
@@ -350,12 +357,13 @@ fn parse_datagram<'a>(
         ending: fields.ending().ok_or(Corrupt)?,
         grh,
     };
-    Ok(Incoming { destination: fields.destination, content, payload: Payload(data, len), record })
+    let (destination, payload) = (fields.destination, Payload(data, len));
+    Ok(Incoming { destination, content, payload, read_count: None, record })
 }
 
 #[inline]
-pub(crate) fn parse_response(record: Record) -> Result<Incoming<(Epoch, Response)>, Corrupt> {
-    let Fields { destination, psn, kind, flags, epoch, address, .. } =
+pub(crate) fn parse_response(record: Record) -> Result<(Count, Outcome, Record), Corrupt> {
+    let Fields { destination, psn, kind, flags, epoch, address, key, .. } =
         Fields::unpack(record.header);
     let reply = match kind {
         ACK => Reply::Ack,
@@ -367,5 +375,26 @@ pub(crate) fn parse_response(record: Record) -> Result<Incoming<(Epoch, Response
         _ => return Err(Corrupt),
     };
     let payload = Payload(record.payload, record.len);
-    Ok(Incoming { destination, content: (epoch, Response { psn, reply }), payload, record })
+    Ok((
+        Count(key),
+        Outcome { qpn: destination, epoch, response: Response { psn, reply }, payload },
+        record,
+    ))
+}
+
+/// Whether two requests come from one QP, in one epoch, and go to one QP by one path.
+#[inline]
+pub(crate) fn same_connection(one: &Record, other: &Record) -> bool {
+    let way = |[first, second, third, ..]: Header| (Qpn::new(first as u32), second, third as u32);
+    way(one.header) == way(other.header)
+}
+
+/// What it means that the peer has read this request of ours, and has not responded.
+#[inline]
+pub(crate) fn acknowledgement(record: &Record) -> Option<Outcome<'static>> {
+    let fields = Fields::unpack(record.header);
+    let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.has(RELIABLE))?;
+    let response =
+        Response { psn: (fields.psn + mtu.packets(record.len)).previous(), reply: Reply::Ack };
+    Some(Outcome { qpn: fields.source, epoch: fields.epoch, response, payload: Payload(&[], 0) })
 }

@@ -20,7 +20,9 @@ const TAIL: usize = 0;
 /// Written by the producer: while it waits for room, `WAITING` and the slots consumed until then.
 const STALL: usize = SLOT_WORDS;
 const WAITING: u64 = 1 << 32;
-const FIRST_SLOT: usize = 2 * SLOT_WORDS;
+/// Written by a reader that goes ahead of the consumer, if there is one: its [`Count`].
+const READ: usize = 2 * SLOT_WORDS;
+const FIRST_SLOT: usize = 3 * SLOT_WORDS;
 
 /// The other side wrote a length that no record has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +35,28 @@ pub struct Position {
     bulk: u32,
 }
 
+/// Records since the start, wrapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Count(pub u32);
+
+impl Count {
+    #[inline]
+    pub fn precedes(self, other: Self) -> bool {
+        (self.0.wrapping_sub(other.0) as i32) < 0
+    }
+
+    #[inline]
+    pub fn later(self, other: Self) -> Self {
+        if self.precedes(other) { other } else { self }
+    }
+}
+
 impl Position {
+    #[inline]
+    pub fn count(self) -> Count {
+        Count(self.slots)
+    }
+
     fn pack(self) -> u64 {
         u64::from(self.slots) | u64::from(self.bulk) << 32
     }
@@ -63,7 +86,7 @@ pub struct Record<'a> {
     pub header: Header,
     pub payload: &'a [AtomicU64],
     pub len: u32,
-    after: Position,
+    pub after: Position,
 }
 
 /// A ring of `SLOTS` records and `BULK` bytes, both powers of two. It starts as all zeros.
@@ -99,15 +122,12 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
         (words, Position { slots, bulk: start.wrapping_add(size) })
     }
 
-    /// Whether `records` records fit, one of them of `len` bytes. If not, the consumer is asked to
+    /// Whether a record of `len` bytes fits. If not, the consumer is asked to
     /// ring once it has made room, and [`Self::has_new_room`] will tell.
     #[inline]
-    pub fn has_room(self, producer: &mut Producer, records: u32, len: u32) -> bool {
+    pub fn has_room(self, producer: &mut Producer, len: u32) -> bool {
         assert!(len <= Self::MAX_LEN);
-        let end = Position {
-            slots: producer.head.slots.wrapping_add(records),
-            bulk: self.place(producer.head, len).1.bulk,
-        };
+        let (_, end) = self.place(producer.head, len);
         Self::fits(end, producer.tail) || self.look_for_room(producer, end)
     }
 
@@ -137,7 +157,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
 
     #[inline]
     pub fn reserve(self, producer: &mut Producer, len: u32) -> Option<Vacancy<'a>> {
-        self.has_room(producer, 1, len).then(|| {
+        self.has_room(producer, len).then(|| {
             let (payload, after) = self.place(producer.head, len);
             Vacancy { slot: self.slot(producer.head.slots), payload, len, after }
         })
@@ -156,9 +176,20 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
         &self.slot(consumer.slots.wrapping_add(ahead))[0]
     }
 
-    /// How far the consumer has come, if it has not taken everything.
-    pub fn backlog_at(self, producer: &Producer) -> Option<Position> {
-        Some(self.tail()).filter(|tail| *tail != producer.head)
+    /// For a reader that has passed all records before `position`, and leaves them in the ring.
+    #[inline]
+    pub fn mark_read(self, position: Position) {
+        self.0[READ].store(position.slots.into(), Release);
+    }
+
+    #[inline]
+    pub fn read_count(self) -> Count {
+        Count(self.0[READ].load(Acquire) as u32)
+    }
+
+    /// How far the reader has come, if it has not read everything.
+    pub fn backlog_at(self, producer: &Producer) -> Option<Count> {
+        Some(self.read_count()).filter(|read| *read != producer.head.count())
     }
 
     /// Whether the producer waits for room. The consumer asks after consuming and a fence.
@@ -243,7 +274,7 @@ mod tests {
         for serial in 0..5000_u64 {
             let len = (serial * serial * 31 % 513) as u32 >> (serial % 4);
             let words = len.div_ceil(8) as usize;
-            while !ring.has_room(&mut producer, 1, len) {
+            while !ring.has_room(&mut producer, len) {
                 assert!(ring.producer_waits() && !ring.has_new_room());
                 let (serial, len, words) = waiting.pop_front().expect("an empty ring has room");
                 let record = ring.peek(consumer).unwrap().unwrap();

@@ -90,7 +90,14 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
 
     #[inline]
     fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent> {
-        let (qpn, header) = (self.envelope.source, record::request_header(self.envelope, request));
+        let (qpn, header) = (
+            self.envelope.source,
+            record::request_header(
+                self.envelope,
+                request,
+                self.link.theirs().requests().read_count(),
+            ),
+        );
         if let Ask::Atomic { atomic, .. } = request.ask {
             self.link.push(qpn, self.waiting, header, &Piece::Bytes(&record::operands(atomic)))?;
         } else {

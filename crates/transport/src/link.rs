@@ -86,8 +86,8 @@ pub trait RequestLink {
     }
 }
 
-/// The way back. A request is only handed over when there is room for what it can cause: one
-/// acknowledgement and one more response.
+/// The way back. A request causes at most one response, after any acknowledgement that is owed.
+/// It is only handed over when there is room for those.
 pub trait ResponseLink {
     /// The most that one READ request may ask for.
     fn read_limit(&self) -> u32;

@@ -68,6 +68,12 @@ impl Responder {
         outcome.is_ok()
     }
 
+    /// For a link on which a request that gets no response counts as acknowledged.
+    #[inline]
+    pub fn waive_acknowledgement(&mut self) {
+        self.ack_due = false;
+    }
+
     /// Sends one acknowledgement for all requests so far, if any lacks one.
     #[inline]
     pub fn acknowledge(&mut self, link: &mut impl ResponseLink) {

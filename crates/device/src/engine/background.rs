@@ -22,6 +22,7 @@ use wire::Slot;
 
 use super::drain::Budget;
 use super::network::{self, Acks};
+use super::peers::Inlet;
 use super::{Alarm, Engine};
 use crate::{Result, lock, say};
 
@@ -135,8 +136,7 @@ impl Background {
     }
 
     fn has_work(&self, slot: Slot) -> bool {
-        let inlet = self.engine.peers.inlet(slot).lock();
-        inlet.as_ref().is_some_and(|inlet| inlet.receiver.has_work(&inlet.link))
+        self.engine.peers.inlet(slot).lock().as_deref_mut().is_some_and(Inlet::has_work)
     }
 
     fn dismiss_quiet_peers(&self) {
@@ -145,8 +145,7 @@ impl Background {
             // Waiting for a poller that we have just taken the core from would cost it dearly.
             let Some(mut inlet) = peers.inlet(slot).try_lock() else { continue };
             if !inlet.as_mut().is_some_and(|inlet| std::mem::take(&mut inlet.stirred)) {
-                let has_work = || inlet.as_ref().is_some_and(|it| it.receiver.has_work(&it.link));
-                bell.dismiss(slot, has_work);
+                bell.dismiss(slot, || inlet.as_deref_mut().is_some_and(Inlet::has_work));
             }
         }
     }

@@ -1,8 +1,6 @@
 //! Handing what a peer has sent to the QPs that it is for.
 
-use queue::Piece;
-use shm::{Arrival, Incoming, Link, Receiver};
-use transport::{Reply, Response, ResponseLink};
+use shm::{Arrival, Incoming, Link, Receiver, Urgency};
 
 use super::Engine;
 use super::peers::Inlet;
@@ -10,16 +8,17 @@ use super::peers::Inlet;
 /// How much one drain may take from one peer.
 #[derive(Clone, Copy)]
 pub(super) struct Budget {
-    /// Requests, and responses apart from those.
     pub records: u32,
     /// Receive completions. Running further ahead than the application consumes would use up its
     /// posted receives, and stall a fast sender with RNR.
     pub receives: usize,
+    pub urgency: Urgency,
 }
 
 impl Budget {
     /// All that a ring can hold.
-    pub const BACKLOG: Self = Self { records: shm::RING_SLOTS, receives: usize::MAX };
+    pub const BACKLOG: Self =
+        Self { records: shm::RING_SLOTS, receives: usize::MAX, urgency: Urgency::Now };
 
     fn is_spent(&self) -> bool {
         self.records == 0 || self.receives == 0
@@ -30,7 +29,7 @@ impl Engine {
     /// Returns whether there was anything to do.
     #[inline]
     pub(super) fn drain(&self, inlet: &mut Inlet, budget: Budget) -> bool {
-        let has_work = inlet.receiver.has_work(&inlet.link);
+        let has_work = inlet.receiver.has_work(&inlet.link, budget.urgency);
         if has_work {
             self.work_through(&inlet.link, &mut inlet.receiver, budget);
             inlet.stirred = true;
@@ -39,30 +38,34 @@ impl Engine {
     }
 
     fn work_through(&self, link: &Link, receiver: &mut Receiver, mut budget: Budget) {
+        let mut settled = false;
         loop {
             let request = if budget.is_spent() { None } else { receiver.request(link) };
-            // What the peer answered before it sent this request must complete before it.
-            self.take_responses(link, receiver);
+            if receiver.has_outcome(link) {
+                self.take_outcomes(link, receiver);
+                settled = true;
+            }
             let Some(request) = request else { break };
             self.take_requests(link, receiver, request, &mut budget);
         }
-        if receiver.has_new_room(link) {
+        receiver.finish(link);
+        if link.has_new_room(settled) {
             while let Some(qpn) = link.next_waiting()
                 && self.qps.with(qpn, |live| live.on_room(self)) != Some(false)
             {}
         }
-        receiver.finish(link);
     }
 
+    /// Takes at least all that were known at the start, since each settles a slot of the ring.
     #[inline]
-    fn take_responses(&self, link: &Link, receiver: &mut Receiver) {
+    fn take_outcomes(&self, link: &Link, receiver: &mut Receiver) {
         for _ in 0..shm::RING_SLOTS {
-            let Some(response) = receiver.response(link) else { break };
-            self.qps.with(response.destination, |live| {
-                live.on_response(self, link, &response);
-                live.advance(self);
-            });
-            receiver.consume_response(link, &response);
+            let deliver = |outcome: &shm::Outcome| {
+                self.qps.with(outcome.qpn, |live| live.on_outcome(self, link, outcome));
+            };
+            if !receiver.take_outcome(link, deliver) {
+                break;
+            }
         }
     }
 
@@ -73,7 +76,7 @@ impl Engine {
         &self,
         link: &'a Link,
         receiver: &mut Receiver,
-        mut request: Incoming<'a, Arrival>,
+        mut request: Incoming<'a>,
         budget: &mut Budget,
     ) {
         let found = self.qps.with(request.destination, |live| {
@@ -82,7 +85,7 @@ impl Engine {
                 if !live.on_request(self, link, receiver, &request) {
                     drop_request(link, receiver, &request.content);
                 }
-                receiver.consume_request(link, &request);
+                receiver.pass_request(&request);
                 budget.records -= 1;
                 let received = live.qp.outcomes.len() - completions;
                 budget.receives = budget.receives.saturating_sub(received);
@@ -91,17 +94,20 @@ impl Engine {
                     break;
                 }
                 match receiver.request(link) {
-                    Some(next) if next.continues(&request) && !receiver.has_response(link) => {
+                    Some(next) if next.continues(&request) && !receiver.has_outcome(link) => {
                         request = next;
                     }
                     _ => break,
                 }
             }
-            live.finish_requests(self, link, receiver, &request.content);
+            // The peer hears of its requests before our application does.
+            receiver.acknowledge(link);
+            live.settle(self);
         });
         if found.is_none() {
             drop_request(link, receiver, &request.content);
-            receiver.consume_request(link, &request);
+            receiver.pass_request(&request);
+            receiver.acknowledge(link);
             budget.records -= 1;
         }
     }
@@ -112,7 +118,6 @@ fn drop_request(link: &Link, receiver: &mut Receiver, arrival: &Arrival) {
     if let Arrival::Request(from, request) = arrival
         && from.reliable
     {
-        let notice = Response { psn: request.psn, reply: Reply::Dropped };
-        let _ = receiver.responses(link, from).respond(notice, Piece::Bytes(&[]));
+        receiver.responses(link, from).drop_request(request);
     }
 }

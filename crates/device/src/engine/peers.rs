@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use os::lock::Lock;
-use shm::{Link, Receiver, Revoked};
+use shm::{Link, Receiver, Revoked, Urgency};
 use wire::Slot;
 
 /// The receiving end of a link. Keys of arriving requests are checked and used under its lock.
@@ -14,6 +14,12 @@ pub(super) struct Inlet {
     pub receiver: Receiver,
     /// Whether anything has come since the background thread last looked.
     pub stirred: bool,
+}
+
+impl Inlet {
+    pub fn has_work(&mut self) -> bool {
+        self.receiver.has_work(&self.link, Urgency::Now)
+    }
 }
 
 #[derive(Default)]

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use shm::Urgency;
+
 use super::Engine;
 use super::drain::Budget;
 use super::network::Acks;
@@ -39,8 +41,11 @@ impl Engine {
             self.activity.polled.store(true, Relaxed);
         }
         let receives = wanted.max(POLLS.get().0.is_multiple_of(POLLS_PER_REQUEST).into());
-        self.drain_unattended(Budget { records: RECORDS_PER_POLL, receives })
-            | (receives > 0 && self.poll_wire())
+        self.drain_unattended(Budget {
+            records: RECORDS_PER_POLL,
+            receives,
+            urgency: Urgency::Soon,
+        }) | (receives > 0 && self.poll_wire())
     }
 
     /// Drains the peers that no other thread is draining.

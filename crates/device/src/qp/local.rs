@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use queue::{Path, QpType, QueuePair};
-use shm::{Arrival, Envelope, Epoch, Grant, Incoming, Link, PathTag, Receiver, Revoked};
-use transport::{Outbound, Request, RequestLink, Requester, Responder, Response, Unsent};
+use shm::{Arrival, Envelope, Epoch, Grant, Incoming, Link, Outcome, PathTag, Receiver, Revoked};
+use transport::{Outbound, Request, RequestLink, Requester, Responder, Unsent};
 
 use super::Live;
 use super::live::Route;
@@ -78,7 +78,7 @@ impl Live {
         engine: &Engine,
         link: &Link,
         receiver: &mut Receiver,
-        incoming: &Incoming<Arrival>,
+        incoming: &Incoming,
     ) -> bool {
         let (from, request) = match &incoming.content {
             Arrival::Request(from, request) => (from, request),
@@ -104,6 +104,10 @@ impl Live {
         let (qp, mut back) = (&mut self.qp, receiver.responses(link, from));
         let accepted =
             route.responder.on_request(qp, request, &incoming.payload, &mut back, engine);
+        match accepted {
+            true => route.responder.waive_acknowledgement(),
+            false => route.responder.acknowledge(&mut back),
+        }
         // Only now is it certain that the two ends agree on addresses and PSNs.
         if accepted
             && route.granted != Some(from.epoch)
@@ -117,35 +121,20 @@ impl Live {
         true
     }
 
-    /// Ends a run of requests: the peer hears of them before our application does.
     #[inline]
-    pub fn finish_requests(
-        &mut self,
-        engine: &Engine,
-        link: &Link,
-        receiver: &mut Receiver,
-        last: &Arrival,
-    ) {
-        if let (Arrival::Request(from, _), Route::Local(route)) = (last, &mut self.route) {
-            route.responder.acknowledge(&mut receiver.responses(link, from));
-        }
-        self.settle(engine);
-    }
-
-    /// Advance afterwards.
-    #[inline]
-    pub fn on_response(
-        &mut self,
-        engine: &Engine,
-        link: &Link,
-        incoming: &Incoming<(Epoch, Response)>,
-    ) {
-        let (epoch, response) = incoming.content;
+    pub fn on_outcome(&mut self, engine: &Engine, link: &Link, outcome: &Outcome) {
         if let Route::Local(route) = &mut self.route
-            && route.envelope.epoch == epoch
+            && route.envelope.epoch == outcome.epoch
             && route.uses(link)
         {
-            route.requester.on_response(&mut self.qp, response, &incoming.payload, engine, engine);
+            route.requester.on_response(
+                &mut self.qp,
+                outcome.response,
+                &outcome.payload,
+                engine,
+                engine,
+            );
+            self.advance(engine);
         }
     }
 
