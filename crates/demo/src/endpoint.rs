@@ -16,8 +16,6 @@ pub const BULK_BYTES: usize = 1 << 20;
 const BULK_WORDS: usize = BULK_BYTES / 8;
 const DEPTH: u32 = 16;
 const PORT: u8 = 1;
-/// The one slot of a GID table that is never empty.
-const GID_INDEX: u8 = 0;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the other end needs to know.
@@ -46,6 +44,7 @@ pub struct Endpoint {
     qp: *mut ibv_qp,
     /// The bulk buffer, then one word for messages. It is never freed, so never while registered.
     memory: &'static [AtomicU64],
+    gid_index: u8,
     gid: [u8; 16],
     peer: Address,
     unfinished_sends: Cell<u32>,
@@ -56,12 +55,17 @@ impl Endpoint {
         let verbs = Verbs::load()?;
         let context = open_first_device(&verbs)?;
         let memory: &[_] = Vec::leak((0..=BULK_WORDS).map(|_| AtomicU64::new(0)).collect());
-        let mut gid = [0; 16];
-        // SAFETY: the context is open, and the GID is ours to write.
-        let (ops, queried) = unsafe {
-            ((*context).ops, (verbs.ibv_query_gid)(context, PORT, GID_INDEX.into(), &mut gid))
+        // SAFETY: the context is open.
+        let ops = unsafe { (*context).ops };
+        let entry = |index: u8| {
+            let mut gid = [0; 16];
+            // SAFETY: the context is open, and the GID is ours to write.
+            let status = unsafe { (verbs.ibv_query_gid)(context, PORT, index.into(), &mut gid) };
+            (status == 0).then_some((index, gid))
         };
-        ensure!(queried == 0, "ibv_query_gid: {}", io::Error::last_os_error());
+        // Slot 0 is never empty, but packets need an address that the interface really has.
+        let address = (1..=u8::MAX).map_while(entry).find(|(_, gid)| *gid != [0; 16]);
+        let (gid_index, gid) = address.or_else(|| entry(0)).context("the device has no GID")?;
 
         // SAFETY: the context is open.
         let pd = made("ibv_alloc_pd", unsafe { (verbs.ibv_alloc_pd)(context) })?;
@@ -99,6 +103,7 @@ impl Endpoint {
             recv_cq,
             qp,
             memory,
+            gid_index,
             gid,
             peer,
             unfinished_sends,
@@ -126,7 +131,7 @@ impl Endpoint {
         self.peer = peer;
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: peer.gid },
-            sgid_index: GID_INDEX,
+            sgid_index: self.gid_index,
             hop_limit: 64,
             ..Default::default()
         };

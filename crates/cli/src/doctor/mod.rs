@@ -2,6 +2,7 @@
 
 mod direct_copy;
 mod program;
+mod wire;
 
 use std::ffi::OsStr;
 use std::io::{self, Write};
@@ -47,10 +48,12 @@ pub fn examine(settings: Settings, program: Option<&OsStr>) -> Result<ExitCode> 
     report.add("broker", broker(&settings))?;
     report.add("direct copies", direct_copy::examine())?;
     report.add("processors", processors())?;
+    report.add("socket buffers", wire::buffers())?;
     // Everything else needs the libraries and the broker.
     if report.problems == 0 {
         let session = Session::start(settings)?;
         report.add("devices", devices(&session.settings))?;
+        report.add("port", wire::port(&session.settings))?;
         if report.problems == 0 {
             report.add("transfers", transfers(&session))?;
         }

@@ -6,7 +6,7 @@ use rustix::process::{Pid, Signal};
 
 use crate::rig::{CONTAINER, HOST, Rig, Start};
 
-fn kill_brokers(rig: &Rig) {
+pub fn kill_brokers(rig: &Rig) {
     for (pid, _) in rig.processes().iter().filter(|(_, line)| line.ends_with("softverbs broker")) {
         rustix::process::kill_process(Pid::from_raw(*pid).unwrap(), Signal::KILL).unwrap();
     }
@@ -34,7 +34,7 @@ fn loopback_works_without_its_device() {
 fn an_address_that_cannot_work_is_explained() {
     let rig = Rig::new(HOST);
     for (line, complaint) in [
-        ("-- rdma_client -s 10.99.0.2", "other hosts cannot be reached"),
+        ("--local -- rdma_client -s 10.99.0.2", "--local keeps other hosts out"),
         ("-- rdma_client -s 10.98.0.2", "no route to 10.98.0.2"),
         ("--device only=lo -- rdma_client -s 10.99.0.1", "is on eth0, which is not one of"),
         ("-- rdma_server -p 80", "needs CAP_NET_BIND_SERVICE"),

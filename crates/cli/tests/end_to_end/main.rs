@@ -10,4 +10,5 @@ mod command;
 mod control_plane;
 mod doctor;
 mod libraries;
+mod port;
 mod run;
