@@ -58,6 +58,10 @@ impl SharedReceives for Shared {
         self.state.lock().claim(claim, limit_reached)
     }
 
+    fn exhausted_by(&self) -> Option<u32> {
+        self.state.lock().queue.exhausted_by()
+    }
+
     fn occupancy(&self) -> Arc<Occupancy> {
         self.state.lock().queue.occupancy()
     }

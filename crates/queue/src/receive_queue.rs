@@ -94,6 +94,12 @@ impl ReceiveQueue {
         true
     }
 
+    /// If no receive is left, how many have been used and not yet polled.
+    #[inline]
+    pub fn exhausted_by(&self) -> Option<u32> {
+        (self.oldest == self.end).then(|| self.slots.taken(self.end))
+    }
+
     pub(crate) fn discard(&mut self) {
         self.slots.occupancy.free((self.end - self.oldest) as u32);
         self.oldest = self.end;
@@ -104,6 +110,7 @@ impl ReceiveQueue {
 pub trait SharedReceives: Send + Sync {
     fn claim(&self, claim: &mut Claim) -> bool;
     fn occupancy(&self) -> Arc<Occupancy>;
+    fn exhausted_by(&self) -> Option<u32>;
 }
 
 /// A receive queue for many QPs.

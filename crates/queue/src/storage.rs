@@ -78,11 +78,15 @@ impl Slots {
         Self { capacity, occupancy: Arc::default() }
     }
 
+    #[inline]
+    pub fn taken(&self, posted: u64) -> u32 {
+        (posted as u32).wrapping_sub(self.occupancy.freed.load(Relaxed))
+    }
+
     /// Refuses another request if the `posted` ones so far still take every slot.
     #[inline]
     pub fn check_room(&self, posted: u64) -> Result<(), Error> {
-        let taken = (posted as u32).wrapping_sub(self.occupancy.freed.load(Relaxed));
-        if taken < self.capacity {
+        if self.taken(posted) < self.capacity {
             return Ok(());
         }
         Err(Error::QueueFull { capacity: self.capacity })

@@ -127,6 +127,18 @@ impl Incoming<'_> {
         same_connection(&self.record, &earlier.record)
     }
 
+    #[inline]
+    pub fn takes_receive(&self) -> bool {
+        match &self.content {
+            Arrival::Request(_, request) => matches!(
+                request.ask,
+                Ask::Send { first: true, .. }
+                    | Ask::Write { ending: Some(Ending { immediate: Some(_), .. }), .. }
+            ),
+            Arrival::Datagram { .. } => true,
+        }
+    }
+
     /// Whether handling it takes much longer than acknowledging it.
     #[inline]
     pub fn is_long(&self) -> bool {

@@ -129,14 +129,15 @@ impl Background {
             return Some(LEASE);
         }
         bell.ask_for_wake_up();
-        bell.active(engine.peers.highest())
-            .any(|slot| self.has_work(slot))
-            .then_some(Duration::ZERO)
-            .or(owes_acks.then_some(LEASE))
+        let pauses = bell.active(engine.peers.highest()).filter_map(|slot| self.pause_for(slot));
+        pauses.min().or(owes_acks.then_some(LEASE))
     }
 
-    fn has_work(&self, slot: Slot) -> bool {
-        self.engine.peers.inlet(slot).lock().as_deref_mut().is_some_and(Inlet::has_work)
+    /// How soon a peer needs another look, if it has work.
+    fn pause_for(&self, slot: Slot) -> Option<Duration> {
+        let mut inlet = self.engine.peers.inlet(slot).lock();
+        let inlet = inlet.as_deref_mut()?;
+        inlet.has_work().then_some(if inlet.held_back { LEASE } else { Duration::ZERO })
     }
 
     fn dismiss_quiet_peers(&self) {

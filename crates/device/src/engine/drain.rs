@@ -31,22 +31,23 @@ impl Engine {
     pub(super) fn drain(&self, inlet: &mut Inlet, budget: Budget) -> bool {
         let has_work = inlet.receiver.has_work(&inlet.link, budget.urgency);
         if has_work {
-            self.work_through(&inlet.link, &mut inlet.receiver, budget);
+            inlet.held_back = !self.work_through(&inlet.link, &mut inlet.receiver, budget);
             inlet.stirred = true;
         }
-        has_work
+        has_work && !inlet.held_back
     }
 
-    fn work_through(&self, link: &Link, receiver: &mut Receiver, mut budget: Budget) {
-        let mut settled = false;
-        loop {
+    /// Returns false if a QP holds a request back.
+    fn work_through(&self, link: &Link, receiver: &mut Receiver, mut budget: Budget) -> bool {
+        let (mut settled, mut flowing) = (false, true);
+        while flowing {
             let request = if budget.is_spent() { None } else { receiver.request(link) };
             if receiver.has_outcome(link) {
                 self.take_outcomes(link, receiver);
                 settled = true;
             }
             let Some(request) = request else { break };
-            self.take_requests(link, receiver, request, &mut budget);
+            flowing = self.take_requests(link, receiver, request, &mut budget);
         }
         receiver.finish(link);
         if link.has_new_room(settled) {
@@ -54,6 +55,7 @@ impl Engine {
                 && self.qps.with(qpn, |live| live.on_room(self)) != Some(false)
             {}
         }
+        flowing
     }
 
     /// Takes at least all that were known at the start, since each settles a slot of the ring.
@@ -70,7 +72,7 @@ impl Engine {
     }
 
     /// Takes `request` and those that follow it on the same connection, under one lock and with
-    /// one acknowledgement.
+    /// one acknowledgement. Returns false if the QP holds one back.
     #[inline]
     fn take_requests<'a>(
         &self,
@@ -78,9 +80,14 @@ impl Engine {
         receiver: &mut Receiver,
         mut request: Incoming<'a>,
         budget: &mut Budget,
-    ) {
+    ) -> bool {
+        let mut held_back = false;
         let found = self.qps.with(request.destination, |live| {
             loop {
+                held_back = !link.is_closed() && live.holds_back(&request);
+                if held_back {
+                    break;
+                }
                 let completions = live.qp.outcomes.len();
                 if !live.on_request(self, link, receiver, &request) {
                     drop_request(link, receiver, &request.content);
@@ -110,6 +117,7 @@ impl Engine {
             receiver.acknowledge(link);
             budget.records -= 1;
         }
+        !held_back
     }
 }
 

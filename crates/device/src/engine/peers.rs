@@ -14,6 +14,8 @@ pub(super) struct Inlet {
     pub receiver: Receiver,
     /// Whether anything has come since the background thread last looked.
     pub stirred: bool,
+    /// Whether the next request waits for the application to catch up.
+    pub held_back: bool,
 }
 
 impl Inlet {
@@ -68,7 +70,14 @@ impl Peers {
     pub(super) fn set(&self, slot: Slot, link: Option<Arc<Link>>) {
         let peer = &self.by_slot[slot.index()];
         self.highest.fetch_max(slot.index(), Release);
-        let inlet = |link| Box::new(Inlet { link, receiver: Receiver::default(), stirred: false });
+        let inlet = |link| {
+            Box::new(Inlet {
+                link,
+                receiver: Receiver::default(),
+                stirred: false,
+                held_back: false,
+            })
+        };
         *peer.inlet.lock() = link.clone().map(inlet);
         *peer.link.lock() = link;
     }

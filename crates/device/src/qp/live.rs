@@ -40,6 +40,8 @@ pub(crate) struct Live {
     datagrams: Datagrams,
     /// Whether the QP is among those that wait for room on a local link.
     pub(super) waiting: bool,
+    /// Since when arriving messages have waited for the application to catch up.
+    pub(super) behind_since: Option<Instant>,
     /// The deadline that the engine's timers hold for this QP.
     alarm: Option<Instant>,
     /// By [`queue::Side`].
@@ -62,6 +64,7 @@ impl Live {
             route: Route::None,
             datagrams: Datagrams::default(),
             waiting: false,
+            behind_since: None,
             alarm: None,
             outlets,
             events: context.events.clone(),

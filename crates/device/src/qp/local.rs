@@ -1,6 +1,7 @@
 //! A QP on the local link.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use queue::{Path, QpType, QueuePair};
 use shm::{Arrival, Envelope, Epoch, Grant, Incoming, Link, Outcome, PathTag, Receiver, Revoked};
@@ -9,6 +10,11 @@ use transport::{Outbound, Request, RequestLink, Requester, Responder, Unsent};
 use super::Live;
 use super::live::Route;
 use crate::engine::Engine;
+
+/// An application with this many receives still to poll is behind, and not short of receives.
+const BEHIND: u32 = 16;
+/// Long enough for a busy scheduler to give it a core again.
+const TIME_TO_CATCH_UP: Duration = Duration::from_millis(50);
 
 /// A connected QP's way to its peer.
 pub(super) struct LocalRoute {
@@ -71,6 +77,20 @@ impl LocalRoute {
 }
 
 impl Live {
+    /// Whether to leave a message in the ring for now, because the application has used up its
+    /// receives only by not running. With a NIC it would not have shared its core with the sender.
+    #[inline]
+    pub fn holds_back(&mut self, incoming: &Incoming) -> bool {
+        if !incoming.takes_receive() {
+            return false;
+        }
+        if self.qp.receives_exhausted_by().is_none_or(|unpolled| unpolled < BEHIND) {
+            self.behind_since = None;
+            return false;
+        }
+        self.behind_since.get_or_insert_with(Instant::now).elapsed() < TIME_TO_CATCH_UP
+    }
+
     /// Returns false if the request is not from this QP's peer, and is left unanswered.
     #[inline]
     pub fn on_request(

@@ -188,6 +188,16 @@ impl QueuePair {
         Ok(())
     }
 
+    /// If a new message would find no receive, how many have been used and not yet polled.
+    #[inline]
+    pub fn receives_exhausted_by(&self) -> Option<u32> {
+        match &self.receives {
+            _ if self.claimed || !self.state().receives() => None,
+            Receives::Own(queue) => queue.exhausted_by(),
+            Receives::Shared(srq) => srq.exhausted_by(),
+        }
+    }
+
     /// An SRQ's receives are left to its other QPs, except one that this QP had begun to fill.
     #[cold]
     fn flush_receives(&mut self) {
