@@ -22,8 +22,8 @@ pub use self::{
     endpoint::{Endpoint, Introduction},
     grants::{Grant, Grants},
     link::{Link, RING_SLOTS},
+    message::{Arrival, Envelope, Epoch, Incoming, Outcome, PathTag, Payload},
     receiver::{Receiver, Responses, Urgency},
-    record::{Arrival, Envelope, Epoch, Incoming, Outcome, PathTag, Payload},
     sender::Sender,
 };
 
@@ -35,6 +35,8 @@ mod endpoint;
 mod grants;
 #[cfg(not(loom))]
 mod link;
+#[cfg(not(loom))]
+mod message;
 #[cfg(all(loom, test))]
 mod model;
 #[cfg(not(loom))]
