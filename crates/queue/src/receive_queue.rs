@@ -40,11 +40,11 @@ pub struct ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    pub(crate) fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self, Error> {
+    pub(crate) fn new(pd: PdId, max_wr: u32, max_sge: u32, shared: bool) -> Result<Self, Error> {
         Ok(Self {
             receives: Rows::new(max_wr, 1)?,
             sges: Rows::new(max_wr, max_sge)?,
-            slots: Slots::new(max_wr),
+            slots: Slots::new(max_wr, shared),
             max_sge,
             pd,
             oldest: 0,
@@ -64,7 +64,7 @@ impl ReceiveQueue {
         self.max_sge
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), Error> {
         self.slots.check_room(self.end)?;
         if sges.len() > self.max_sge as usize {
@@ -77,7 +77,7 @@ impl ReceiveQueue {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn claim(&mut self, claim: &mut Claim) -> bool {
         if self.oldest == self.end {
             return false;
@@ -100,8 +100,9 @@ impl ReceiveQueue {
         (self.oldest == self.end).then(|| self.slots.taken(self.end))
     }
 
-    pub(crate) fn discard(&mut self) {
-        self.slots.occupancy.free((self.end - self.oldest) as u32);
+    /// Frees the unclaimed receives, and one more if it is `claimed`.
+    pub(crate) fn discard(&mut self, claimed: bool) {
+        self.slots.discard((self.end - self.oldest) as u32 + u32::from(claimed));
         self.oldest = self.end;
     }
 }
@@ -123,7 +124,7 @@ impl Srq {
     pub fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self, Error> {
         Error::check_range("max_wr", max_wr, 1, limits::MAX_WR)?;
         Error::check_range("max_sge", max_sge, 0, limits::MAX_SGE)?;
-        Ok(Self { queue: ReceiveQueue::new(pd, max_wr, max_sge.max(1))?, limit: 0 })
+        Ok(Self { queue: ReceiveQueue::new(pd, max_wr, max_sge.max(1), true)?, limit: 0 })
     }
 
     pub fn limit(&self) -> u32 {
@@ -137,7 +138,7 @@ impl Srq {
     }
 
     /// Calls `limit_reached`, and disarms the limit, if fewer receives than that remain.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, claim: &mut Claim, limit_reached: impl FnOnce()) -> bool {
         let claimed = self.queue.claim(claim);
         if claimed && self.queue.end - self.queue.oldest < self.limit.into() {

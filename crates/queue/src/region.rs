@@ -67,7 +67,7 @@ pub(crate) struct Buffer<'a> {
 impl Buffer<'_> {
     /// Visits the memory that holds `len` bytes from `offset` on. The list must be that long.
     /// Keys are checked on each visit, so that deregistration takes effect inside a message.
-    #[inline]
+    #[inline(always)]
     pub fn visit(
         self,
         mut offset: u32,
@@ -92,7 +92,12 @@ impl Buffer<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
+    pub fn check(self, len: u32, memory: &impl Memory) -> Result<(), Fault> {
+        self.visit(0, len, memory, |_, _| Ok(()))
+    }
+
+    #[inline(always)]
     pub fn scatter(
         self,
         offset: u32,

@@ -54,7 +54,7 @@ impl SendQueue {
             sges: Rows::new(rows, capacity.send_sge)?,
             inline: Rows::new(rows, capacity.inline)?,
             destinations: Rows::new(rows, (qp_type == QpType::Ud).into())?,
-            slots: Slots::new(rows),
+            slots: Slots::new(rows, false),
             max_sge: capacity.send_sge,
             max_inline: capacity.inline,
             oldest: Ticket::default(),
@@ -153,6 +153,6 @@ impl SendQueue {
     pub fn discard(&mut self) {
         while self.retire().is_some() {}
         let slots = self.report();
-        self.slots.occupancy.free(slots);
+        self.slots.discard(slots);
     }
 }

@@ -58,12 +58,18 @@ impl<T: Clone + Default> Rows<T> {
 #[derive(Debug, Default)]
 pub struct Occupancy {
     freed: AtomicU32,
+    /// An SRQ has many CQs. Any other queue has one, whose owner frees slots one call at a time.
+    shared: bool,
 }
 
 impl Occupancy {
     #[inline]
     pub(crate) fn free(&self, slots: u32) {
-        self.freed.fetch_add(slots, Relaxed);
+        if self.shared {
+            self.freed.fetch_add(slots, Relaxed);
+        } else {
+            self.freed.store(self.freed.load(Relaxed).wrapping_add(slots), Relaxed);
+        }
     }
 }
 
@@ -71,16 +77,24 @@ impl Occupancy {
 pub(crate) struct Slots {
     pub capacity: u32,
     pub occupancy: Arc<Occupancy>,
+    /// Slots that were freed without a completion.
+    discarded: u32,
 }
 
 impl Slots {
-    pub fn new(capacity: u32) -> Self {
-        Self { capacity, occupancy: Arc::default() }
+    pub fn new(capacity: u32, shared: bool) -> Self {
+        Self { capacity, occupancy: Arc::new(Occupancy { freed: 0.into(), shared }), discarded: 0 }
+    }
+
+    pub fn discard(&mut self, slots: u32) {
+        self.discarded = self.discarded.wrapping_add(slots);
     }
 
     #[inline]
     pub fn taken(&self, posted: u64) -> u32 {
-        (posted as u32).wrapping_sub(self.occupancy.freed.load(Relaxed))
+        (posted as u32)
+            .wrapping_sub(self.discarded)
+            .wrapping_sub(self.occupancy.freed.load(Relaxed))
     }
 
     /// Refuses another request if the `posted` ones so far still take every slot.

@@ -22,8 +22,9 @@ pub use self::{
     endpoint::{Endpoint, Introduction},
     grants::{Grant, Grants},
     link::{Link, RING_SLOTS},
-    message::{Arrival, Envelope, Epoch, Incoming, Outcome, PathTag, Payload},
+    message::{Envelope, Epoch, Outcome, PathTag, Payload, Postmark},
     receiver::{Receiver, Responses, Urgency},
+    record::Incoming,
     sender::Sender,
 };
 

@@ -5,11 +5,8 @@ use std::sync::atomic::AtomicU64;
 
 use os::memory;
 use queue::{Address, Ending, Fault, Inbound, Memory, Origin};
-use transport::{Ask, Request, Response};
+use transport::Response;
 use wire::{Gid, Grh, Mtu, Qpn};
-
-use crate::record::same_connection;
-use crate::ring::{Count, Record};
 
 /// Tells one connection of a QP from its earlier ones, whose responses may still arrive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,10 +62,14 @@ impl Inbound for Payload<'_> {
     }
 }
 
-/// What a record of the request ring holds.
-pub enum Arrival {
-    Request(Envelope, Request),
-    Datagram { interface: u32, qkey: u32, origin: Origin, ending: Ending, grh: [u8; Grh::LEN] },
+/// What a datagram says besides its payload.
+pub struct Postmark {
+    /// The interface that has its destination address.
+    pub interface: u32,
+    pub qkey: u32,
+    pub origin: Origin,
+    pub ending: Ending,
+    pub grh: [u8; Grh::LEN],
 }
 
 /// What became of one of our requests.
@@ -77,40 +78,4 @@ pub struct Outcome<'a> {
     pub epoch: Epoch,
     pub response: Response,
     pub payload: Payload<'a>,
-}
-
-/// A record of the request ring that has been read and not yet passed.
-pub struct Incoming<'a> {
-    pub destination: Qpn,
-    pub content: Arrival,
-    pub payload: Payload<'a>,
-    /// How many of our requests the peer had read when it sent this, if it says.
-    pub(crate) read_count: Option<Count>,
-    pub(crate) record: Record<'a>,
-}
-
-impl Incoming<'_> {
-    /// Whether this comes by the same way as `earlier`.
-    #[inline]
-    pub fn continues(&self, earlier: &Self) -> bool {
-        same_connection(&self.record, &earlier.record)
-    }
-
-    #[inline]
-    pub fn takes_receive(&self) -> bool {
-        match &self.content {
-            Arrival::Request(_, request) => matches!(
-                request.ask,
-                Ask::Send { first: true, .. }
-                    | Ask::Write { ending: Some(Ending { immediate: Some(_), .. }), .. }
-            ),
-            Arrival::Datagram { .. } => true,
-        }
-    }
-
-    /// Whether handling it takes much longer than acknowledging it.
-    #[inline]
-    pub fn is_long(&self) -> bool {
-        self.payload.size() >= 16 << 10
-    }
 }

@@ -69,12 +69,12 @@ impl Receiver {
 
     /// The next request or datagram, if there is room to answer it. Take the outcomes before
     /// handling it: those that the peer knew of when it sent this must complete first.
-    #[inline]
+    #[inline(always)]
     pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a>> {
         let ring = link.theirs().requests();
-        let request = checked(link, ring.peek(self.requests), record::parse_request)?;
+        let request = checked(link, ring.peek(self.requests), Incoming::check)?;
         os::memory::prefetch(ring.later_slot(self.requests, 1));
-        let read = request.read_count.unwrap_or_else(|| link.ours().requests().read_count());
+        let read = request.read_count().unwrap_or_else(|| link.ours().requests().read_count());
         self.read_by_peer = self.read_by_peer.later(read);
 
         let answers = link.ours().responses();
@@ -88,7 +88,7 @@ impl Receiver {
     /// An RC request that has had no response by now counts as carried out.
     #[inline]
     pub fn pass_request(&mut self, request: &Incoming) {
-        self.requests = request.record.after;
+        self.requests = request.0.after;
         self.took_requests = true;
     }
 
@@ -173,7 +173,7 @@ impl Receiver {
 }
 
 /// A record that makes no sense ends the link.
-#[inline]
+#[inline(always)]
 fn checked<'a, T>(
     link: &Link,
     record: Result<Option<Record<'a>>, Corrupt>,

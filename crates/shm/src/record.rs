@@ -19,7 +19,7 @@ use transport::{Ask, Datagram, Nak, Outbound, Reply, Request, Response};
 use wire::{Grh, Mtu, Psn, Qpn};
 
 use crate::ring::{Corrupt, Count, Header, Record};
-use crate::{Arrival, Envelope, Epoch, Incoming, Outcome, PathTag, Payload};
+use crate::{Envelope, Epoch, Outcome, PathTag, Payload, Postmark};
 
 const SEND: u8 = 1;
 const WRITE: u8 = 2;
@@ -59,7 +59,7 @@ struct Fields {
 }
 
 impl Fields {
-    #[inline]
+    #[inline(always)]
     fn pack(&self) -> Header {
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let control = u64::from(self.kind) << 48 | u64::from(self.flags) << 56;
@@ -72,7 +72,7 @@ impl Fields {
         ]
     }
 
-    #[inline]
+    #[inline(always)]
     fn unpack([first, second, third, address, fifth]: Header) -> Self {
         Self {
             destination: Qpn::new(first as u32),
@@ -90,7 +90,7 @@ impl Fields {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_ending(&mut self, ending: Option<Ending>) {
         if let Some(Ending { immediate, solicited }) = ending {
             self.flags |= LAST | flag(IMMEDIATE, immediate.is_some()) | flag(SOLICITED, solicited);
@@ -98,7 +98,7 @@ impl Fields {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn ending(&self) -> Option<Ending> {
         let immediate = self.has(IMMEDIATE).then_some(self.immediate);
         self.has(LAST).then_some(Ending { immediate, solicited: self.has(SOLICITED) })
@@ -121,7 +121,7 @@ fn flag(flag: u8, set: bool) -> u8 {
 }
 
 /// Copies a payload into the words reserved for it.
-#[inline]
+#[inline(always)]
 pub(crate) fn fill(words: &[AtomicU64], payload: &impl Outbound) -> Result<(), Fault> {
     let (mut to, mut room) = (memory::address_of(words), size_of_val(words));
     payload.pieces(|piece| {
@@ -151,7 +151,7 @@ pub(crate) fn operands(atomic: Atomic) -> [u8; 16] {
     bytes
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn request_header(envelope: &Envelope, request: &Request, read: Count) -> Header {
     let Envelope { source, destination, epoch, path: PathTag(path), mtu, reliable } = *envelope;
     let (psn, mtu) = (request.psn, mtu.code());
@@ -214,59 +214,111 @@ pub(crate) fn response_header(to: &Envelope, request: Count, response: Response)
         .pack()
 }
 
-#[inline]
-pub(crate) fn parse_request(record: Record) -> Result<Incoming, Corrupt> {
-    let fields = Fields::unpack(record.header);
-    if fields.kind == DATAGRAM {
-        return parse_datagram(&fields, record);
-    }
-    let Fields { destination, psn, source, epoch, .. } = fields;
-    let mtu = Mtu::from_code(fields.mtu.into()).ok_or(Corrupt)?;
-    let remote = Remote { iova: fields.address, key: Key(fields.key) };
-    let operand = |index: usize| record.payload[index].load(Relaxed);
-    let (ask, span, len) = match fields.kind {
-        SEND => (
-            Ask::Send { first: fields.has(FIRST), ending: fields.ending() },
-            record.len,
-            record.len,
-        ),
-        WRITE => {
-            let target = fields.has(FIRST).then_some((remote, fields.len));
-            (Ask::Write { target, ending: fields.ending() }, record.len, record.len)
-        }
-        READ => {
-            (Ask::Read { remote, len: fields.immediate, extent: fields.len }, fields.immediate, 0)
-        }
-        FETCH_ADD => (Ask::Atomic { remote, atomic: Atomic::FetchAdd(operand(0)) }, 0, 0),
-        COMPARE_SWAP => {
-            let atomic = Atomic::CompareSwap { expected: operand(0), new: operand(1) };
-            (Ask::Atomic { remote, atomic }, 0, 0)
-        }
-        _ => return Err(Corrupt),
-    };
-    let (path, reliable) = (PathTag(fields.path), fields.has(RELIABLE));
-    let envelope = Envelope { source, destination, epoch, path, mtu, reliable };
-    let content = Arrival::Request(envelope, Request { psn, packets: mtu.packets(span), ask });
-    let read_count = (fields.kind == SEND).then_some(Count(fields.address as u32));
-    Ok(Incoming { destination, content, payload: Payload(record.payload, len), read_count, record })
-}
+/// A record of the request ring that has been checked, and not yet passed. It is taken apart only
+/// where its parts are used, since moving them about would cost more than the message.
+pub struct Incoming<'a>(pub(crate) Record<'a>);
 
-fn parse_datagram<'a>(fields: &Fields, record: Record<'a>) -> Result<Incoming<'a>, Corrupt> {
-    let len = record.len.checked_sub(Grh::LEN as u32).ok_or(Corrupt)?;
-    let (header, data) = record.payload.split_at(Grh::LEN / 8);
-    let mut grh = [0; Grh::LEN];
-    for (bytes, word) in grh.as_chunks_mut().0.iter_mut().zip(header) {
-        *bytes = word.load(Relaxed).to_ne_bytes();
+impl<'a> Incoming<'a> {
+    #[inline(always)]
+    pub(crate) fn check(record: Record<'a>) -> Result<Self, Corrupt> {
+        let fields = Fields::unpack(record.header);
+        let is_sound = match fields.kind {
+            SEND..=COMPARE_SWAP => Mtu::from_code(fields.mtu.into()).is_some(),
+            DATAGRAM => record.len >= Grh::LEN as u32,
+            _ => false,
+        };
+        if is_sound { Ok(Self(record)) } else { Err(Corrupt) }
     }
-    let content = Arrival::Datagram {
-        interface: fields.path,
-        qkey: fields.key,
-        origin: Origin { qpn: fields.source, over_ipv4: fields.has(IPV4) },
-        ending: fields.ending().ok_or(Corrupt)?,
-        grh,
-    };
-    let (destination, payload) = (fields.destination, Payload(data, len));
-    Ok(Incoming { destination, content, payload, read_count: None, record })
+
+    #[inline(always)]
+    fn fields(&self) -> Fields {
+        Fields::unpack(self.0.header)
+    }
+
+    #[inline]
+    pub fn destination(&self) -> Qpn {
+        self.fields().destination
+    }
+
+    /// How many of our requests the peer had read when it sent this, if it says.
+    #[inline]
+    pub(crate) fn read_count(&self) -> Option<Count> {
+        (self.fields().kind == SEND).then_some(Count(self.fields().address as u32))
+    }
+
+    #[inline]
+    pub fn takes_receive(&self) -> bool {
+        let fields = self.fields();
+        fields.kind == SEND && fields.has(FIRST)
+            || fields.kind == WRITE && fields.has(IMMEDIATE)
+            || fields.kind == DATAGRAM
+    }
+
+    /// Whether handling it takes much longer than acknowledging it.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.0.len >= 16 << 10
+    }
+
+    /// `None` for a datagram.
+    #[inline(always)]
+    pub fn envelope(&self) -> Option<Envelope> {
+        let fields @ Fields { source, destination, epoch, .. } = self.fields();
+        let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.kind != DATAGRAM)?;
+        let (path, reliable) = (PathTag(fields.path), fields.has(RELIABLE));
+        Some(Envelope { source, destination, epoch, path, mtu, reliable })
+    }
+
+    /// What [`Self::request`] gives, if this is a SEND in one fragment.
+    #[inline(always)]
+    pub fn whole_send(&self, mtu: Mtu) -> Option<(Request, Payload<'a>)> {
+        let (fields, Record { payload, len, .. }) = (self.fields(), self.0);
+        let ending = fields.ending().filter(|_| fields.kind == SEND && fields.has(FIRST))?;
+        let ask = Ask::Send { first: true, ending: Some(ending) };
+        Some((Request { psn: fields.psn, packets: mtu.packets(len), ask }, Payload(payload, len)))
+    }
+
+    /// For a record with an envelope, which has the `mtu`.
+    pub fn request(&self, mtu: Mtu) -> (Request, Payload<'a>) {
+        let (fields, Record { payload, len, .. }) = (self.fields(), self.0);
+        let remote = Remote { iova: fields.address, key: Key(fields.key) };
+        let operand = |index: usize| payload[index].load(Relaxed);
+        let (ask, span, len) = match fields.kind {
+            SEND => (Ask::Send { first: fields.has(FIRST), ending: fields.ending() }, len, len),
+            WRITE => {
+                let target = fields.has(FIRST).then_some((remote, fields.len));
+                (Ask::Write { target, ending: fields.ending() }, len, len)
+            }
+            READ => (
+                Ask::Read { remote, len: fields.immediate, extent: fields.len },
+                fields.immediate,
+                0,
+            ),
+            FETCH_ADD => (Ask::Atomic { remote, atomic: Atomic::FetchAdd(operand(0)) }, 0, 0),
+            _ => {
+                let atomic = Atomic::CompareSwap { expected: operand(0), new: operand(1) };
+                (Ask::Atomic { remote, atomic }, 0, 0)
+            }
+        };
+        (Request { psn: fields.psn, packets: mtu.packets(span), ask }, Payload(payload, len))
+    }
+
+    /// For a record without an envelope.
+    pub fn datagram(&self) -> (Postmark, Payload<'a>) {
+        let (fields, (header, data)) = (self.fields(), self.0.payload.split_at(Grh::LEN / 8));
+        let mut grh = [0; Grh::LEN];
+        for (bytes, word) in grh.as_chunks_mut().0.iter_mut().zip(header) {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
+        let postmark = Postmark {
+            interface: fields.path,
+            qkey: fields.key,
+            origin: Origin { qpn: fields.source, over_ipv4: fields.has(IPV4) },
+            ending: fields.ending().unwrap_or_default(),
+            grh,
+        };
+        (postmark, Payload(data, self.0.len - Grh::LEN as u32))
+    }
 }
 
 #[inline]

@@ -82,6 +82,7 @@ pub struct Vacancy<'a> {
     after: Position,
 }
 
+#[derive(Clone, Copy)]
 pub struct Record<'a> {
     pub header: Header,
     pub payload: &'a [AtomicU64],
@@ -110,7 +111,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
     }
 
     /// Where the payload of a record at `at` lies, and where the next record is.
-    #[inline]
+    #[inline(always)]
     fn place(self, at: Position, len: u32) -> (&'a [AtomicU64], Position) {
         let slots = at.slots.wrapping_add(1);
         if len <= INLINE_LEN {
@@ -124,7 +125,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
 
     /// Whether a record of `len` bytes fits. If not, the consumer is asked to
     /// ring once it has made room, and [`Self::has_new_room`] will tell.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(self, producer: &mut Producer, len: u32) -> bool {
         assert!(len <= Self::MAX_LEN);
         let (_, end) = self.place(producer.head, len);
@@ -155,7 +156,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
         Position::unpack(self.0[TAIL].load(Acquire))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn reserve(self, producer: &mut Producer, len: u32) -> Option<Vacancy<'a>> {
         self.has_room(producer, len).then(|| {
             let (payload, after) = self.place(producer.head, len);
@@ -216,7 +217,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
     }
 
     /// The next record. Its payload stays in place until it is consumed.
-    #[inline]
+    #[inline(always)]
     pub fn peek(self, consumer: Position) -> Result<Option<Record<'a>>, Corrupt> {
         let slot = self.slot(consumer.slots);
         let stamp = slot[0].load(Acquire);
@@ -240,7 +241,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
 }
 
 impl Vacancy<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn publish(self, producer: &mut Producer, header: Header) {
         for (word, value) in self.slot[1..].iter().zip(header) {
             word.store(value, Relaxed);

@@ -55,7 +55,7 @@ impl Link {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(
         &self,
         qpn: Qpn,
@@ -88,7 +88,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         FRAGMENT
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent> {
         let (qpn, header) = (
             self.envelope.source,

@@ -19,7 +19,7 @@ impl Outbound for Piece<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn pieces(&self, mut visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
         visitor(*self)
     }
@@ -40,7 +40,7 @@ impl<M: Memory> Outbound for Fragment<'_, M> {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     fn pieces(&self, visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
         self.qp.visit(self.ticket, self.offset, self.len, self.memory, visitor)
     }

@@ -36,7 +36,7 @@ impl Responder {
 
     /// Handles a request from the QP's peer, and returns whether it was new and carried out.
     /// Call [`Self::acknowledge`] before the QP's completions become visible.
-    #[inline]
+    #[inline(always)]
     pub fn on_request(
         &mut self,
         qp: &mut QueuePair,
@@ -83,7 +83,7 @@ impl Responder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn execute(
         &mut self,
         qp: &mut QueuePair,
@@ -186,7 +186,7 @@ impl Responder {
 }
 
 /// Whether a fragment continues what came before it, and was cut by this QP's path MTU.
-#[inline]
+#[inline(always)]
 fn is_well_formed(qp: &QueuePair, request: &Request, size: u32) -> bool {
     let mtu = qp.attributes().mtu;
     let (continues_write, last, len) = match request.ask {
@@ -201,7 +201,7 @@ fn is_well_formed(qp: &QueuePair, request: &Request, size: u32) -> bool {
         && (last || len == request.packets * mtu.bytes())
 }
 
-#[inline]
+#[inline(always)]
 fn place(
     qp: &mut QueuePair,
     ask: Ask,

@@ -1,6 +1,6 @@
 //! Handing what a peer has sent to the QPs that it is for.
 
-use shm::{Arrival, Incoming, Link, Receiver, Urgency};
+use shm::{Incoming, Link, Receiver, Urgency};
 
 use super::Engine;
 use super::peers::Inlet;
@@ -71,7 +71,7 @@ impl Engine {
         }
     }
 
-    /// Takes `request` and those that follow it on the same connection, under one lock and with
+    /// Takes `request` and those that follow it to the same QP, under one lock and with
     /// one acknowledgement. Returns false if the QP holds one back.
     #[inline]
     fn take_requests<'a>(
@@ -81,8 +81,8 @@ impl Engine {
         mut request: Incoming<'a>,
         budget: &mut Budget,
     ) -> bool {
-        let mut held_back = false;
-        let found = self.qps.with(request.destination, |live| {
+        let (destination, mut held_back) = (request.destination(), false);
+        let found = self.qps.with(destination, |live| {
             loop {
                 held_back = !link.is_closed() && live.holds_back(&request);
                 if held_back {
@@ -90,7 +90,7 @@ impl Engine {
                 }
                 let completions = live.qp.outcomes.len();
                 if !live.on_request(self, link, receiver, &request) {
-                    drop_request(link, receiver, &request.content);
+                    drop_request(link, receiver, &request);
                 }
                 receiver.pass_request(&request);
                 budget.records -= 1;
@@ -101,7 +101,9 @@ impl Engine {
                     break;
                 }
                 match receiver.request(link) {
-                    Some(next) if next.continues(&request) && !receiver.has_outcome(link) => {
+                    Some(next)
+                        if next.destination() == destination && !receiver.has_outcome(link) =>
+                    {
                         request = next;
                     }
                     _ => break,
@@ -112,7 +114,7 @@ impl Engine {
             live.settle(self);
         });
         if found.is_none() {
-            drop_request(link, receiver, &request.content);
+            drop_request(link, receiver, &request);
             receiver.pass_request(&request);
             receiver.acknowledge(link);
             budget.records -= 1;
@@ -122,10 +124,8 @@ impl Engine {
 }
 
 #[cold]
-fn drop_request(link: &Link, receiver: &mut Receiver, arrival: &Arrival) {
-    if let Arrival::Request(from, request) = arrival
-        && from.reliable
-    {
-        receiver.responses(link, from).drop_request(request);
+fn drop_request(link: &Link, receiver: &mut Receiver, incoming: &Incoming) {
+    if let Some(from) = incoming.envelope().filter(|from| from.reliable) {
+        receiver.responses(link, &from).drop_request(&incoming.request(from.mtu).0);
     }
 }

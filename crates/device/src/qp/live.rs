@@ -181,6 +181,19 @@ impl Live {
     /// Makes what the QP has done visible. Every change to it ends with this.
     #[inline]
     pub fn settle(&mut self, engine: &Engine) {
+        let has_news = !(self.qp.outcomes.is_empty() && self.qp.events.is_empty());
+        if has_news || self.qp.state() == QpState::Err {
+            self.deliver(engine);
+        }
+        // An alarm that comes too early is cheaper than moving it.
+        if let Some(deadline) = self.deadline()
+            && self.alarm.is_none_or(|alarm| deadline < alarm)
+        {
+            self.set_alarm(engine, Some(deadline));
+        }
+    }
+
+    fn deliver(&mut self, engine: &Engine) {
         loop {
             // A flush hands buffers back, so the peer must be out of them first.
             if self.qp.state() == QpState::Err {
@@ -205,12 +218,6 @@ impl Live {
             for event in self.qp.events.drain(..) {
                 self.events.push(self.cookie, AsyncEvent::Qp(event));
             }
-        }
-        // An alarm that comes too early is cheaper than moving it.
-        if let Some(deadline) = self.deadline()
-            && self.alarm.is_none_or(|alarm| deadline < alarm)
-        {
-            self.set_alarm(engine, Some(deadline));
         }
     }
 

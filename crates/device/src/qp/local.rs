@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use queue::{Path, QpType, QueuePair};
-use shm::{Arrival, Envelope, Epoch, Grant, Incoming, Link, Outcome, PathTag, Receiver, Revoked};
+use shm::{
+    Envelope, Epoch, Grant, Incoming, Link, Outcome, PathTag, Payload, Postmark, Receiver,
+    Responses, Revoked,
+};
 use transport::{Outbound, Request, RequestLink, Requester, Responder, Unsent};
 
 use super::Live;
@@ -62,6 +65,17 @@ impl LocalRoute {
         }
     }
 
+    #[inline(never)]
+    fn on_any_request(
+        &mut self,
+        engine: &Engine,
+        qp: &mut QueuePair,
+        (request, payload): (Request, Payload),
+        back: &mut Responses,
+    ) -> bool {
+        self.responder.on_request(qp, &request, &payload, back, engine)
+    }
+
     /// Returns once the peer can no longer reach memory through this QP.
     pub fn revoke(&mut self, engine: &Engine) {
         if let (Some(_), Some(link)) = (self.granted.take(), &self.link) {
@@ -92,7 +106,7 @@ impl Live {
     }
 
     /// Returns false if the request is not from this QP's peer, and is left unanswered.
-    #[inline]
+    #[inline(always)]
     pub fn on_request(
         &mut self,
         engine: &Engine,
@@ -100,45 +114,43 @@ impl Live {
         receiver: &mut Receiver,
         incoming: &Incoming,
     ) -> bool {
-        let (from, request) = match &incoming.content {
-            Arrival::Request(from, request) => (from, request),
-            Arrival::Datagram { interface, qkey, origin, ending, grh } => {
-                if *interface == self.interface {
-                    self.qp.receive_datagram(
-                        grh,
-                        &incoming.payload,
-                        *qkey,
-                        *origin,
-                        *ending,
-                        engine,
-                    );
-                }
-                return true;
-            }
+        let Some(from) = incoming.envelope() else {
+            self.on_local_datagram(engine, incoming);
+            return true;
         };
         let Route::Local(route) = &mut self.route else { return false };
         let expected = (route.envelope.destination, route.return_path, route.envelope.reliable);
         if (from.source, from.path, from.reliable) != expected || !route.uses(link) {
             return false;
         }
-        let (qp, mut back) = (&mut self.qp, receiver.responses(link, from));
-        let accepted =
-            route.responder.on_request(qp, request, &incoming.payload, &mut back, engine);
-        match accepted {
-            true => route.responder.waive_acknowledgement(),
-            false => route.responder.acknowledge(&mut back),
+        let (qp, back) = (&mut self.qp, &mut receiver.responses(link, &from));
+        // The same code twice, so that the compiler makes a short copy for the commonest request.
+        let accepted = match incoming.whole_send(from.mtu) {
+            Some((request, payload)) => {
+                route.responder.on_request(qp, &request, &payload, back, engine)
+            }
+            None => route.on_any_request(engine, qp, incoming.request(from.mtu), back),
+        };
+        if !accepted {
+            route.responder.acknowledge(back);
+            return true;
         }
+        route.responder.waive_acknowledgement();
         // Only now is it certain that the two ends agree on addresses and PSNs.
-        if accepted
-            && route.granted != Some(from.epoch)
-            && from.reliable
-            && from.mtu == route.envelope.mtu
-        {
+        if route.granted != Some(from.epoch) && from.reliable && from.mtu == route.envelope.mtu {
             let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
             engine.endpoint.grants.grant(qp.qpn(), grant);
             route.granted = Some(from.epoch);
         }
         true
+    }
+
+    #[inline(never)]
+    fn on_local_datagram(&mut self, engine: &Engine, incoming: &Incoming) {
+        let (Postmark { interface, qkey, origin, ending, grh }, payload) = incoming.datagram();
+        if interface == self.interface {
+            self.qp.receive_datagram(&grh, &payload, qkey, origin, ending, engine);
+        }
     }
 
     #[inline]

@@ -67,7 +67,12 @@ impl QueuePair {
             Some(srq) => Receives::Shared(srq),
             None => {
                 capacity.recv_sge = capacity.recv_sge.max(1);
-                Receives::Own(ReceiveQueue::new(config.pd, capacity.recv_wr, capacity.recv_sge)?)
+                Receives::Own(ReceiveQueue::new(
+                    config.pd,
+                    capacity.recv_wr,
+                    capacity.recv_sge,
+                    false,
+                )?)
             }
         };
         Ok(Self {
@@ -143,11 +148,10 @@ impl QueuePair {
     /// Discards all requests, without completions.
     pub fn reset(&mut self) {
         self.sends.discard();
-        if let Receives::Own(queue) = &mut self.receives {
-            queue.discard();
-        }
-        if std::mem::take(&mut self.claimed) {
-            self.occupancy(Side::Receive).free(1);
+        let claimed = std::mem::take(&mut self.claimed);
+        match &mut self.receives {
+            Receives::Own(queue) => queue.discard(claimed),
+            Receives::Shared(srq) => srq.occupancy().free(claimed.into()),
         }
         self.attributes = Attributes::default();
         (self.reached_rts, self.heard_from_peer, self.arrival) = (false, false, Arrival::None);
@@ -206,7 +210,7 @@ impl QueuePair {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim_receive(&mut self) -> bool {
         self.claimed = self.claimed
             || match &mut self.receives {

@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl QueuePair {
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&mut self, request: &SendRequest, memory: &impl Memory) -> Result<(), Error> {
         if !self.reached_rts {
             return Err(Error::SendBeforeRts(self.state()));
@@ -73,7 +73,7 @@ impl QueuePair {
     }
 
     /// Visits `len` bytes of a request's local buffer, from `offset` on, checking its keys.
-    #[inline]
+    #[inline(always)]
     pub fn visit(
         &self,
         ticket: Ticket,
@@ -90,7 +90,7 @@ impl QueuePair {
         let buffer = self.buffer(ticket, send);
         if offset == 0 && (1..send.len).contains(&len) {
             // A bad key late in the list must stop the message before any of it has left.
-            buffer.visit(0, send.len, memory, |_, _| Ok(()))?;
+            buffer.check(send.len, memory)?;
         }
         buffer.visit(offset, len, memory, |address, len| visitor(Piece::Memory { address, len }))
     }
@@ -136,7 +136,7 @@ impl QueuePair {
         while self.retire_send(Status::Flushed) {}
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire_send(&mut self, status: Status) -> bool {
         let Some(send) = self.sends.retire() else { return false };
         let signaled = self.config.signal_all || send.flags.contains(SendFlags::SIGNALED);

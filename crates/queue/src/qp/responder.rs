@@ -88,7 +88,7 @@ impl QueuePair {
         self.arrival = Arrival::None;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn begin_send(&mut self) -> Result<(), Refusal> {
         if !self.claim_receive() {
             return Err(Refusal::NoReceive);
@@ -104,7 +104,7 @@ impl QueuePair {
 
     /// Places the next fragment, and finishes the message if it has an `ending`.
     /// After `NoReceive` nothing has changed, and the same fragment may come again.
-    #[inline]
+    #[inline(always)]
     pub fn place(
         &mut self,
         payload: &(impl Inbound + ?Sized),
@@ -128,7 +128,7 @@ impl QueuePair {
     }
 
     /// Returns how much of the receive is filled afterwards.
-    #[inline]
+    #[inline(always)]
     fn fill_receive(
         &mut self,
         offset: u32,
@@ -183,7 +183,7 @@ impl QueuePair {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, opcode: Opcode, len: u32, ending: Ending, origin: Option<Origin>) {
         let bare = Completion::bare(self.claim.wr_id, self.qpn, Status::Success, opcode);
         let completion = Completion { len, immediate: ending.immediate, origin, ..bare };

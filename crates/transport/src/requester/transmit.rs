@@ -33,7 +33,7 @@ impl Requester {
                 Some(status) => Err(status),
                 None if self.must_wait(qp, &send, is_oldest, link) => break,
                 None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),
-                None => match self.send_fragment(qp, &send, link, memory, clock) {
+                None => match self.send_next(qp, &send, link, memory, clock) {
                     Err(Unsent::Full) => break,
                     sent => sent.map_err(|_| Status::LocalProtection),
                 },
@@ -84,7 +84,39 @@ impl Requester {
         taken
     }
 
-    #[inline]
+    /// The same code twice, so that the compiler makes a short copy for the commonest request.
+    #[inline(always)]
+    fn send_next(
+        &mut self,
+        qp: &mut QueuePair,
+        send: &Posted,
+        link: &mut impl RequestLink,
+        memory: &impl Memory,
+        clock: &impl Clock,
+    ) -> Result<(), Unsent> {
+        match send.operation {
+            Operation::Send { .. }
+                if self.next.offset == 0 && send.len <= link.fragment_limit() =>
+            {
+                self.send_fragment(qp, send, link, memory, clock)
+            }
+            _ => self.send_any_fragment(qp, send, link, memory, clock),
+        }
+    }
+
+    #[inline(never)]
+    fn send_any_fragment(
+        &mut self,
+        qp: &mut QueuePair,
+        send: &Posted,
+        link: &mut impl RequestLink,
+        memory: &impl Memory,
+        clock: &impl Clock,
+    ) -> Result<(), Unsent> {
+        self.send_fragment(qp, send, link, memory, clock)
+    }
+
+    #[inline(always)]
     fn send_fragment(
         &mut self,
         qp: &mut QueuePair,
@@ -96,7 +128,8 @@ impl Requester {
         let (at, mtu) = (self.next, qp.attributes().mtu);
         let fetches = send.operation.fetches();
         // A READ that is asked for again must end where it ended before.
-        let earlier_end = self.fetch_ends.iter().find(|&&end| fetches && at.psn.precedes(end));
+        let earlier_end =
+            fetches.then(|| self.fetch_ends.iter().find(|&&end| at.psn.precedes(end))).flatten();
         let most = if fetches { link.read_limit() } else { link.fragment_limit() };
         let limit = earlier_end.map_or(most, |&end| (end - at.psn) * mtu.bytes());
         let len = limit.min(send.len - at.offset);
@@ -131,7 +164,7 @@ impl Requester {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn ask(send: &Posted, offset: u32, len: u32) -> Ask {
     let first = offset == 0;
     let solicited = send.flags.contains(SendFlags::SOLICITED);
