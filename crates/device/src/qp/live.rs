@@ -122,9 +122,9 @@ impl Live {
         self.revoke(engine);
         if let Route::Wire(mut route) = std::mem::replace(&mut self.route, Route::None) {
             route.act(engine, &mut self.qp, |connection, _, world| connection.leave(world.window));
+            self.settle(engine);
         }
         self.qp.reset();
-        self.qp.outcomes.clear();
         self.datagrams = Datagrams::default();
         self.set_alarm(engine, None);
         self.outlets.iter().for_each(Outlet::purge);
