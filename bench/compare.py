@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from hosts import hosts
 from programs import Program
 from rows import ROWS, Row
 
@@ -44,8 +45,8 @@ class Process:
 
 
 @contextlib.contextmanager
-def running(command: list[str], program: Program, core: int) -> Iterator[Process]:
-    pinned = ["taskset", "--cpu-list", str(core), *command]
+def running(command: list[str], program: Program, host: list[str], core: int) -> Iterator[Process]:
+    pinned = [*host, "taskset", "--cpu-list", str(core), *command]
     environment = {**os.environ, **program.environment}
     with (
         tempfile.NamedTemporaryFile() as log,
@@ -67,15 +68,19 @@ def is_listening(pid: int, port: int) -> bool:
 
 
 def measure(program: Program, cores: list[int]) -> float:
-    with running(program.server, program, cores[0]) as server:
+    with (
+        hosts(program.wire) as (servers_host, clients_host),
+        running(program.server, program, servers_host, cores[0]) as server,
+    ):
         deadline = time.monotonic() + DEADLINE_SECONDS
         while not is_listening(server.child.pid, program.port):
             if server.child.poll() is not None or time.monotonic() > deadline:
                 raise server.failure(f"never listened on port {program.port}")
             time.sleep(0.005)
-        with running(program.client, program, cores[1]) as client:
+        with running(program.client, program, clients_host, cores[1]) as client:
             output = client.finish()
-            server.finish()
+            if program.server_exits:
+                server.finish()
             try:
                 return program.read(output)
             except (StopIteration, LookupError, ValueError):
@@ -87,7 +92,7 @@ def summarise(values: list[float]) -> str:
 
 
 def print_line(*cells: str) -> None:
-    widths = (13, 5, 20, 16, 20, 6, 7, 0)
+    widths = (14, 5, 20, 16, 20, 6, 7, 0)
     line = " ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
     print(line.rstrip(), flush=True)
 
@@ -142,7 +147,7 @@ def main() -> int:
     print_line("row", "unit", "softverbs", "against", "theirs", "ratio", "target", "")
     try:
         met = [compare(row, options.rounds, options.cores) for row in ROWS if row.name in chosen]
-    except ProgramError as error:
+    except (ProgramError, subprocess.CalledProcessError) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 2
     return 0 if all(met) else 1

@@ -1,10 +1,16 @@
 """How to run each benchmark program, and how to read its result."""
 
 import csv
+import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-HOST = "127.0.0.1"
+from hosts import INTERFACE, SERVER_ADDRESS, Wire
+
+
+def server_address(wire: Wire | None) -> str:
+    return SERVER_ADDRESS if wire else "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,11 @@ class Program:
     port: int
     read: Callable[[str], float]
     environment: Mapping[str, str] = field(default_factory=dict)
+    wire: Wire | None = None
+    server_exits: bool = True
 
 
-def perftest(test: str, size: int, iterations: int) -> Program:
+def perftest(test: str, size: int, iterations: int, wire: Wire | None = None) -> Program:
     """One of perftest's programs on softverbs, with its default options."""
     latency = test.endswith("_lat")
 
@@ -37,11 +45,11 @@ def perftest(test: str, size: int, iterations: int) -> Program:
     if not latency:
         # Finding the peak takes time quadratic in the iterations, and we read only the average.
         command.append("--noPeak")
-    return Program(test, command, [*command, HOST], 18515, read)
+    return Program(test, command, [*command, server_address(wire)], 18515, read, wire=wire)
 
 
-def ucx(test: str, size: int, iterations: int, heap: bool = False) -> Program:
-    """ucx_perftest over shared memory. With `heap`, its buffers are private memory, as ours are."""
+def ucx(test: str, size: int, iterations: int, heap: bool = False, wire: Wire | None = None) -> Program:
+    """ucx_perftest over shared memory, or TCP on a wire. `heap` buffers are private, like ours."""
     column = "50.0_percentile_lat" if test.endswith("_lat") else "overall_mr"
 
     def read(output: str) -> float:
@@ -49,6 +57,31 @@ def ucx(test: str, size: int, iterations: int, heap: bool = False) -> Program:
         return float(next(csv.DictReader(table))[column])
 
     options = ["-f", "-v", "-t", test, "-s", str(size), "-n", str(iterations)]
-    client = ["ucx_perftest", HOST, *options, "-w", str(iterations // 10)]
-    environment = {"UCX_TLS": "sm"} | ({"UCX_ALLOC_PRIO": "heap"} if heap else {})
-    return Program(f"UCX {test}", ["ucx_perftest"], client, 13337, read, environment)
+    client = ["ucx_perftest", server_address(wire), *options, "-w", str(iterations // 10)]
+    environment = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": INTERFACE} if wire else {"UCX_TLS": "sm"}
+    if heap:
+        environment["UCX_ALLOC_PRIO"] = "heap"
+    return Program(f"UCX {test}", ["ucx_perftest"], client, 13337, read, environment, wire)
+
+
+def sockperf(seconds: int, wire: Wire) -> Program:
+    """A TCP ping-pong in which both sides poll, with sockperf's smallest message: 14 bytes."""
+
+    def read(output: str) -> float:
+        return float(re.findall(r"percentile 50\.000 = +([\d.]+)", output)[0])
+
+    options = ["-i", SERVER_ADDRESS, "--tcp", "--nonblocked"]
+    server = ["sockperf", "server", *options]
+    client = ["sockperf", "ping-pong", *options, "-m", "14", "-t", str(seconds)]
+    return Program("polled TCP", server, client, 11111, read, wire=wire, server_exits=False)
+
+
+def iperf3(size: int, iterations: int, wire: Wire) -> Program:
+    """One TCP stream, written `size` bytes at a time."""
+
+    def read(output: str) -> float:
+        return float(json.loads(output)["end"]["sum_received"]["bits_per_second"]) / 8 / size
+
+    options = ["--json", "--length", str(size), "--bytes", str(size * iterations)]
+    client = ["iperf3", "--client", SERVER_ADDRESS, *options]
+    return Program("TCP", ["iperf3", "--server", "--one-off"], client, 5201, read, wire=wire)

@@ -1,8 +1,9 @@
 """What is compared with what, and the ratio to reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from programs import Program, perftest, ucx
+from hosts import Wire
+from programs import Program, iperf3, perftest, sockperf, ucx
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -36,6 +37,19 @@ class Row:
 def send_bandwidth(label: str, size: int, iterations: int) -> Row:
     ours, theirs = perftest("ib_send_bw", size, iterations), ucx("tag_bw", size, iterations)
     return Row(f"send-bw-{label}", ours, theirs, gigabytes_per_second(size), 0.8)
+
+
+def wire_bandwidth(mtu: int, iterations: int) -> Row:
+    wire = Wire(mtu)
+    ours, theirs = perftest("ib_write_bw", MIB, iterations, wire), iperf3(MIB, iterations, wire)
+    return Row(f"wire-bw-{mtu}", ours, theirs, gigabytes_per_second(MIB), 0.3)
+
+
+def wire_loss(iterations: int) -> Row:
+    # Both are segmented, or a drop would take a whole batch of packets.
+    lossy = perftest("ib_write_bw", MIB, iterations, Wire(segmented=True, loss_percent=1))
+    lossless = replace(lossy, name="no loss", wire=Wire(segmented=True))
+    return Row("wire-bw-loss", lossy, lossless, gigabytes_per_second(MIB), 0.25)
 
 
 ROWS = [
@@ -77,4 +91,21 @@ ROWS = [
         gigabytes_per_second(MIB),
         0.8,
     ),
+    Row(
+        "wire-send-lat",
+        perftest("ib_send_lat", 8, 200_000, Wire()),
+        sockperf(1, Wire()),
+        MICROSECONDS,
+        1.2,
+    ),
+    Row(
+        "wire-write-lat",
+        perftest("ib_write_lat", 8, 100_000, Wire()),
+        ucx("ucp_put_lat", 8, 100_000, wire=Wire()),
+        MICROSECONDS,
+        1.2,
+    ),
+    wire_bandwidth(9000, 5_000),
+    wire_bandwidth(1500, 5_000),
+    wire_loss(500),
 ]
