@@ -48,7 +48,9 @@ def perftest(test: str, size: int, iterations: int, wire: Wire | None = None) ->
     return Program(test, command, [*command, server_address(wire)], 18515, read, wire=wire)
 
 
-def ucx(test: str, size: int, iterations: int, heap: bool = False, wire: Wire | None = None) -> Program:
+def ucx(
+    test: str, size: int, iterations: int, heap: bool = False, wire: Wire | None = None
+) -> Program:
     """ucx_perftest over shared memory, or TCP on a wire. `heap` buffers are private, like ours."""
     column = "50.0_percentile_lat" if test.endswith("_lat") else "overall_mr"
 

@@ -3,11 +3,17 @@ OUT ?= ../../target/behaviour
 CFLAGS ?= -O1 -g
 WARNINGS = -Wall -Wextra -Werror -Wno-override-init -Wno-missing-field-initializers
 
-OBJECTS = $(patsubst %.c,$(OUT)/%.o,$(sort $(wildcard harness/*.c cases/*.c)))
+objects = $(patsubst %.c,$(OUT)/%.o,$(sort $(wildcard harness/*.c $(1)/*.c)))
+PROGRAMS = $(OUT)/behaviour $(OUT)/wire-cases
 
-$(OUT)/behaviour: $(OBJECTS)
+.PHONY: all
+all: $(PROGRAMS)
+
+$(OUT)/behaviour: $(call objects,cases)
+$(OUT)/wire-cases: $(call objects,wire)
+$(PROGRAMS):
 	$(CC) -pthread -o $@ $^ -libverbs -lrdmacm -ldl
 
-$(OUT)/%.o: %.c $(wildcard harness/*.h cases/*.h)
+$(OUT)/%.o: %.c $(wildcard */*.h)
 	@mkdir -p $(@D)
 	$(CC) -std=gnu11 -D_GNU_SOURCE -pthread $(WARNINGS) $(CFLAGS) -Iharness -c -o $@ $<

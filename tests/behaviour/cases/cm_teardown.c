@@ -3,6 +3,8 @@
 
 #include <dirent.h>
 #include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 CASE(a_disconnect_waits_for_the_peers, EVERYWHERE)
 {
@@ -112,8 +114,26 @@ static void kill_responder(struct side *s)
         sleep_ms(PATIENCE_MS);
 }
 
+/* A host where no process uses softverbs answers nothing, so this leaves one listening there. */
+static void leave_a_bystander(struct side *s)
+{
+    pid_t requester = trade_pids(s);
+    if (s->requester)
+        return;
+    int listening[2];
+    CHECK_EQ(pipe(listening), 0);
+    if (fork() == 0) {
+        CHECK_EQ(rdma_listen(new_id(rdma_create_event_channel(), RDMA_PS_TCP), 1), 0);
+        CHECK_EQ(write(listening[1], "", 1), 1);
+        readable_within(syscall(SYS_pidfd_open, requester, 0), 2 * PATIENCE_MS);
+        _exit(0);
+    }
+    CHECK(readable_within(listening[0], PATIENCE_MS));
+}
+
 CASE(a_killed_peer_disconnects_and_frees_its_port, PROCESSES, .responder_dies = true)
 {
+    leave_a_bystander(s);
     struct link *l = connect_link(s);
     kill_responder(s);
     EXPECT_CM(l->client, DISCONNECTED, 0);

@@ -185,7 +185,8 @@ CASE(stopped_peer_blocks_no_call, PROCESSES)
     CHECK(is_zero(e->exposed, 4 * MiB));
 }
 
-CASE(stopped_peer_outlasts_the_retry_time, PROCESSES)
+CASE(stopped_peer_outlasts_the_retry_time, PROCESSES,
+     .not_on_wire = "a stopped process acknowledges nothing")
 {
     struct end *e = connect_ends(s, OPTIONS(IMPATIENT, .size = 4 * MiB));
     if (s->responder) {
@@ -205,6 +206,24 @@ CASE(stopped_peer_outlasts_the_retry_time, PROCESSES)
         EXPECT(s->requester ? e->send_cq : e->recv_cq, id, SUCCESS);
     if (s->responder)
         CHECK_FILLED(e->exposed, 4 * MiB, 1);
+}
+
+CASE(stopped_peer_is_lost_after_the_retry_time, PROCESSES,
+     .only_on_wire = "shared memory shows that the peer is alive")
+{
+    struct end *e = connect_ends(s, OPTIONS(IMPATIENT));
+    if (s->responder)
+        RECEIVE(e, 0, 0, 8);
+    pid_t peer = trade_pids(s);
+    if (s->requester) {
+        stop_process(peer);
+        double start = now_ms();
+        POST(e, request(e, IBV_WR_SEND, 0, 8));
+        POST(e, request(e, IBV_WR_RDMA_WRITE, 1, 8));
+        check_peer_is_lost(e, 2);
+        CHECK(now_ms() - start > RETRY_TIME_MS - 1);
+        CHECK_EQ(kill(peer, SIGCONT), 0);
+    }
 }
 
 static void check_child_succeeds(pid_t child)

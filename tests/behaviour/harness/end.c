@@ -111,13 +111,16 @@ struct end *connect_ends(struct side *s, struct options options)
 struct ibv_qp_attr attributes_for(const struct end *e, enum ibv_qp_state state)
 {
     struct ibv_ah_attr path = {
-        .grh = {.dgid = e->peer.gid, .sgid_index = e->side->gid_index, .hop_limit = 64},
+        .grh = {.dgid = e->peer.gid,
+                .sgid_index = e->side->gid_index,
+                .hop_limit = e->options.hop_limit,
+                .traffic_class = e->options.traffic_class},
         .is_global = 1,
         .port_num = 1,
     };
     return (struct ibv_qp_attr){
         .qp_state = state,
-        .path_mtu = IBV_MTU_1024,
+        .path_mtu = e->options.path_mtu,
         .qkey = QKEY,
         .rq_psn = e->peer.psn,
         .sq_psn = e->mine.psn,

@@ -22,6 +22,8 @@ struct options {
     size_t size; /* of each buffer */
     bool srq, channel, signal_all;
     unsigned qp_access;
+    enum ibv_mtu path_mtu;
+    uint8_t traffic_class, hop_limit;
     uint8_t timeout, retry_cnt, rnr_retry, min_rnr_timer, max_dest_rd_atomic;
 };
 
@@ -32,6 +34,8 @@ struct options {
                       .cqe = 255,                 \
                       .size = 64 * KiB,           \
                       .qp_access = REMOTE_ACCESS, \
+                      .path_mtu = IBV_MTU_1024,   \
+                      .hop_limit = 64,            \
                       .timeout = 18,              \
                       .retry_cnt = 6,             \
                       .rnr_retry = RETRY_FOREVER, \

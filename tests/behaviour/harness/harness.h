@@ -34,9 +34,11 @@ struct test_case {
     const char *file, *name;
     void (*run)(struct side *);
     enum topology topologies;
-    const char *rxe_differs; /* why Linux's software device fails this case */
-    const char *not_on_rxe;  /* why the case must not even be tried there */
-    bool responder_dies;     /* the case kills the responder with SIGKILL */
+    const char *rxe_differs;  /* why Linux's software device fails this case */
+    const char *not_on_rxe;   /* why the case must not even be tried there */
+    const char *not_on_wire;  /* why it holds only where peers share memory */
+    const char *only_on_wire; /* why it holds only where peers exchange packets */
+    bool responder_dies;      /* the case kills the responder with SIGKILL */
     struct test_case *next;
 };
 

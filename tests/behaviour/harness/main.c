@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <getopt.h>
+#include <linux/capability.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -12,6 +13,7 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -27,13 +29,14 @@ static const char usage[] =
     "  --peer-device NAME, --peer-gid-index N, --peer-address IP\n"
     "                        the same for a responder in its own process, if they differ\n"
     "  --peer-netns PATH     the network namespace that such a responder enters\n"
+    "  --wire                the sides exchange packets\n"
     "  --rxe                 this is Linux's software device: allow its known differences\n"
     "  --list                print the names and run nothing\n";
 
 static struct test_case *cases, **cases_end = &cases;
 static struct side near = {.gid_index = 1, .address = "127.0.0.1"}, far = {.gid_index = -1};
 static const char *far_netns;
-static bool on_rxe, list_only;
+static bool on_wire, on_rxe, list_only;
 
 void register_case(struct test_case *entry)
 {
@@ -59,6 +62,15 @@ static void *play_part(void *argument)
     return NULL;
 }
 
+/* Entering a namespace takes a capability, which must not help the library. */
+static void drop_capabilities(void)
+{
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
+    if (syscall(SYS_capset, &header, none) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+        err(2, "cannot drop capabilities");
+}
+
 /* Starts a process that plays `part`, and `second` on another thread unless it is NULL. */
 static pid_t spawn(struct part *part, struct part *second, const char *netns)
 {
@@ -74,6 +86,8 @@ static pid_t spawn(struct part *part, struct part *second, const char *netns)
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (netns && setns(open(netns, O_RDONLY | O_CLOEXEC), CLONE_NEWNET))
         err(2, "cannot enter %s", netns);
+    if (far_netns)
+        drop_capabilities();
     pthread_t thread;
     if (second)
         CHECK_EQ(pthread_create(&thread, NULL, play_part, second), 0);
@@ -144,11 +158,18 @@ static bool run_case(const struct test_case *entry, enum topology topology)
     return supervise(pids, entry->responder_dies);
 }
 
+static const char *reason_to_skip(const struct test_case *entry)
+{
+    if (on_rxe && entry->not_on_rxe)
+        return entry->not_on_rxe;
+    return on_wire ? entry->not_on_wire : entry->only_on_wire;
+}
+
 /* Returns whether the outcome counts as a failure. */
 static bool run_and_report(const struct test_case *entry, enum topology topology, const char *name)
 {
-    if (on_rxe && entry->not_on_rxe) {
-        printf("skipped  %s: %s\n", name, entry->not_on_rxe);
+    if (reason_to_skip(entry)) {
+        printf("skipped  %s: %s\n", name, reason_to_skip(entry));
         return false;
     }
     const char *excuse = on_rxe ? entry->rxe_differs : NULL;
@@ -181,6 +202,7 @@ static void parse_options(int argc, char **argv)
         {"address", required_argument, NULL, 'a'},
         {"peer-address", required_argument, NULL, 'A'},
         {"peer-netns", required_argument, NULL, 'N'},
+        {"wire", no_argument, NULL, 'w'},
         {"rxe", no_argument, NULL, 'r'},
         {"list", no_argument, NULL, 'l'},
         {"help", no_argument, NULL, 'h'},
@@ -195,6 +217,7 @@ static void parse_options(int argc, char **argv)
         case 'a': near.address = optarg; break;
         case 'A': far.address = optarg; break;
         case 'N': far_netns = optarg; break;
+        case 'w': on_wire = true; break;
         case 'r': on_rxe = true; break;
         case 'l': list_only = true; break;
         case 'h': fputs(usage, stdout); exit(0);

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use crate::rig::{HOST, Rig, Setting, Start, WITHOUT_DIRECT_COPIES, behaviour_suite};
+use crate::rig::{
+    HOST, LINK_UDP, Rig, Setting, Start, TWO_HOSTS, TWO_HOSTS_IPV6, WITHOUT_DIRECT_COPIES,
+    behaviour_suite,
+};
 
 fn passes(setting: Setting, options: &str) {
     let rig = Rig::new(setting);
-    rig.install(behaviour_suite());
-    let suite = rig.run(&format!("behaviour --address {} {options}", setting.address)).start();
+    let suite = rig.run_cases(&behaviour_suite(), options).start();
     suite.finish_within(Duration::from_secs(900)).success().prints(" 0 failed");
 }
 
@@ -19,6 +21,22 @@ fn with_direct_copies() {
 #[test]
 fn without_direct_copies() {
     passes(WITHOUT_DIRECT_COPIES, "");
+}
+
+#[test]
+fn link_udp() {
+    passes(LINK_UDP, "");
+}
+
+/// Only this topology has a responder that can be on another host.
+#[test]
+fn two_hosts() {
+    passes(TWO_HOSTS, "*/processes");
+}
+
+#[test]
+fn two_hosts_ipv6() {
+    passes(TWO_HOSTS_IPV6, "*/processes");
 }
 
 #[test]

@@ -11,7 +11,8 @@ fn symmetric(rig: &Rig, line: &str) -> Finished {
 
 fn ping_pong(rig: &Rig, program: &str) {
     for waiting in ["", "-e"] {
-        symmetric(rig, &format!("{program} -g 1 -n 200 {waiting}")).prints("200 iters in");
+        let line = format!("{program} -g {} -n 200 {waiting}", rig.setting.gid_index());
+        symmetric(rig, &line).prints("200 iters in");
     }
 }
 
@@ -23,11 +24,12 @@ fn rping(rig: &Rig, address: &str) {
 
 /// Checks that there is a row of results for each of `sizes`.
 fn perftest(rig: &Rig, line: &str, sizes: impl IntoIterator<Item = u32>) {
-    const ITERATIONS: &str = "20";
-
-    let report = symmetric(rig, &format!("{line} -F -n {ITERATIONS}")).stdout;
+    // Five is the least that perftest takes, and packets are slow in a debug build.
+    let iterations = if rig.setting.is_wire() { "5" } else { "20" };
+    let gid = if rig.setting.ipv6 { "-x 2 --ipv6" } else { "" };
+    let report = symmetric(rig, &format!("{line} {gid} -F -n {iterations}")).stdout;
     let rows = report.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
-    let measured = rows.filter(|row| row.get(1) == Some(&ITERATIONS)).map(|row| row[0].parse());
+    let measured = rows.filter(|row| row.get(1) == Some(&iterations)).map(|row| row[0].parse());
     assert_eq!(measured.collect::<Result<Vec<u32>, _>>(), Ok(sizes.into_iter().collect()));
 }
 
@@ -39,11 +41,12 @@ fn through_cm(rig: &Rig, program: &str) {
     perftest(rig, &format!("{program} -R -s 65536"), [65536]);
 }
 
-in_each_setting! {
+on_each_link! {
     ibv_devices => |rig| drop(rig.run("ibv_devices").finish().success().prints("sv_lo"));
     ibv_devinfo => |rig| {
         let report = rig.run("ibv_devinfo -v").finish().success().prints("PORT_ACTIVE");
-        report.prints(&format!("::ffff:{}, RoCE v2", rig.setting.address));
+        let mapped = if rig.setting.ipv6 { "" } else { "::ffff:" };
+        report.prints(&format!("{mapped}{}, RoCE v2", rig.setting.client_address()));
     };
 
     ibv_rc_pingpong => |rig| ping_pong(rig, "ibv_rc_pingpong");
@@ -51,10 +54,11 @@ in_each_setting! {
     ibv_ud_pingpong => |rig| ping_pong(rig, "ibv_ud_pingpong");
     ibv_srq_pingpong => |rig| ping_pong(rig, "ibv_srq_pingpong");
 
-    rping_verified => |rig| rping(rig, rig.setting.address);
+    rping_verified => |rig| rping(rig, rig.setting.server_address());
     ucmatose => |rig| {
-        let client = format!("ucmatose -c 4 -s {}", rig.setting.address);
-        rig.pair("ucmatose -c 4", &client).prints("return status 0");
+        let address = rig.setting.server_address();
+        let server = if rig.setting.ipv6 { "ucmatose -c 4 -b ::" } else { "ucmatose -c 4" };
+        rig.pair(server, &format!("ucmatose -c 4 -s {address}")).prints("return status 0");
     };
 
     ib_send_lat => |rig| all_sizes(rig, "ib_send_lat");
@@ -65,7 +69,15 @@ in_each_setting! {
     ib_read_bw => |rig| all_sizes(rig, "ib_read_bw");
     ib_atomic_lat => |rig| perftest(rig, "ib_atomic_lat", [8]);
     ib_atomic_bw => |rig| perftest(rig, "ib_atomic_bw -A CMP_AND_SWAP", [8]);
+    perftest_on_other_kinds_of_queue => |rig| {
+        for options in ["-c UC", "-c UD", "--use-srq", "--post_list 5"] {
+            perftest(rig, &format!("ib_send_bw -s 512 {options}"), [512]);
+        }
+    };
+}
 
+// This perftest gives the connection manager only IPv4 addresses.
+on_each_ipv4_link! {
     ib_send_lat_cm => |rig| through_cm(rig, "ib_send_lat");
     ib_send_bw_cm => |rig| through_cm(rig, "ib_send_bw");
     ib_write_lat_cm => |rig| through_cm(rig, "ib_write_lat");
@@ -74,19 +86,26 @@ in_each_setting! {
     ib_read_bw_cm => |rig| through_cm(rig, "ib_read_bw");
     ib_atomic_lat_cm => |rig| perftest(rig, "ib_atomic_lat -R", [8]);
     ib_atomic_bw_cm => |rig| perftest(rig, "ib_atomic_bw -R", [8]);
+
+    udaddy => |rig| {
+        rig.pair("udaddy", &format!("udaddy -s {}", rig.setting.address)).prints("return status 0");
+    };
+    ucmatose_migrating => |rig| {
+        let client = format!("ucmatose -m -s {}", rig.setting.address);
+        rig.pair("ucmatose -m", &client).prints("return status 0");
+    };
+    rdma_client => |rig| {
+        rig.pair("rdma_server", &format!("rdma_client -s {}", rig.setting.address)).prints("end 0");
+    };
+    rping_with_its_own_qp => |rig| {
+        let client = format!("rping -c -q -C 3 -V -v -a {}", rig.setting.address);
+        rig.pair("rping -s -q -C 3 -V", &client).prints("rdma-ping-2:");
+    };
 }
 
 #[test]
 fn perftest_needs_no_options() {
     Rig::new(HOST).pair("ib_send_lat", "ib_send_lat localhost").prints("t_typical");
-}
-
-#[test]
-fn perftest_on_other_kinds_of_queue() {
-    let rig = Rig::new(HOST);
-    for options in ["-c UC", "-c UD", "--use-srq", "--post_list 4"] {
-        perftest(&rig, &format!("ib_send_bw -s 512 {options}"), [512]);
-    }
 }
 
 #[test]
@@ -102,13 +121,16 @@ fn rping_between_pid_namespaces() {
     rping(&Rig::new(PID_NAMESPACES), "127.0.0.1");
 }
 
-#[test]
-fn a_killed_peer_fails_the_survivors_sends() {
-    let rig = Rig::new(HOST);
+fn kill_the_server(rig: &Rig) {
     let line = "stdbuf -oL ib_write_bw -F -D 100";
     let server = rig.serve(line);
-    let mut client = rig.run(&format!("{line} {}", HOST.address)).start();
+    let mut client = rig.run(&format!("{line} {}", rig.setting.address)).start();
     client.wait_for_output("BW average");
     server.signal(Signal::KILL);
     client.finish().exits_with(1).complains("Failed status 12");
+}
+
+in_settings! {
+    [host: HOST, link_udp: LINK_UDP, two_hosts: TWO_HOSTS]
+    a_killed_peer_fails_the_survivors_sends => kill_the_server;
 }

@@ -13,15 +13,6 @@ pub fn kill_brokers(rig: &Rig) {
 }
 
 #[test]
-fn the_other_stock_clients_connect() {
-    let rig = Rig::new(HOST);
-    rig.pair("udaddy", "udaddy -s 10.99.0.1").prints("return status 0");
-    rig.pair("ucmatose -m", "ucmatose -m -s 10.99.0.1").prints("return status 0");
-    rig.pair("rdma_server", "rdma_client -s 10.99.0.1").prints("end 0");
-    rig.pair("rping -s -q -C 3 -V", "rping -c -q -C 3 -V -v -a 10.99.0.1").prints("rdma-ping-2:");
-}
-
-#[test]
 fn loopback_works_without_its_device() {
     let rig = Rig::new(HOST);
     let server = rig.serve("env SOFTVERBS_DEVICES=mlx5_0=eth0 rping -s -C 3 -V -a 127.0.0.1");

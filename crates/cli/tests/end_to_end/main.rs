@@ -12,3 +12,4 @@ mod doctor;
 mod libraries;
 mod port;
 mod run;
+mod wire;

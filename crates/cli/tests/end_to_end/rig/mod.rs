@@ -1,5 +1,10 @@
-//! A private host for one test: a network namespace, a folder and an unprivileged user.
+//! A private host or two for one test: network namespaces, a folder and an unprivileged user.
 
+#[macro_use]
+mod setting;
+
+mod firewall;
+mod linux;
 mod network;
 mod process;
 mod programs;
@@ -12,84 +17,40 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+pub use self::linux::Linux;
 use self::network::Network;
 pub use self::process::{Finished, Process, Start, state_of, wait_until};
-pub use self::programs::{behaviour_suite, new_rdma_core, repository};
+pub use self::programs::{behaviour_suite, new_rdma_core, repository, wire_cases};
+pub use self::setting::*;
 
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The conditions that programs run under.
+/// In a setting with one host, both are the same.
 #[derive(Clone, Copy)]
-pub struct Setting {
-    /// Shell commands that set up the new network namespace.
-    network: &'static str,
-    /// The first device's first IPv4 address, which is GID 1.
-    pub address: &'static str,
-    direct_copies: bool,
-    /// Each command is PID 1 of its own pid namespace, with 64 KiB of lockable memory.
-    contained: bool,
-}
-
-pub const HOST: Setting = Setting {
-    network: "ip link set lo up
-              ip link add eth0 type veth peer name switch0
-              ip link set eth0 addrgenmode none
-              ip address add 10.99.0.1/24 dev eth0
-              ip link set switch0 up
-              ip link set eth0 up",
-    address: "10.99.0.1",
-    direct_copies: true,
-    contained: false,
-};
-
-pub const WITHOUT_DIRECT_COPIES: Setting = Setting { direct_copies: false, ..HOST };
-
-pub const CONTAINER: Setting = Setting {
-    network: "echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6
-              ip link set lo up",
-    address: "127.0.0.1",
-    direct_copies: false,
-    contained: true,
-};
-
-/// As a container, but with nothing except the pid namespaces in the way of direct copies.
-pub const PID_NAMESPACES: Setting = Setting { direct_copies: true, ..CONTAINER };
-
-pub const NO_NETWORK: Setting = Setting { network: "", ..HOST };
-
-/// Makes `name::host` and `name::container` tests of each `name => |rig| ...`.
-macro_rules! in_each_setting {
-    ($($name:ident => $test:expr;)+) => {$(
-        mod $name {
-            use super::*;
-
-            const TEST: fn(&Rig) = $test;
-
-            #[test]
-            fn host() {
-                TEST(&Rig::new(crate::rig::HOST));
-            }
-
-            #[test]
-            fn container() {
-                TEST(&Rig::new(crate::rig::CONTAINER));
-            }
-        }
-    )+};
+pub enum Host {
+    Client,
+    Server,
 }
 
 pub struct Rig {
     pub setting: Setting,
     network: Network,
+    servers_network: Option<Network>,
     folder: TempDir,
 }
 
 impl Rig {
     pub fn new(setting: Setting) -> Self {
+        let network = Network::new(setting.network);
+        let servers_network = setting.two_hosts.then(|| network.add_neighbour());
+        Self::in_networks(setting, network, servers_network)
+    }
+
+    fn in_networks(setting: Setting, network: Network, servers_network: Option<Network>) -> Self {
         // In /tmp, because the test user may be unable to enter the repository or our TMPDIR.
         let folder = tempfile::Builder::new().prefix("rig-").tempdir_in("/tmp").unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o1777)).unwrap();
-        let rig = Self { setting, network: Network::new(setting.network), folder };
+        let rig = Self { setting, network, servers_network, folder };
         rig.install(env!("CARGO_BIN_EXE_softverbs"));
         if !setting.direct_copies {
             rig.compile("refuse-direct-copies", &[]);
@@ -125,9 +86,20 @@ impl Rig {
         fs::set_permissions(self.path(name), Permissions::from_mode(0o755)).unwrap();
     }
 
+    fn network(&self, host: Host) -> &Network {
+        match (host, &self.servers_network) {
+            (Host::Server, Some(network)) => network,
+            _ => &self.network,
+        }
+    }
+
     /// A command in the rig's network that keeps the test's own rights.
     pub fn privileged(&self, line: &str) -> Command {
-        let mut command = self.network.enter();
+        self.privileged_on(Host::Client, line)
+    }
+
+    pub fn privileged_on(&self, host: Host, line: &str) -> Command {
+        let mut command = self.network(host).enter();
         command.env_clear().current_dir(self.folder.path());
         command.env("PATH", format!("{}:{PATH}", self.folder.path().display()));
         command.env("TMPDIR", self.folder.path()).args(shlex::split(line).unwrap());
@@ -136,21 +108,42 @@ impl Rig {
 
     /// A command, given as shell words, for the unprivileged user under the rig's setting.
     pub fn command(&self, line: &str) -> Command {
+        self.command_on(Host::Client, line)
+    }
+
+    pub fn command_on(&self, host: Host, line: &str) -> Command {
         let contain = match self.setting.contained {
             true => "unshare --pid --fork --mount-proc prlimit --memlock=65536",
             false => "",
         };
-        let demote = match rustix::process::geteuid().is_root() {
-            true => "setpriv --reuid=65534 --regid=65534 --clear-groups",
-            // Our user namespace has a single user, so it gives up its capabilities instead.
-            false => "setpriv --bounding-set=-all --inh-caps=-all",
-        };
         let filter = if self.setting.direct_copies { "" } else { "refuse-direct-copies" };
-        self.privileged(&format!("{contain} {demote} {filter} {line}"))
+        self.privileged_on(host, &format!("{contain} {} {filter} {line}", demote("-all")))
     }
 
     pub fn run(&self, line: &str) -> Command {
-        self.command(&format!("softverbs run -- {line}"))
+        self.run_on(Host::Client, self.setting.options, line)
+    }
+
+    /// `softverbs run` with `options` in place of the setting's.
+    pub fn run_on(&self, host: Host, options: &str, line: &str) -> Command {
+        self.command_on(host, &format!("softverbs run {options} -- {line}"))
+    }
+
+    /// Runs a program built on the behaviour suite's harness, with responders on the server's host.
+    pub fn run_cases(&self, program: &Path, arguments: &str) -> Command {
+        self.install(program);
+        let (setting, name) = (self.setting, program.file_name().unwrap().display());
+        let (index, address) = (setting.gid_index(), setting.client_address());
+        let wire = if setting.is_wire() { "--wire" } else { "" };
+        let line = format!("{name} {wire} --gid-index {index} --address {address} {arguments}");
+        let Some(network) = &self.servers_network else { return self.run(&line) };
+        // The harness needs this capability to enter the namespace, and drops it before each case.
+        let demote = demote("-all,+sys_admin");
+        let (address, namespace) = (setting.server_address(), network.path());
+        let peer = format!("--peer-address {address} --peer-netns /proc/self/fd/9");
+        let open = format!("sh -c 'exec \"$@\" 9<{namespace}' sh");
+        let options = setting.options;
+        self.privileged(&format!("{open} {demote} softverbs run {options} -- {line} {peer}"))
     }
 
     /// `softverbs run` around a shell script.
@@ -162,14 +155,24 @@ impl Rig {
 
     /// Starts a server on softverbs, and returns once it listens on TCP or the connection manager.
     pub fn serve(&self, line: &str) -> Process {
+        self.serve_on(Host::Server, self.setting.options, line)
+    }
+
+    pub fn serve_on(&self, host: Host, options: &str, line: &str) -> Process {
+        let mut server = self.run_on(host, options, line);
+        let mut server = server.env("LD_PRELOAD", self.listening_shim()).start();
+        server.wait_for_output("[listening]");
+        server
+    }
+
+    /// A library that makes a program print `[listening]`.
+    fn listening_shim(&self) -> PathBuf {
         const SHIM: &str = "announce-listen";
 
         if !self.path(SHIM).exists() {
             self.compile(SHIM, &["-shared", "-fPIC", "-ldl"]);
         }
-        let mut server = self.run(line).env("LD_PRELOAD", self.path(SHIM)).start();
-        server.wait_for_output("[listening]");
-        server
+        self.path(SHIM)
     }
 
     /// Runs a server and its client, which must both succeed. Returns the client's result.
@@ -182,6 +185,17 @@ impl Rig {
 
     /// The pid and command line of each process in the rig.
     pub fn processes(&self) -> Vec<(i32, String)> {
-        self.network.processes()
+        let networks = std::iter::once(&self.network).chain(&self.servers_network);
+        networks.flat_map(Network::processes).collect()
     }
+}
+
+/// A command prefix that leaves only `capabilities`, as `setpriv` spells them.
+fn demote(capabilities: &str) -> String {
+    let user = match rustix::process::geteuid().is_root() {
+        true => "--reuid=65534 --regid=65534 --clear-groups".to_owned(),
+        // Our user namespace has a single user, so it gives up its capabilities instead.
+        false => format!("--bounding-set={capabilities}"),
+    };
+    format!("setpriv {user} --inh-caps={capabilities} --ambient-caps={capabilities}")
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use super::{PATH, Process, Start};
+use super::{PATH, Process, Start, wait_until};
 
 pub struct Network {
     /// Waits in the namespace until its input closes, which it does even if the test is killed.
@@ -16,10 +16,46 @@ impl Network {
         if !rustix::process::geteuid().is_root() {
             unshare.arg("--map-root-user");
         }
-        unshare.args(["--net", "sh", "-ec", &format!("{setup}\n echo ready; read -r _")]);
-        let mut holder = unshare.env("PATH", PATH).start_with_input(Stdio::piped());
+        Self::hold(unshare.arg("--net"), setup)
+    }
+
+    /// Keeps the namespace in which `prefix` runs its further arguments.
+    pub fn hold(prefix: &mut Command, setup: &str) -> Self {
+        prefix.args(["sh", "-ec", &format!("{setup}\n echo ready; read -r _")]);
+        let mut holder = prefix.env("PATH", PATH).start_with_input(Stdio::piped());
         holder.wait_for_output("ready");
         Self { holder }
+    }
+
+    /// Makes host 1 of 10.99.0.0/24 and fd99::/64, with this one as host 2. Each end is `eth0`.
+    pub fn add_neighbour(&self) -> Self {
+        let neighbour = Self::hold(self.enter().args(["unshare", "--net"]), "ip link set lo up");
+        let pid = neighbour.holder.pid();
+        self.shell(&format!("ip link add eth0 type veth peer name eth0 netns {pid}"));
+        let hosts = [(&neighbour, 1), (self, 2)];
+        for (network, host) in hosts {
+            network.shell(&format!(
+                "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad
+                 ip address add 10.99.0.{host}/24 dev eth0
+                 ip address add fd99::{host}/64 dev eth0 nodad
+                 ip link set eth0 up"
+            ));
+        }
+        for (network, _) in hosts {
+            // The kernel adds this address last, once it has noticed the carrier.
+            let link_local = || network.shell("ip -6 address show eth0 scope link -tentative");
+            wait_until("the veth is up", || !link_local().is_empty());
+        }
+        neighbour
+    }
+
+    /// Runs a script that must succeed, and returns its output.
+    pub fn shell(&self, script: &str) -> String {
+        self.enter().env("PATH", PATH).args(["sh", "-ec", script]).finish().success().stdout
+    }
+
+    pub fn path(&self) -> String {
+        format!("/proc/{}/ns/net", self.holder.pid())
     }
 
     /// A command that runs its further arguments inside the namespace.

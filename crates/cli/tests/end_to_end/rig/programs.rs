@@ -17,13 +17,21 @@ pub fn new_rdma_core() -> PathBuf {
     prefix
 }
 
-/// Builds the behaviour suite, unless it is up to date.
 pub fn behaviour_suite() -> PathBuf {
+    make("behaviour")
+}
+
+pub fn wire_cases() -> PathBuf {
+    make("wire-cases")
+}
+
+/// Builds a program of `tests/behaviour`, unless it is up to date.
+fn make(program: &str) -> PathBuf {
     let out = Path::new(env!("CARGO_TARGET_TMPDIR")).join("behaviour");
     let lock = File::create(out.with_extension("lock")).unwrap();
     lock.lock().unwrap();
     let mut make = Command::new("make");
     make.current_dir(repository().join("tests/behaviour"));
     make.args(["--jobs=2", &format!("OUT={}", out.display())]).finish().success();
-    out.join("behaviour")
+    out.join(program)
 }

@@ -1,0 +1,126 @@
+//! The conditions that programs run under.
+
+#[derive(Clone, Copy)]
+pub struct Setting {
+    /// Shell commands that set up the new network namespace.
+    pub(super) network: &'static str,
+    /// The server's first device's first IPv4 address, which is GID 1.
+    pub address: &'static str,
+    /// RDMA goes over IPv6. Programs still find each other at `address`, by TCP.
+    pub ipv6: bool,
+    /// Servers get a second network namespace, joined to the clients' by a veth.
+    pub(super) two_hosts: bool,
+    /// For `softverbs run`.
+    pub(super) options: &'static str,
+    pub(super) direct_copies: bool,
+    /// Each command is PID 1 of its own pid namespace, with 64 KiB of lockable memory.
+    pub(super) contained: bool,
+}
+
+impl Setting {
+    pub fn with_options(self, options: &'static str) -> Self {
+        Self { options, ..self }
+    }
+
+    pub fn is_wire(&self) -> bool {
+        self.two_hosts || self.options == LINK_UDP.options
+    }
+
+    pub fn gid_index(&self) -> u8 {
+        if self.ipv6 { 2 } else { 1 }
+    }
+
+    /// The address of the server's GID at `gid_index`.
+    pub fn server_address(&self) -> &'static str {
+        if self.ipv6 { "fd99::1" } else { self.address }
+    }
+
+    pub fn client_address(&self) -> &'static str {
+        match (self.two_hosts, self.ipv6) {
+            (true, false) => "10.99.0.2",
+            (true, true) => "fd99::2",
+            (false, _) => self.server_address(),
+        }
+    }
+}
+
+pub const HOST: Setting = Setting {
+    network: "ip link set lo up
+              ip link add eth0 type veth peer name switch0
+              ip link set eth0 addrgenmode none
+              ip address add 10.99.0.1/24 dev eth0
+              ip link set switch0 up
+              ip link set eth0 up",
+    address: "10.99.0.1",
+    ipv6: false,
+    two_hosts: false,
+    options: "",
+    direct_copies: true,
+    contained: false,
+};
+
+pub const WITHOUT_DIRECT_COPIES: Setting = Setting { direct_copies: false, ..HOST };
+
+pub const CONTAINER: Setting = Setting {
+    network: "echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6
+              ip link set lo up",
+    address: "127.0.0.1",
+    direct_copies: false,
+    contained: true,
+    ..HOST
+};
+
+/// As a container, but with nothing except the pid namespaces in the way of direct copies.
+pub const PID_NAMESPACES: Setting = Setting { direct_copies: true, ..CONTAINER };
+
+pub const NO_NETWORK: Setting = Setting { network: "", ..HOST };
+
+pub const LINK_UDP: Setting = Setting { options: "--link udp", ..HOST };
+
+pub const TWO_HOSTS: Setting = Setting { network: "ip link set lo up", two_hosts: true, ..HOST };
+
+pub const TWO_HOSTS_IPV6: Setting = Setting { ipv6: true, ..TWO_HOSTS };
+
+/// Makes a test `name::setting` of each `name => |rig| ...`, for each setting in brackets.
+macro_rules! in_settings {
+    ($settings:tt $($name:ident => $test:expr;)+) => {$(
+        mod $name {
+            use super::*;
+
+            const TEST: fn(&Rig) = $test;
+
+            in_settings!(@tests $settings);
+        }
+    )+};
+    (@tests [$($name:ident: $setting:ident),+]) => {$(
+        #[test]
+        fn $name() {
+            TEST(&Rig::new(crate::rig::$setting));
+        }
+    )+};
+}
+
+macro_rules! in_each_setting {
+    ($($tests:tt)+) => {
+        in_settings! { [host: HOST, container: CONTAINER] $($tests)+ }
+    };
+}
+
+macro_rules! on_each_ipv4_link {
+    ($($tests:tt)+) => {
+        in_settings! {
+            [host: HOST, container: CONTAINER, link_udp: LINK_UDP, two_hosts: TWO_HOSTS]
+            $($tests)+
+        }
+    };
+}
+
+macro_rules! on_each_link {
+    ($($tests:tt)+) => {
+        in_settings! {
+            [host: HOST, container: CONTAINER, link_udp: LINK_UDP, two_hosts: TWO_HOSTS,
+             two_hosts_ipv6: TWO_HOSTS_IPV6]
+            $($tests)+
+        }
+    };
+}

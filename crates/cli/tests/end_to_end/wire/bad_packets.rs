@@ -1,0 +1,61 @@
+//! Crafted packets, sent to live QPs.
+
+use super::passes;
+use crate::rig::{Rig, Start, TWO_HOSTS};
+
+#[test]
+fn are_dropped_and_counted_by_cause() {
+    let rig = Rig::new(TWO_HOSTS);
+    rig.privileged("ip address add 10.99.0.3/24 dev eth0").finish().success();
+    let report = passes(&rig, "bad_packets.dropped").stderr;
+    let said = |start| report.lines().filter_map(move |line| Some(line.split_once(start)?.1));
+    assert_eq!(
+        said("dropped a packet from ").collect::<Vec<_>>(),
+        [
+            "10.99.0.2: truncated",
+            "10.99.0.2: with a wrong ICRC",
+            "10.99.0.2: with an unknown or unfitting opcode",
+            "10.99.0.2: with a wrong P_Key",
+            "10.99.0.3: with addresses that are not its QP's",
+            "10.99.0.2: with a wrong length",
+            "10.99.0.2: with a wrong Q_Key",
+        ]
+    );
+    let mut totals: Vec<_> = said("dropped in all: ").flat_map(|line| line.split("; ")).collect();
+    totals.sort_unstable();
+    assert_eq!(
+        totals,
+        [
+            "1 for an unknown QP",
+            "1 truncated",
+            "1 with a wrong ICRC",
+            "1 with a wrong P_Key",
+            "1 with a wrong Q_Key",
+            "1 with a wrong length",
+            "1 with addresses that are not its QP's",
+            "2 with an unknown or unfitting opcode",
+        ]
+    );
+}
+
+#[test]
+fn invalid_requests_get_a_nak() {
+    passes(&Rig::new(TWO_HOSTS), "bad_packets.refused");
+}
+
+#[test]
+fn a_gap_gets_a_sequence_nak() {
+    passes(&Rig::new(TWO_HOSTS), "bad_packets.ahead_of_sequence");
+}
+
+#[test]
+fn mutants_stay_inside_the_region() {
+    let run = passes(&Rig::new(TWO_HOSTS), "bad_packets.mutated").complains("dropped in all");
+    assert!(!run.stderr.contains("wrong ICRC"), "mutants must get past the ICRC check");
+}
+
+#[test]
+fn local_takes_nothing_from_another_host() {
+    let rig = Rig::new(TWO_HOSTS.with_options("--local --link udp"));
+    passes(&rig, "bad_packets.from_another_host").complains("1 from another host, despite --local");
+}

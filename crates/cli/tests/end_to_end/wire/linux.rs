@@ -1,0 +1,154 @@
+//! The stock clients, with Linux's own stack at the other end.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::rig::{Finished, Linux, Process, Start, wait_until};
+
+struct Family {
+    gid_index: u8,
+    perftest_option: &'static str,
+    ours: &'static str,
+    theirs: &'static str,
+}
+
+/// Programs that do not use the connection manager find each other over IPv4 in any case.
+const IPV4: Family =
+    Family { gid_index: 1, perftest_option: "", ours: "10.77.0.1", theirs: "10.77.0.11" };
+const IPV6: Family =
+    Family { gid_index: 2, perftest_option: "--ipv6", ours: "fd77::1", theirs: "fd77::11" };
+
+#[derive(Clone, Copy)]
+enum Role {
+    Client,
+    Server,
+}
+
+/// Runs a pair with softverbs in `role`, and returns the client's result.
+fn pair(linux: &Linux, role: Role, server: &str, client: &str) -> Finished {
+    let (server, mut client) = match role {
+        Role::Client => (linux.serve(server), linux.rig.run(client)),
+        Role::Server => (linux.rig.serve(server), linux.command(client)),
+    };
+    let (client, server) = (client.finish().success(), server.finish().success());
+    for end in [&client, &server] {
+        assert!(!end.stderr.contains("dropped a packet"), "softverbs refused a packet of Linux's");
+    }
+    client
+}
+
+fn run_clients(linux: &Linux, role: Role, family: &Family) {
+    let server = |family: &Family| match role {
+        Role::Client => family.theirs,
+        Role::Server => family.ours,
+    };
+    let symmetric = |line: &str| pair(linux, role, line, &format!("{line} {}", server(&IPV4)));
+    let Family { gid_index, perftest_option, .. } = family;
+
+    let rping = format!("-a {} -C 10 -S 5000 -V -v", server(family));
+    pair(linux, role, &format!("rping -s {rping}"), &format!("rping -c {rping}"))
+        .prints("rdma-ping-9:");
+    for kind in ["rc", "uc", "ud", "srq"] {
+        symmetric(&format!("ibv_{kind}_pingpong -g {gid_index} -n 20")).prints("20 iters in");
+    }
+    for (test, size) in [
+        ("send_lat", 3000),
+        ("send_bw", 65536),
+        ("write_lat", 3000),
+        ("write_bw", 65536),
+        ("read_lat", 3000),
+        ("read_bw", 1 << 20),
+        ("atomic_lat", 8),
+        ("atomic_bw", 8),
+    ] {
+        let sized = if test.starts_with("atomic") { String::new() } else { format!("-s {size}") };
+        let line = format!("ib_{test} -x {gid_index} {perftest_option} {sized} -F -n 5");
+        let (report, start) = (symmetric(&line).stdout, [size.to_string(), "5".to_owned()]);
+        assert!(report.lines().any(|row| row.split_whitespace().take(2).eq(&start)), "no result");
+    }
+}
+
+/// rxe drops a packet with a wrong ICRC without a trace, so a probe records its failed checks.
+fn probe_icrc_checks(linux: &Linux) {
+    linux.shell(
+        "cd /sys/kernel/tracing
+         echo 'r:icrc rdma_rxe:rxe_icrc_check result=$retval:s32' >kprobe_events
+         echo 'result != 0' >events/kprobes/icrc/filter
+         echo 1 >events/kprobes/icrc/enable",
+    );
+}
+
+fn icrc_errors(linux: &Linux) -> usize {
+    linux.shell("cat /sys/kernel/tracing/trace").matches("result=").count()
+}
+
+/// Sends a datagram for QP 1 whose payload and ICRC are all zeros.
+fn send_a_wrong_icrc(linux: &Linux) {
+    let mut packet = vec![0x64, 0, 0xff, 0xff, 0, 0, 0, 1, 0, 0, 0, 0, 0x80, 1, 0, 0, 0, 0, 0, 1];
+    packet.resize(packet.len() + 256 + 4, 0);
+    fs::write(linux.rig.path("packet"), packet).unwrap();
+    let line = format!("bash -c 'cat packet >/dev/udp/{}/4791'", IPV4.theirs);
+    linux.rig.command(&line).finish().success();
+}
+
+/// The guest's tap has no offloads, so it carries what a cable would.
+fn capture_our_packets(linux: &Linux) -> Process {
+    let filter = format!("udp port 4791 and (src {} or src {})", IPV4.ours, IPV6.ours);
+    let line = format!("dumpcap -q -i tap1 -B 32 -f '{filter}' -w ours.pcapng");
+    let mut dumpcap = linux.rig.privileged(&line).start();
+    dumpcap.wait_for_output("File: ");
+    dumpcap
+}
+
+fn check_capture(linux: &Linux) {
+    // Otherwise tshark guesses that the programs' payloads belong to storage protocols.
+    let options = "-o infiniband.try_heuristic_first:FALSE";
+    let fields = "-T fields -e ip.version -e _ws.col.Info -e _ws.malformed -e _ws.expert.message";
+    let line = format!("tshark -n -r ours.pcapng {options} {fields}");
+    // Into a file, because a failing test prints each command's output.
+    linux.rig.privileged(&format!("sh -c '{line} >listing'")).finish().success();
+    let listing = fs::read_to_string(linux.rig.path("listing")).unwrap();
+    let faults: Vec<_> = listing.lines().filter(|row| !row.ends_with("\t\t")).take(10).collect();
+    assert!(faults.is_empty(), "tshark found faults: {faults:#?}");
+    for version in ['4', '6'] {
+        for kind in [
+            "CM: ConnectRequest",
+            "CM: ConnectReply",
+            "CM: ReadyToUse",
+            "CM: DisconnectRequest",
+            "RC Send Only",
+            "RC RDMA Write Middle",
+            "RC RDMA Read Request",
+            "RC RDMA Read Response Middle",
+            "RC Acknowledge",
+            "RC FetchAdd",
+            "RC Atomic Acknowledge",
+            "UC Send Last",
+            "UD Send Only",
+        ] {
+            let seen = listing.lines().any(|row| row.starts_with(version) && row.contains(kind));
+            assert!(seen, "tshark decoded no {kind:?} over IPv{version}");
+        }
+    }
+}
+
+/// One test, because it takes one boot. It needs root.
+#[test]
+fn every_client_in_both_roles() {
+    let linux = Linux::boot();
+    probe_icrc_checks(&linux);
+    let dumpcap = capture_our_packets(&linux);
+    for family in [&IPV4, &IPV6] {
+        for role in [Role::Client, Role::Server] {
+            run_clients(&linux, role, family);
+        }
+    }
+    dumpcap.signal(Signal::INT);
+    dumpcap.finish().success();
+
+    assert_eq!(icrc_errors(&linux), 0);
+    send_a_wrong_icrc(&linux);
+    wait_until("the probe shows that it can see an error", || icrc_errors(&linux) == 1);
+    check_capture(&linux);
+}

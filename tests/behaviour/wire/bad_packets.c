@@ -1,0 +1,271 @@
+/* The requester crafts packets, and only the responder uses the library. */
+#include "craft.h"
+
+#include <arpa/inet.h>
+#include <stdlib.h>
+
+#define GUARD (4 * KiB)
+#define REGION (4 * KiB)
+#define FIRST_PSN 1000
+/* The test gives the requester's host this address too. */
+#define STRANGER "10.99.0.3"
+
+/* A QP of the responder. Peers may touch only a region in the middle of its `exposed`. */
+struct target {
+    struct end *end;  /* on the responder */
+    struct card card; /* with the PSN that it expects */
+};
+
+static void deregister(void *mr) { CHECK_EQ(ibv_dereg_mr(mr), 0); }
+
+/* Its peer is the QP of the same number on the requester's host. */
+static struct target open_target(struct side *s, enum ibv_qp_type type)
+{
+    struct target t = {0};
+    if (s->responder) {
+        struct end *e = t.end = open_end(s, OPTIONS(.type = type, .size = REGION + 2 * GUARD));
+        deregister(e->exposed_mr);
+        CHECK(e->exposed_mr = ibv_reg_mr(e->pd, e->exposed + GUARD, REGION, FULL_ACCESS));
+        if (type != IBV_QPT_UD)
+            CHECK_EQ(inet_pton(AF_INET, s->peer_address, e->peer.gid.raw + 12), 1);
+        e->peer.psn = FIRST_PSN;
+        bring_to(e, IBV_QPS_RTS);
+        t.card = (struct card){.qpn = e->mine.qpn,
+                               .psn = FIRST_PSN,
+                               .address = e->mine.address + GUARD,
+                               .rkey = e->exposed_mr->rkey};
+    }
+    struct card theirs;
+    trade(s, &t.card, &theirs, sizeof theirs);
+    if (s->requester)
+        t.card = theirs;
+    return t;
+}
+
+static bool guards_are_intact(const struct target *t)
+{
+    return is_zero(t->end->exposed, GUARD) && is_zero(t->end->exposed + GUARD + REGION, GUARD);
+}
+
+/* Writes the first 8 bytes of the region. Every good packet does just that. */
+static struct packet good_write(const struct target *t)
+{
+    return rdma_packet(RC_WRITE_ONLY, &t->card, t->card.address, 8, 8);
+}
+
+/* Checks that the packets since the last call got no answer and used up no PSN. */
+static void check_ignored(const struct crafter *c, struct target *t, const char *what)
+{
+    note("after %s", what);
+    send_sealed(c, good_write(t));
+    check_answer(next_packet(c), ACK, t->card.psn++);
+}
+
+static struct packet unwanted_write(const struct target *t)
+{
+    return rdma_packet(RC_WRITE_ONLY, &t->card, t->card.address + 64, 16, 16);
+}
+
+/* The test checks the totals that these leave. */
+static void send_droppable_packets(struct side *s, struct target *rc, const struct target *ud)
+{
+    struct crafter c = open_crafter(s, s->address), stranger = open_crafter(s, STRANGER);
+    struct packet p = sealed(&c, unwanted_write(rc));
+    p.size = BTH_SIZE;
+    send_raw(&c, p);
+    check_ignored(&c, rc, "a truncated packet");
+
+    p = sealed(&c, unwanted_write(rc));
+    p.bytes[p.size - ICRC_SIZE - 1] ^= 1;
+    send_raw(&c, p);
+    check_ignored(&c, rc, "a wrong ICRC");
+
+    p = unwanted_write(rc);
+    p.bytes[7] ^= 0x80;
+    send_sealed(&c, p);
+    check_ignored(&c, rc, "an unknown QP");
+
+    p = unwanted_write(rc);
+    p.bytes[0] = 0xff;
+    send_sealed(&c, p);
+    p.bytes[0] = UC_WRITE_ONLY;
+    send_sealed(&c, p);
+    check_ignored(&c, rc, "an unknown opcode, and one of another transport");
+
+    p = unwanted_write(rc);
+    p.bytes[3] = 0x12;
+    send_sealed(&c, p);
+    check_ignored(&c, rc, "a wrong P_Key");
+
+    send_sealed(&stranger, unwanted_write(rc));
+    check_ignored(&c, rc, "a stranger's packet");
+
+    send_sealed(&c, rdma_packet(RC_READ_REQUEST, &rc->card, rc->card.address, 8, 8));
+    check_ignored(&c, rc, "a READ with a payload");
+
+    send_sealed(&c, datagram(&ud->card, QKEY + 1, 16));
+    send_sealed(&c, datagram(&ud->card, QKEY, 8));
+    check_ignored(&c, rc, "a wrong Q_Key");
+}
+
+CASE(dropped, PROCESSES)
+{
+    struct target rc = open_target(s, IBV_QPT_RC), ud = open_target(s, IBV_QPT_UD);
+    if (s->responder)
+        RECEIVE(ud.end, 1, GUARD, REGION);
+    meet(s);
+    if (s->requester)
+        send_droppable_packets(s, &rc, &ud);
+    meet(s);
+    if (s->responder) {
+        CHECK_EQ(EXPECT(ud.end->recv_cq, 1, SUCCESS).byte_len, GRH_SIZE + 8);
+        CHECK_FILLED(rc.end->exposed + GUARD, 8, 8);
+        CHECK(is_zero(rc.end->exposed + GUARD + 8, REGION - 8));
+        CHECK(guards_are_intact(&rc) && guards_are_intact(&ud));
+    }
+}
+
+CASE(refused, PROCESSES)
+{
+    static const struct {
+        const char *what;
+        enum syndrome answer;
+        enum opcode opcode;
+        int64_t offset;
+        uint32_t claimed, size;
+    } requests[] = {
+        {"a WRITE over the end", NAK_REMOTE_ACCESS, RC_WRITE_ONLY, REGION - 8, 16, 16},
+        {"a WRITE before the start", NAK_REMOTE_ACCESS, RC_WRITE_ONLY, -8, 16, 16},
+        {"a long WRITE over the end", NAK_REMOTE_ACCESS, RC_WRITE_FIRST, REGION - 8, 2048, 1024},
+        {"a READ over the end", NAK_REMOTE_ACCESS, RC_READ_REQUEST, REGION - 8, 16, 0},
+        {"more than it claims", NAK_INVALID_REQUEST, RC_WRITE_ONLY, REGION - 8, 8, 16},
+        {"less than it claims", NAK_INVALID_REQUEST, RC_WRITE_ONLY, 0, 16, 8},
+        {"more than the MTU", NAK_INVALID_REQUEST, RC_WRITE_ONLY, 0, 1028, 1028},
+        {"a short first packet", NAK_INVALID_REQUEST, RC_WRITE_FIRST, 0, 2048, 512},
+        {"a middle with no first", NAK_INVALID_REQUEST, RC_WRITE_MIDDLE, 0, 0, 1024 - 16},
+    };
+    struct target bystander = open_target(s, IBV_QPT_RC);
+    struct crafter c = s->requester ? open_crafter(s, s->address) : (struct crafter){0};
+    for (size_t i = 0; i < COUNT(requests); i++) {
+        note("%s", requests[i].what);
+        struct target t = open_target(s, IBV_QPT_RC);
+        if (s->requester) {
+            uint64_t address = t.card.address + requests[i].offset;
+            send_sealed(&c, rdma_packet(requests[i].opcode, &t.card, address, requests[i].claimed,
+                                        requests[i].size));
+            check_answer(next_packet(&c), requests[i].answer, FIRST_PSN);
+            check_ignored(&c, &bystander, requests[i].what);
+        }
+        meet(s);
+        if (s->responder) {
+            CHECK_EQ(state_of(t.end->qp), IBV_QPS_ERR);
+            CHECK(is_zero(t.end->exposed, REGION + 2 * GUARD));
+        }
+    }
+}
+
+CASE(ahead_of_sequence, PROCESSES)
+{
+    struct target t = open_target(s, IBV_QPT_RC), ahead = t;
+    if (s->requester) {
+        struct crafter c = open_crafter(s, s->address);
+        ahead.card.psn += 5;
+        send_sealed(&c, unwanted_write(&ahead));
+        check_answer(next_packet(&c), NAK_SEQUENCE, FIRST_PSN);
+        check_ignored(&c, &t, "a sequence NAK");
+    }
+    meet(s);
+    if (s->responder)
+        CHECK(is_zero(t.end->exposed + GUARD + 8, REGION - 8));
+}
+
+/* A good request for the very end of the region, with a few bits or its length changed. */
+static struct packet mutant(const struct target *t, enum ibv_qp_type type)
+{
+    const uint64_t end = t->card.address + REGION;
+    struct packet p;
+    switch (type == IBV_QPT_UD ? -1 : random() % (type == IBV_QPT_RC ? 5 : 3)) {
+    case 0: p = rdma_packet(RC_WRITE_ONLY, &t->card, end - 64, 64, 64); break;
+    case 1: p = rdma_packet(RC_WRITE_FIRST, &t->card, end - 2048, 2048, 1024); break;
+    case 2:
+        p = start_packet(RC_SEND_ONLY, t->card.qpn, t->card.psn);
+        put_payload(&p, 64, 1);
+        break;
+    case 3: p = rdma_packet(RC_READ_REQUEST, &t->card, end - 64, 64, 0); break;
+    case 4: p = rdma_packet(RC_FETCH_ADD, &t->card, end - 8, 1, 12); break;
+    default: p = datagram(&t->card, QKEY, 64 - GRH_SIZE);
+    }
+    if (type == IBV_QPT_UC)
+        p.bytes[0] |= 0x20;
+    for (int flips = random() % 3; flips > 0; flips--) {
+        /* Spares the QP number, so that the bystander is never hit. */
+        size_t byte = random() % (BTH_SIZE + 16 - 3);
+        p.bytes[byte < 5 ? byte : byte + 3] ^= 1 << random() % 8;
+    }
+    if (random() % 4 == 0)
+        p.size = 8 + random() % (p.size + 64);
+    return p;
+}
+
+/* Most mutants that get far also break their QP, so it is set up afresh every few packets. */
+static void revive(const struct target *t)
+{
+    move_to(t->end, IBV_QPS_RESET);
+    for (struct ibv_wc wc; ibv_poll_cq(t->end->recv_cq, 1, &wc) > 0;)
+        continue;
+    bring_to(t->end, IBV_QPS_RTS);
+    for (int id = 0; id < 4; id++)
+        RECEIVE(t->end, id, GUARD + REGION - 64, 64);
+}
+
+CASE(mutated, PROCESSES)
+{
+    static const enum ibv_qp_type types[] = {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
+    struct target bystander = open_target(s, IBV_QPT_RC), targets[COUNT(types)];
+    for (size_t i = 0; i < COUNT(types); i++)
+        targets[i] = open_target(s, types[i]);
+    struct crafter c = s->requester ? open_crafter(s, s->address) : (struct crafter){0};
+    srandom(4791);
+    for (int round = 0; round < 3000; round++) {
+        note("round %d", round);
+        const struct target *t = &targets[round % COUNT(types)];
+        if (s->responder)
+            revive(t);
+        meet(s);
+        if (s->requester) {
+            for (int i = 0; i < 4; i++)
+                send_sealed(&c, mutant(t, types[round % COUNT(types)]));
+            send_sealed(&c, good_write(&bystander));
+            struct packet answer;
+            do
+                answer = next_packet(&c);
+            while (destination_of(&answer) != bystander.card.qpn);
+            check_answer(answer, ACK, bystander.card.psn++);
+        }
+        meet(s);
+        if (s->responder)
+            CHECK(guards_are_intact(t));
+    }
+    /* Some got as far as memory. */
+    for (size_t i = 0; s->responder && i < COUNT(types); i++)
+        CHECK(!is_zero(targets[i].end->exposed + GUARD, REGION));
+}
+
+/* Runs under --local --link udp, so that the port is open. */
+CASE(from_another_host, PROCESSES)
+{
+    struct target t = open_target(s, IBV_QPT_UD);
+    if (s->responder)
+        RECEIVE(t.end, 1, GUARD, REGION);
+    meet(s);
+    if (s->requester) {
+        struct crafter c = open_crafter(s, s->address);
+        send_sealed(&c, datagram(&t.card, QKEY, 16));
+    }
+    meet(s);
+    if (s->responder) {
+        CHECK(stays_empty(t.end->recv_cq));
+        POST(t.end, request(t.end, IBV_WR_SEND, 2, 8));
+        CHECK_EQ(EXPECT(t.end->recv_cq, 1, SUCCESS).byte_len, GRH_SIZE + 8);
+    }
+}
