@@ -11,5 +11,6 @@ mod control_plane;
 mod doctor;
 mod libraries;
 mod port;
+mod remote_cm;
 mod run;
 mod wire;
