@@ -122,15 +122,39 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
 /// right by `shift`. A runt goes to member 0, and one for a missing member to any.
 pub fn steer_by_qpn(member: impl AsFd, shift: u32) -> io::Result<()> {
     use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_LD, BPF_RET, BPF_RSH, BPF_W};
-    let mut program = [
-        (BPF_LD | BPF_W | BPF_ABS, 4),
-        (BPF_ALU | BPF_AND, 0xff_ffff),
-        (BPF_ALU | BPF_RSH, shift),
-        (BPF_RET | BPF_A, 0),
-    ]
-    .map(|(code, k)| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k });
+    let program = [
+        (BPF_LD | BPF_W | BPF_ABS, 0, 4),
+        (BPF_ALU | BPF_AND, 0, 0xff_ffff),
+        (BPF_ALU | BPF_RSH, 0, shift),
+        (BPF_RET | BPF_A, 0, 0),
+    ];
+    attach(member, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+}
+
+/// Has the kernel empty each datagram that did not come through the loopback device, or stops that.
+/// Unlike its source address, the way that a datagram came cannot be forged.
+pub fn empty_foreign_datagrams(member: impl AsFd, on: bool) -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    const UDP_HEADER: u32 = 8;
+    if !on {
+        // This fails only if there is no filter.
+        return set(member, SOL_SOCKET, libc::SO_DETACH_FILTER, &0).or(Ok(()));
+    }
+    let program = [
+        (BPF_LD | BPF_W | BPF_ABS, 0, (libc::SKF_AD_OFF + libc::SKF_AD_HATYPE) as u32),
+        (BPF_JMP | BPF_JEQ, 1, libc::ARPHRD_LOOPBACK.into()),
+        (BPF_RET, 0, UDP_HEADER),
+        (BPF_RET, 0, u32::MAX),
+    ];
+    attach(member, libc::SO_ATTACH_FILTER, program)
+}
+
+/// Each instruction is its code, how many to skip if it is a test that holds, and its operand.
+fn attach(socket: impl AsFd, option: c_int, program: [(u32, u8, u32); 4]) -> io::Result<()> {
+    let mut program =
+        program.map(|(code, jt, k)| libc::sock_filter { code: code as u16, jt, jf: 0, k });
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
-    set(member, SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    set(socket, SOL_SOCKET, option, &program)
 }
 
 /// Ancillary data, aligned for its headers.

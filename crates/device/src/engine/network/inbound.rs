@@ -51,7 +51,9 @@ pub(super) struct Inbox {
 
 impl Engine {
     pub(in crate::engine) fn adopt_socket(&self, socket: OwnedFd) {
+        // The socket outlives us, so it may have an earlier process's filter.
         if self.network.socket.get().is_none()
+            && udp::empty_foreign_datagrams(&socket, self.settings.local).is_ok()
             && epoll::add(&self.poller, &socket, EventData::new_u64(TOKEN), EventFlags::empty())
                 .is_ok()
         {
@@ -154,10 +156,11 @@ impl Engine {
 
     fn dispatch(&self, received: &Received, bytes: &[u8], may_wait: bool, owing: &mut Vec<Qpn>) {
         let way = &received.way;
-        if self.settings.local && self.host().owner(way.source.into()).is_none() {
-            return bytes
-                .chunks(received.segment)
-                .for_each(|_| count_drop(DropCause::OtherHost, way.source));
+        // The address is for what was queued before the kernel began to empty such datagrams.
+        if self.settings.local
+            && (bytes.is_empty() || self.host().owner(way.source.into()).is_none())
+        {
+            return count_drop(DropCause::OtherHost, way.source);
         }
         if bytes.is_empty() {
             return count_drop(DropCause::Truncated, way.source);
