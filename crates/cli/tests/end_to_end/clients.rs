@@ -9,6 +9,12 @@ fn symmetric(rig: &Rig, line: &str) -> Finished {
     rig.pair(line, &format!("{line} {}", rig.setting.address))
 }
 
+/// For a server that listens on every IPv4 address unless its option `bind` says otherwise.
+fn on_any_address(rig: &Rig, server: &str, bind: &str, client: &str) -> Finished {
+    let server = if rig.setting.ipv6 { format!("{server} {bind} ::") } else { server.to_owned() };
+    rig.pair(&server, &format!("{client} {}", rig.setting.server_address()))
+}
+
 fn ping_pong(rig: &Rig, program: &str) {
     for waiting in ["", "-e"] {
         let line = format!("{program} -g {} -n 200 {waiting}", rig.setting.gid_index());
@@ -55,10 +61,21 @@ on_each_link! {
     ibv_srq_pingpong => |rig| ping_pong(rig, "ibv_srq_pingpong");
 
     rping_verified => |rig| rping(rig, rig.setting.server_address());
+    rping_with_its_own_qp => |rig| {
+        on_any_address(rig, "rping -s -q -C 3 -V", "-a", "rping -c -q -C 3 -V -v -a")
+            .prints("rdma-ping-2:");
+    };
     ucmatose => |rig| {
-        let address = rig.setting.server_address();
-        let server = if rig.setting.ipv6 { "ucmatose -c 4 -b ::" } else { "ucmatose -c 4" };
-        rig.pair(server, &format!("ucmatose -c 4 -s {address}")).prints("return status 0");
+        on_any_address(rig, "ucmatose -c 4", "-b", "ucmatose -c 4 -s").prints("return status 0");
+    };
+    ucmatose_migrating => |rig| {
+        on_any_address(rig, "ucmatose -m", "-b", "ucmatose -m -s").prints("return status 0");
+    };
+    udaddy => |rig| {
+        on_any_address(rig, "udaddy", "-b", "udaddy -s").prints("return status 0");
+    };
+    rdma_client => |rig| {
+        on_any_address(rig, "rdma_server", "-s", "rdma_client -s").prints("end 0");
     };
 
     ib_send_lat => |rig| all_sizes(rig, "ib_send_lat");
@@ -86,21 +103,6 @@ on_each_ipv4_link! {
     ib_read_bw_cm => |rig| through_cm(rig, "ib_read_bw");
     ib_atomic_lat_cm => |rig| perftest(rig, "ib_atomic_lat -R", [8]);
     ib_atomic_bw_cm => |rig| perftest(rig, "ib_atomic_bw -R", [8]);
-
-    udaddy => |rig| {
-        rig.pair("udaddy", &format!("udaddy -s {}", rig.setting.address)).prints("return status 0");
-    };
-    ucmatose_migrating => |rig| {
-        let client = format!("ucmatose -m -s {}", rig.setting.address);
-        rig.pair("ucmatose -m", &client).prints("return status 0");
-    };
-    rdma_client => |rig| {
-        rig.pair("rdma_server", &format!("rdma_client -s {}", rig.setting.address)).prints("end 0");
-    };
-    rping_with_its_own_qp => |rig| {
-        let client = format!("rping -c -q -C 3 -V -v -a {}", rig.setting.address);
-        rig.pair("rping -s -q -C 3 -V", &client).prints("rdma-ping-2:");
-    };
 }
 
 #[test]

@@ -102,10 +102,8 @@ fn capture_our_packets(linux: &Linux) -> Process {
 }
 
 fn check_capture(linux: &Linux) {
-    // Otherwise tshark guesses that the programs' payloads belong to storage protocols.
-    let options = "-o infiniband.try_heuristic_first:FALSE";
     let fields = "-T fields -e ip.version -e _ws.col.Info -e _ws.malformed -e _ws.expert.message";
-    let line = format!("tshark -n -r ours.pcapng {options} {fields}");
+    let line = format!("tshark -n -r ours.pcapng {fields}");
     // Into a file, because a failing test prints each command's output.
     linux.rig.privileged(&format!("sh -c '{line} >listing'")).finish().success();
     let listing = fs::read_to_string(linux.rig.path("listing")).unwrap();
@@ -122,7 +120,7 @@ fn check_capture(linux: &Linux) {
             "RC RDMA Read Request",
             "RC RDMA Read Response Middle",
             "RC Acknowledge",
-            "RC FetchAdd",
+            "RC Fetch Add",
             "RC Atomic Acknowledge",
             "UC Send Last",
             "UD Send Only",
