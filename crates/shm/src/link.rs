@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::time::{Duration, Instant};
 
 use os::fork::Private;
 use os::lock::Lock;
@@ -64,6 +65,8 @@ pub(crate) struct Outbox {
     pub waiting: VecDeque<Qpn>,
     /// Where the peer was seen to have stopped, and how often.
     standstill: (Option<Count>, u32),
+    /// Where the peer was when a datagram first found no room, and when.
+    full_since: Option<(Count, Instant)>,
 }
 
 pub struct Link {
@@ -83,6 +86,7 @@ pub struct Link {
 
 impl Link {
     pub const SHARED_LEN: usize = 8 * 2 * Half::WORDS;
+    pub const PATIENCE: Duration = Duration::from_millis(200);
 
     pub(crate) fn new(
         [own_slot, peer_slot]: [Slot; 2],
@@ -165,7 +169,20 @@ impl Link {
         self.ours().requests().has_new_room()
     }
 
-    /// The next QP that may try to send again. Stop asking when one finds no room.
+    /// For a sender that has found no room.
+    pub(crate) fn is_stuck(&self) -> bool {
+        let (read, mut outbox) = (self.ours().requests().read_count(), self.outbox.lock());
+        outbox.full_since.take_if(|(then, _)| *then != read);
+        outbox.full_since.get_or_insert_with(|| (read, Instant::now())).1.elapsed()
+            >= Self::PATIENCE
+    }
+
+    /// Whether some QP has found no room since [`Self::next_waiting`].
+    pub fn is_full_again(&self) -> bool {
+        self.ours().requests().producer_waits()
+    }
+
+    /// The next QP that may try to send again.
     pub fn next_waiting(&self) -> Option<Qpn> {
         let mut outbox = self.outbox.lock();
         self.ours().requests().stop_waiting();

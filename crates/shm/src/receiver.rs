@@ -50,7 +50,7 @@ impl Receiver {
     pub fn has_work(&mut self, link: &Link, urgency: Urgency) -> bool {
         let (ours, answers) = (link.ours().requests(), link.ours().responses());
         let has_request = link.theirs().requests().has_record(self.requests)
-            && (!answers.producer_waits() || answers.has_new_room());
+            && (!answers.producer_waits() || answers.has_new_room() || link.is_closed());
         if ours.has_record(self.unsettled) {
             let now = Ticks::now();
             if urgency == Urgency::Now || !now.is_shortly_before(self.next_look, AFTER_REQUEST) {

@@ -2,7 +2,7 @@
 
 use queue::{Fault, Memory, Piece, Posted, QueuePair};
 use transport::{Ask, Datagram, Outbound, Request, RequestLink, Unsent};
-use wire::{Grh, Qpn};
+use wire::{Grh, Qpn, Slot};
 
 use crate::link::FRAGMENT;
 use crate::ring::Header;
@@ -18,8 +18,8 @@ pub struct Sender<'a, M> {
     link: &'a Link,
     envelope: &'a Envelope,
     memory: &'a M,
-    /// Whether the QP is among those that wait for room.
-    waiting: &'a mut bool,
+    /// The link on which the QP is among those that wait for room.
+    waiting: &'a mut Option<Slot>,
     unannounced: bool,
 }
 
@@ -28,17 +28,19 @@ impl Link {
     pub fn sender<'a, M>(
         &'a self,
         envelope: &'a Envelope,
-        waiting: &'a mut bool,
+        waiting: &'a mut Option<Slot>,
         memory: &'a M,
     ) -> Sender<'a, M> {
         Sender { link: self, envelope, memory, waiting, unannounced: false }
     }
 
+    /// A peer that has read nothing for [`Self::PATIENCE`] loses the datagrams that find no room,
+    /// or it would hold up those for everybody else. After `Full`, try again by then.
     pub fn send_datagram(
         &self,
         datagram: &Datagram,
         payload: &impl Outbound,
-        waiting: &mut bool,
+        waiting: &mut Option<Slot>,
     ) -> Result<(), Unsent> {
         let path = &datagram.destination.path;
         let grh = Grh {
@@ -50,7 +52,10 @@ impl Link {
             payload_len: Grh::datagram_len(payload.size(), datagram.ending.immediate.is_some()),
         };
         let payload = Prefixed(&grh.encode(), payload);
-        self.push(datagram.source, waiting, record::datagram_header(datagram), &payload)?;
+        match self.push(datagram.source, waiting, record::datagram_header(datagram), &payload) {
+            Err(Unsent::Full) if self.is_stuck() => return Err(Unsent::Unreachable),
+            pushed => pushed?,
+        }
         self.ring_bell();
         Ok(())
     }
@@ -59,7 +64,7 @@ impl Link {
     fn push(
         &self,
         qpn: Qpn,
-        waiting: &mut bool,
+        waiting: &mut Option<Slot>,
         header: Header,
         payload: &impl Outbound,
     ) -> Result<(), Unsent> {
@@ -68,7 +73,7 @@ impl Link {
             return Err(Unsent::Unreachable);
         }
         let Some(vacancy) = ring.reserve(&mut outbox.producer, payload.size()) else {
-            if !std::mem::replace(waiting, true) {
+            if waiting.replace(self.peer_slot()) != Some(self.peer_slot()) {
                 outbox.waiting.push_back(qpn);
             }
             return Err(Unsent::Full);

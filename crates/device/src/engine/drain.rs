@@ -51,9 +51,12 @@ impl Engine {
         }
         receiver.finish(link);
         if link.has_new_room(settled) {
-            while let Some(qpn) = link.next_waiting()
-                && self.qps.with(qpn, |live| live.on_room(self)) != Some(false)
-            {}
+            while let Some(qpn) = link.next_waiting() {
+                self.qps.with(qpn, |live| live.on_room(self));
+                if link.is_full_again() {
+                    break;
+                }
+            }
         }
         flowing
     }

@@ -7,7 +7,7 @@ use queue::{Destination, QueuePair};
 use shm::Link;
 use transport::roce::{self, Pace, PacketLink};
 use transport::{Datagram, DatagramLink, Outbound, Unsent};
-use wire::{Mtu, Psn};
+use wire::{Mtu, Psn, Slot};
 
 use crate::engine::Engine;
 use crate::engine::network::addressing;
@@ -16,7 +16,7 @@ use crate::engine::network::addressing;
 pub(super) struct Datagrams {
     sent: u32,
     pace: Pace,
-    /// When to go on, after the pace has stopped us.
+    /// When to go on, after the pace or a full ring has stopped us.
     pub resumption: Option<Instant>,
 }
 
@@ -26,7 +26,7 @@ impl Datagrams {
         engine: &Engine,
         qp: &mut QueuePair,
         port_mtu: Mtu,
-        waiting: &mut bool,
+        waiting: &mut Option<Slot>,
     ) {
         self.resumption = None;
         let first_psn = qp.attributes().sq_psn;
@@ -48,7 +48,7 @@ pub(super) fn is_prepared(engine: &Engine, destination: &Destination) -> bool {
 struct Links<'a> {
     engine: &'a Engine,
     state: &'a mut Datagrams,
-    waiting: &'a mut bool,
+    waiting: &'a mut Option<Slot>,
     first_psn: Psn,
     port_mtu: Mtu,
 }
@@ -60,7 +60,11 @@ impl DatagramLink for Links<'_> {
             self.send_packet(datagram, payload)
         } else {
             let send = |link: &Arc<Link>| link.send_datagram(datagram, payload, self.waiting);
-            self.engine.peers.with_link(qpn.slot(), send)
+            let sent = self.engine.peers.with_link(qpn.slot(), send);
+            if sent == Some(Err(Unsent::Full)) {
+                self.state.resumption = Some(Instant::now() + Link::PATIENCE);
+            }
+            sent
         };
         // With nobody there, only a bad lkey can still fail the send.
         sent.unwrap_or_else(|| Ok(payload.pieces(|_| Ok(()))?))

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use queue::{Attributes, Mask, Path, QpState, QpType, QueuePair};
 use transport::{Requester, Responder};
-use wire::Mtu;
+use wire::{Mtu, Slot};
 
 use super::datagrams::Datagrams;
 use super::local::LocalRoute;
@@ -38,8 +38,8 @@ pub(crate) struct Live {
     pub qp: QueuePair,
     pub(super) route: Route,
     datagrams: Datagrams,
-    /// Whether the QP is among those that wait for room on a local link.
-    pub(super) waiting: bool,
+    /// The local link on which the QP is among those that wait for room.
+    pub(super) waiting: Option<Slot>,
     /// Since when arriving messages have waited for the application to catch up.
     pub(super) behind_since: Option<Instant>,
     /// The deadline that the engine's timers hold for this QP.
@@ -63,7 +63,7 @@ impl Live {
             qp,
             route: Route::None,
             datagrams: Datagrams::default(),
-            waiting: false,
+            waiting: None,
             behind_since: None,
             alarm: None,
             outlets,
@@ -125,7 +125,7 @@ impl Live {
             self.settle(engine);
         }
         self.qp.reset();
-        self.datagrams = Datagrams::default();
+        (self.datagrams, self.waiting, self.behind_since) = Default::default();
         self.set_alarm(engine, None);
         self.outlets.iter().for_each(Outlet::purge);
     }

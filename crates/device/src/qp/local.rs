@@ -9,6 +9,7 @@ use shm::{
     Responses, Revoked,
 };
 use transport::{Outbound, Request, RequestLink, Requester, Responder, Unsent};
+use wire::Slot;
 
 use super::Live;
 use super::live::Route;
@@ -55,7 +56,7 @@ impl LocalRoute {
     }
 
     #[inline]
-    pub fn transmit(&mut self, engine: &Engine, qp: &mut QueuePair, waiting: &mut bool) {
+    pub fn transmit(&mut self, engine: &Engine, qp: &mut QueuePair, waiting: &mut Option<Slot>) {
         match &self.link {
             Some(link) => {
                 let mut sender = link.sender(&self.envelope, waiting, engine);
@@ -170,11 +171,10 @@ impl Live {
         }
     }
 
-    /// The QP's turn has come on a link that had no room. Returns false if it has none again.
-    pub fn on_room(&mut self, engine: &Engine) -> bool {
-        self.waiting = false;
+    /// The QP's turn has come on a link that had no room.
+    pub fn on_room(&mut self, engine: &Engine) {
+        self.waiting = None;
         self.advance(engine);
-        !self.waiting
     }
 
     /// The process at the other end of `link` is gone, and all that it sent has been handled.
@@ -186,7 +186,7 @@ impl Live {
             route.link = None;
             route.requester.expect_silence(&self.qp, engine);
             self.on_room(engine);
-        } else if self.waiting && self.qp.config().qp_type == QpType::Ud {
+        } else if self.waiting == Some(link.peer_slot()) {
             self.on_room(engine);
         }
     }

@@ -16,7 +16,7 @@ use crate::say;
 /// A sending socket, and the buffer in which its packets are put together.
 pub(crate) struct Outlet {
     socket: udp::Sender,
-    /// Local keys are checked and their memory is read under this lock.
+    /// Keys are checked and their memory is read under this lock, which a [`Batch`] holds.
     stage: Lock<Stage>,
 }
 
@@ -46,7 +46,7 @@ impl Outlet {
     /// `carrier` is [`Self::carrier`] of `way`.
     #[inline]
     pub fn batch<'a>(&'a self, way: &'a Addressing, carrier: &'a Carrier) -> Batch<'a> {
-        Batch { outlet: self, way, carrier, stage: None }
+        Batch { outlet: self, way, carrier, stage: self.stage.lock() }
     }
 
     pub(super) fn finish_batch(&self) {
@@ -59,20 +59,20 @@ pub(crate) struct Batch<'a> {
     outlet: &'a Outlet,
     way: &'a Addressing,
     carrier: &'a Carrier,
-    stage: Option<Guard<'a, Stage>>,
+    stage: Guard<'a, Stage>,
 }
 
 impl Batch<'_> {
     /// Whether a system call is coming anyway.
     pub fn has_packets(&self) -> bool {
-        self.stage.as_ref().is_some_and(|stage| stage.count > 0)
+        self.stage.count > 0
     }
 }
 
 impl PacketLink for Batch<'_> {
     #[inline]
     fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Fault> {
-        let stage = &mut **self.stage.get_or_insert_with(|| self.outlet.stage.lock());
+        let stage = &mut *self.stage;
         let size = payload.size() as usize;
         if stage.len + size > udp::MAX_BYTES {
             stage.flush(&self.outlet.socket, self.way);
@@ -108,9 +108,7 @@ impl PacketLink for Batch<'_> {
 impl Drop for Batch<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(stage) = &mut self.stage {
-            stage.flush(&self.outlet.socket, self.way);
-        }
+        self.stage.flush(&self.outlet.socket, self.way);
     }
 }
 
