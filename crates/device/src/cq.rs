@@ -84,11 +84,11 @@ impl Cq {
     #[inline]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
         let cq = &*self.0;
-        let engine = &cq.number.engine;
-        let worked = engine.begin_poll(most.saturating_sub(cq.waiting.load(Relaxed)));
-        let mut count = 0;
-        if cq.waiting.load(Relaxed) != 0 {
-            let mut queue = cq.queue.lock();
+        cq.number.engine.poll(most.saturating_sub(cq.waiting.load(Relaxed)), || {
+            if cq.waiting.load(Relaxed) == 0 {
+                return 0;
+            }
+            let (mut queue, mut count) = (cq.queue.lock(), 0);
             while count < most
                 && let Some(completion) = queue.pop()
             {
@@ -96,9 +96,8 @@ impl Cq {
                 count += 1;
             }
             cq.waiting.store(queue.waiting(), Relaxed);
-        }
-        engine.end_poll(worked || count > 0);
-        count
+            count
+        })
     }
 
     pub fn arm(&self, arm: Arm) {

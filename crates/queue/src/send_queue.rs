@@ -31,6 +31,14 @@ pub struct Posted {
     sge_count: u8,
 }
 
+impl Posted {
+    /// What a link needs to know of a SEND.
+    #[inline]
+    pub fn send(immediate: Option<u32>, len: u32, flags: SendFlags) -> Self {
+        Self { operation: Operation::Send { immediate }, len, flags, ..Self::default() }
+    }
+}
+
 pub(crate) struct SendQueue {
     sends: Rows<Posted>,
     sges: Rows<Sge>,
@@ -67,7 +75,7 @@ impl SendQueue {
         self.slots.occupancy.clone()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &mut self,
         request: &SendRequest,
@@ -97,7 +105,7 @@ impl SendQueue {
     }
 
     /// Inline data is named by its address, and its keys do not matter.
-    #[inline]
+    #[inline(always)]
     fn copy_inline(&mut self, sges: &[Sge], len: u64, memory: &impl Memory) -> Result<(), Error> {
         if len > self.max_inline.into() {
             return Err(Error::InlineTooLong { len, max: self.max_inline });
@@ -137,11 +145,12 @@ impl SendQueue {
 
     /// Takes the oldest request off the queue. Its slot stays taken.
     #[inline]
-    pub fn retire(&mut self) -> Option<Posted> {
-        let send = *self.get(self.oldest)?;
-        self.oldest = self.oldest.next();
+    pub fn retire(&mut self) -> Option<&Posted> {
+        let ticket = self.oldest;
+        self.get(ticket)?;
+        self.oldest = ticket.next();
         self.unreported += 1;
-        Some(send)
+        Some(&self.sends.get(ticket.0, 1)[0])
     }
 
     /// Hands the slots of all retired requests over to a completion.

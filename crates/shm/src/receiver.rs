@@ -11,7 +11,7 @@ use os::clock::Ticks;
 use queue::{Fault, Piece};
 use transport::{Outbound, Reply, Request, Response, ResponseLink};
 
-use crate::link::FRAGMENT;
+use crate::link::{FRAGMENT, Ring};
 use crate::ring::{Corrupt, Count, Position, Producer, Record};
 use crate::{Envelope, Incoming, Link, Outcome, record};
 
@@ -19,6 +19,10 @@ use crate::{Envelope, Incoming, Link, Outcome, record};
 /// this long between looks, and longer after a request, when the next one is likely to tell.
 const BETWEEN_LOOKS: u64 = 1000;
 const AFTER_REQUEST: u64 = 4000;
+/// A reader that keeps up with a stream takes each slot from under its writer, and halves the rate
+/// of both. So it reads a stream in batches, which begin at least this far apart.
+const BETWEEN_BATCHES: u64 = 4000;
+const PREFETCH: u32 = 8;
 
 /// How soon acknowledgements are wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +44,11 @@ pub struct Receiver {
     /// How many of them the peer is known to have read.
     read_by_peer: Count,
     next_look: Ticks,
-    took_requests: bool,
+    /// Whether requests have come since `next_look` was set.
+    expects_news: bool,
+    /// While a stream is being read: where this batch ends, and when the next may begin.
+    batch: Option<(Count, Ticks)>,
+    requests_taken: u32,
     took_responses: bool,
 }
 
@@ -49,16 +57,51 @@ impl Receiver {
     #[inline]
     pub fn has_work(&mut self, link: &Link, urgency: Urgency) -> bool {
         let (ours, answers) = (link.ours().requests(), link.ours().responses());
-        let has_request = link.theirs().requests().has_record(self.requests)
-            && (!answers.producer_waits() || answers.has_new_room() || link.is_closed());
+        if self.has_request(link.theirs().requests(), urgency)
+            && (!answers.producer_waits() || answers.has_new_room() || link.is_closed())
+        {
+            if urgency == Urgency::Now {
+                self.read_by_peer = self.read_by_peer.later(ours.read_count());
+            }
+            return true;
+        }
         if ours.has_record(self.unsettled) {
             let now = Ticks::now();
+            if std::mem::take(&mut self.expects_news) {
+                self.next_look = now.after(AFTER_REQUEST);
+            }
             if urgency == Urgency::Now || !now.is_shortly_before(self.next_look, AFTER_REQUEST) {
                 self.next_look = now.after(BETWEEN_LOOKS);
                 self.read_by_peer = self.read_by_peer.later(ours.read_count());
             }
         }
-        has_request || self.has_outcome(link) || ours.has_new_room()
+        self.has_outcome(link) || ours.has_new_room()
+    }
+
+    #[inline]
+    fn has_request(&mut self, ring: Ring, urgency: Urgency) -> bool {
+        match self.batch {
+            Some(_) if urgency == Urgency::Now => self.batch = None,
+            Some((end, _)) if self.requests.count().precedes(end) => return true,
+            Some((_, next)) => {
+                let now = Ticks::now();
+                if now.is_shortly_before(next, BETWEEN_BATCHES) {
+                    return false;
+                }
+                self.begin_batch(ring, now);
+            }
+            None => {}
+        }
+        ring.has_record(self.requests)
+    }
+
+    /// Goes on in batches for as long as each has more than one request.
+    fn begin_batch(&mut self, ring: Ring, now: Ticks) {
+        let (start, end) = (self.requests.count(), ring.written_count());
+        self.batch = start.plus(1).precedes(end).then_some((end, now.after(BETWEEN_BATCHES)));
+        for ahead in (0..PREFETCH).take_while(|&ahead| start.plus(ahead).precedes(end)) {
+            os::memory::prefetch(ring.later_slot(self.requests, ahead));
+        }
     }
 
     #[inline]
@@ -72,8 +115,18 @@ impl Receiver {
     #[inline(always)]
     pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a>> {
         let ring = link.theirs().requests();
-        let request = checked(link, ring.peek(self.requests), Incoming::check)?;
-        os::memory::prefetch(ring.later_slot(self.requests, 1));
+        if let Some((end, _)) = self.batch {
+            if !self.requests.count().precedes(end) {
+                return None;
+            }
+            if self.requests.count().plus(PREFETCH).precedes(end) {
+                os::memory::prefetch(ring.later_slot(self.requests, PREFETCH));
+            }
+        }
+        let Some(request) = checked(link, ring.peek(self.requests), Incoming::check) else {
+            self.batch = None;
+            return None;
+        };
         let read = request.read_count().unwrap_or_else(|| link.ours().requests().read_count());
         self.read_by_peer = self.read_by_peer.later(read);
 
@@ -89,7 +142,7 @@ impl Receiver {
     #[inline]
     pub fn pass_request(&mut self, request: &Incoming) {
         self.requests = request.0.after;
-        self.took_requests = true;
+        self.requests_taken += 1;
     }
 
     /// Acknowledges the requests that have been passed.
@@ -159,8 +212,14 @@ impl Receiver {
     /// Tells the peer of our answers, and of room that it waits for.
     #[inline]
     pub fn finish(&mut self, link: &Link) {
-        if std::mem::take(&mut self.took_requests) {
-            self.next_look = Ticks::now().after(AFTER_REQUEST);
+        let requests = std::mem::take(&mut self.requests_taken);
+        if requests > 0 {
+            if requests > 1 {
+                self.batch.get_or_insert_with(|| {
+                    (self.requests.count(), Ticks::now().after(BETWEEN_BATCHES))
+                });
+            }
+            self.expects_news = true;
             link.ring_bell();
         } else if self.took_responses {
             fence(SeqCst);

@@ -22,7 +22,9 @@ const STALL: usize = SLOT_WORDS;
 const WAITING: u64 = 1 << 32;
 /// Written by a reader that goes ahead of the consumer, if there is one: its [`Count`].
 const READ: usize = 2 * SLOT_WORDS;
-const FIRST_SLOT: usize = 3 * SLOT_WORDS;
+/// Written by the producer, if it likes: its [`Count`], which may lag.
+const WRITTEN: usize = 3 * SLOT_WORDS;
+const FIRST_SLOT: usize = 4 * SLOT_WORDS;
 
 /// The other side wrote a length that no record has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +45,11 @@ impl Count {
     #[inline]
     pub fn precedes(self, other: Self) -> bool {
         (self.0.wrapping_sub(other.0) as i32) < 0
+    }
+
+    #[inline]
+    pub fn plus(self, records: u32) -> Self {
+        Self(self.0.wrapping_add(records))
     }
 
     #[inline]
@@ -175,6 +182,17 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
     #[inline]
     pub fn later_slot(self, consumer: Position, ahead: u32) -> &'a AtomicU64 {
         &self.slot(consumer.slots.wrapping_add(ahead))[0]
+    }
+
+    /// Lets a reader learn how many records there are without touching the slots still to come.
+    #[inline]
+    pub fn mark_written(self, producer: &Producer) {
+        self.0[WRITTEN].store(producer.head.slots.into(), Release);
+    }
+
+    #[inline]
+    pub fn written_count(self) -> Count {
+        Count(self.0[WRITTEN].load(Acquire) as u32)
     }
 
     /// For a reader that has passed all records before `position`, and leaves them in the ring.

@@ -11,7 +11,7 @@ use crate::{Envelope, Link, record};
 /// From this length on, a direct copy is worth waiting for until earlier requests have finished.
 const WORTH_WAITING: u32 = 16 << 10;
 /// How many slots ahead the producer claims cache lines.
-const PREFETCH: u32 = 4;
+const PREFETCH: u32 = 6;
 
 /// One QP's use of a link. Dropping it rings the peer's bell, if anything was sent.
 pub struct Sender<'a, M> {
@@ -80,6 +80,7 @@ impl Link {
         };
         record::fill(vacancy.payload, payload)?;
         vacancy.publish(&mut outbox.producer, header);
+        ring.mark_written(&outbox.producer);
         if let Some(slot) = ring.free_slot(&outbox.producer, PREFETCH) {
             os::memory::prefetch_for_write(slot);
         }

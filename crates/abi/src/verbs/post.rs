@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
-use device::{Error, Result};
+use device::{Error, Result, SendBatch};
 use queue::{Atomic, Destination, Key, Operation, QpType, Remote, SendFlags, SendRequest, Sge};
 use wire::Qpn;
 
@@ -38,7 +38,7 @@ unsafe fn post_list<W>(
 
 /// # Safety
 /// `list` is null or has `count` entries, unless that is more than any queue takes.
-#[inline]
+#[inline(always)]
 unsafe fn sges<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
     /// Stands for a list that is too long, which we must not look at.
     static TOO_MANY: [Sge; queue::limits::MAX_SGE as usize + 1] =
@@ -88,6 +88,34 @@ unsafe fn destination(wr: &ibv_send_wr) -> Result<Option<Destination>> {
     Ok(ah.map(|ah| ah.destination(Qpn::new(ud.remote_qpn), ud.remote_qkey)))
 }
 
+/// # Safety
+/// `wr` is a valid request.
+#[inline(always)]
+unsafe fn post_one(
+    batch: &mut SendBatch,
+    wr: &ibv_send_wr,
+    operation: Operation,
+    destination: Option<&Destination>,
+) -> Result<()> {
+    let flags = SendFlags::from_bits_truncate(wr.send_flags as u8);
+    // SAFETY: the caller's promise.
+    let sges = unsafe { sges(wr.sg_list, wr.num_sge) }?;
+    batch.post(&SendRequest { wr_id: wr.wr_id, operation, flags, sges, destination })
+}
+
+/// # Safety
+/// `wr` is a valid request, for a UD QP if `is_datagram`.
+#[inline(never)]
+unsafe fn post_any(batch: &mut SendBatch, wr: &ibv_send_wr, is_datagram: bool) -> Result<()> {
+    let operation = operation(wr)?;
+    let has_handle = is_datagram && matches!(operation, Operation::Send { .. });
+    // SAFETY: the caller's promise.
+    unsafe {
+        let destination = if has_handle { destination(wr)? } else { None };
+        post_one(batch, wr, operation, destination.as_ref())
+    }
+}
+
 pub unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
     first: *mut ibv_send_wr,
@@ -99,19 +127,16 @@ pub unsafe extern "C" fn post_send(
         let mut batch = qp.sends();
         // SAFETY: each request of the list is valid.
         while let Some(wr) = unsafe { cursor.as_ref() } {
-            let operation = operation(wr)?;
-            let is_datagram =
-                qp.config().qp_type == QpType::Ud && matches!(operation, Operation::Send { .. });
-            // SAFETY: that has just been checked.
-            let destination = if is_datagram { unsafe { destination(wr) }? } else { None };
-            batch.post(&SendRequest {
-                wr_id: wr.wr_id,
-                operation,
-                flags: SendFlags::from_bits_truncate(wr.send_flags as u8),
-                // SAFETY: see the module's comment.
-                sges: unsafe { sges(wr.sg_list, wr.num_sge) }?,
-                destination: destination.as_ref(),
-            })?;
+            let is_datagram = qp.config().qp_type == QpType::Ud;
+            // The same code twice, so that the compiler makes a short copy for the commonest request.
+            // SAFETY: see the module's comment.
+            unsafe {
+                if wr.opcode == IBV_WR_SEND && !is_datagram {
+                    post_one(&mut batch, wr, Operation::Send { immediate: None }, None)?;
+                } else {
+                    post_any(&mut batch, wr, is_datagram)?;
+                }
+            }
             *cursor = wr.next;
         }
         Ok(())

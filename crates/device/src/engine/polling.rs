@@ -33,19 +33,26 @@ pub(super) struct Activity {
 }
 
 impl Engine {
-    /// Advances every QP, for a poll that has room for `wanted` more completions.
-    /// Returns whether there was anything to do.
-    #[inline]
-    pub fn begin_poll(&self, wanted: usize) -> bool {
+    /// Advances every QP for a poll that has room for `wanted` more completions, then has `take`
+    /// take them. Returns how many that took.
+    #[inline(always)]
+    pub fn poll(&self, wanted: usize, take: impl FnOnce() -> usize) -> usize {
         if !self.activity.polled.load(Relaxed) {
             self.activity.polled.store(true, Relaxed);
         }
-        let receives = wanted.max(POLLS.get().0.is_multiple_of(POLLS_PER_REQUEST).into());
-        self.drain_unattended(Budget {
-            records: RECORDS_PER_POLL,
-            receives,
-            urgency: Urgency::Soon,
-        }) | (receives > 0 && self.poll_wire())
+        POLLS.with(|counts| {
+            let (polls, empty) = counts.get();
+            let receives = wanted.max(polls.is_multiple_of(POLLS_PER_REQUEST).into());
+            let budget = Budget { records: RECORDS_PER_POLL, receives, urgency: Urgency::Soon };
+            let worked = receives > 0 && self.drain_unattended(budget) | self.poll_wire();
+            let taken = take();
+            let empty = if worked || taken > 0 { 0 } else { empty.wrapping_add(1) };
+            counts.set((polls.wrapping_add(1), empty));
+            if empty != 0 && empty.is_multiple_of(YIELD_EVERY) {
+                self.idle(empty);
+            }
+            taken
+        })
     }
 
     /// Drains the peers that no other thread is draining.
@@ -58,16 +65,6 @@ impl Engine {
             }
         }
         worked
-    }
-
-    #[inline]
-    pub fn end_poll(&self, fruitful: bool) {
-        let (polls, empty) = POLLS.get();
-        let empty = if fruitful { 0 } else { empty.wrapping_add(1) };
-        POLLS.set((polls.wrapping_add(1), empty));
-        if empty != 0 && empty.is_multiple_of(YIELD_EVERY) {
-            self.idle(empty);
-        }
     }
 
     /// Whoever we wait for may be asleep, or may need our core.

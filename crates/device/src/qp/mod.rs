@@ -168,7 +168,7 @@ pub struct SendBatch<'a> {
 }
 
 impl SendBatch<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, request: &SendRequest) -> Result<()> {
         let (qp, engine) = (self.qp, self.qp.engine());
         if let Some(destination) = request.destination
@@ -204,7 +204,7 @@ pub struct ReceiveBatch<'a> {
 }
 
 impl ReceiveBatch<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let live = self.locked.live()?;
         live.qp.post_receive(wr_id, sges)?;

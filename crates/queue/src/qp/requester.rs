@@ -32,7 +32,7 @@ impl QueuePair {
     }
 
     /// A NIC accepts these requests, and fails them when it comes to them.
-    #[inline]
+    #[inline(always)]
     fn defect(&self, operation: &Operation, len: u64) -> Option<Status> {
         let supported = match self.config.qp_type {
             QpType::Rc => true,
@@ -114,7 +114,7 @@ impl QueuePair {
     }
 
     /// The oldest request succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn finish_send(&mut self) {
         self.retire_send(Status::Success);
     }

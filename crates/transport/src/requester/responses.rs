@@ -68,7 +68,7 @@ impl Requester {
     }
 
     /// `len` more bytes of the oldest request, which has `total`, are done.
-    #[inline]
+    #[inline(always)]
     fn progress(&mut self, qp: &mut QueuePair, len: u32, total: u32) {
         if self.oldest.advance(len, total, qp.attributes().mtu) {
             qp.finish_send();

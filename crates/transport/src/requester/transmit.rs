@@ -10,6 +10,18 @@ use crate::{Ask, Clock, Request, RequestLink, Unsent};
 /// Leaves room below [`Psn::WINDOW`] for the fragment that crosses it.
 const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
 
+/// Why the next request was not sent.
+enum Stop {
+    Wait,
+    Fail(Status),
+}
+
+impl From<Unsent> for Stop {
+    fn from(unsent: Unsent) -> Self {
+        if unsent == Unsent::Fault { Self::Fail(Status::LocalProtection) } else { Self::Wait }
+    }
+}
+
 impl Requester {
     /// Sends all that may be sent now.
     #[inline]
@@ -27,20 +39,19 @@ impl Requester {
             // Requests that were posted in SQE have been flushed without us.
             self.next.ticket = qp.oldest_send();
         }
-        while let Some(&send) = qp.send(self.next.ticket) {
-            let is_oldest = self.next.ticket == qp.oldest_send();
-            let sent = match send.defect {
-                Some(status) => Err(status),
-                None if self.must_wait(qp, &send, is_oldest, link) => break,
-                None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),
-                None => match self.send_next(qp, &send, link, memory, clock) {
-                    Err(Unsent::Full) => break,
-                    sent => sent.map_err(|_| Status::LocalProtection),
-                },
+        while let Some(send) = qp.send(self.next.ticket) {
+            // The same code twice, so that the compiler makes a short copy for the commonest request.
+            let sent = match self.plain_send(send, link) {
+                Some(send) => {
+                    self.send_fragment(qp, &send, link, memory, clock).map_err(Stop::from)
+                }
+                None => self.send_any(qp, link, memory, clock),
             };
-            if let Err(status) = sent {
+            if let Err(stop) = sent {
                 // Requests finish in order, so a bad one is tried again when it is the oldest.
-                if is_oldest {
+                if let Stop::Fail(status) = stop
+                    && self.next.ticket == qp.oldest_send()
+                {
                     self.fail(qp, status);
                 }
                 break;
@@ -84,36 +95,38 @@ impl Requester {
         taken
     }
 
-    /// The same code twice, so that the compiler makes a short copy for the commonest request.
+    /// A request that is a SEND in one fragment, and that nothing holds back. It is read field by
+    /// field, because copying it whole would wait for the stores that have just posted it.
     #[inline(always)]
-    fn send_next(
-        &mut self,
-        qp: &mut QueuePair,
-        send: &Posted,
-        link: &mut impl RequestLink,
-        memory: &impl Memory,
-        clock: &impl Clock,
-    ) -> Result<(), Unsent> {
-        match send.operation {
-            Operation::Send { .. }
-                if self.next.offset == 0 && send.len <= link.fragment_limit() =>
-            {
-                self.send_fragment(qp, send, link, memory, clock)
-            }
-            _ => self.send_any_fragment(qp, send, link, memory, clock),
-        }
+    fn plain_send(&self, send: &Posted, link: &impl RequestLink) -> Option<Posted> {
+        let Posted { operation: Operation::Send { immediate }, defect: None, len, flags, .. } =
+            *send
+        else {
+            return None;
+        };
+        let is_plain = self.next.offset == 0
+            && len <= link.fragment_limit()
+            && !flags.contains(SendFlags::FENCE)
+            && self.in_flight() < MOST_IN_FLIGHT;
+        is_plain.then(|| Posted::send(immediate, len, flags))
     }
 
     #[inline(never)]
-    fn send_any_fragment(
+    fn send_any(
         &mut self,
         qp: &mut QueuePair,
-        send: &Posted,
         link: &mut impl RequestLink,
         memory: &impl Memory,
         clock: &impl Clock,
-    ) -> Result<(), Unsent> {
-        self.send_fragment(qp, send, link, memory, clock)
+    ) -> Result<(), Stop> {
+        let send = *qp.send(self.next.ticket).ok_or(Stop::Wait)?;
+        let is_oldest = self.next.ticket == qp.oldest_send();
+        match send.defect {
+            Some(status) => Err(Stop::Fail(status)),
+            None if self.must_wait(qp, &send, is_oldest, link) => Err(Stop::Wait),
+            None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),
+            None => Ok(self.send_fragment(qp, &send, link, memory, clock)?),
+        }
     }
 
     #[inline(always)]
