@@ -81,7 +81,7 @@ impl Cq {
     }
 
     /// Advances every QP of the process, then takes up to `most` completions.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
         let cq = &*self.0;
         cq.number.engine.poll(most.saturating_sub(cq.waiting.load(Relaxed)), || {

@@ -3,56 +3,156 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
-/// A mutex that unlocks with a plain store.
+use crate::barrier;
+
+/// Taking a lock so often in a row makes up for the barrier that ends a thread's privilege.
+const EARNS_PRIVILEGE: u16 = 512;
+
+/// The thread that never becomes a favourite.
+static UNFAVOURED: AtomicUsize = AtomicUsize::new(0);
+
+/// A mutex that the thread which uses it most takes with plain loads and stores.
 ///
-/// `std`'s unlocks with a swap, which waits until earlier stores to a ring have reached the other
-/// core. The price is that nobody wakes a waiter: it spins, yields and then naps, so nothing may
-/// block while it holds this lock.
+/// An atomic swap waits until earlier stores to a ring have reached the other core, and a message
+/// would need a dozen. So one thread may become the lock's *favourite*, for good, and while no other
+/// comes it is *privileged*: it only sets a flag of its own. Another thread ends the privilege with a
+/// barrier, after which either it sees that flag or the favourite sees that it must queue.
+///
+/// Nobody wakes a waiter: it spins, yields and then naps, so nothing may block under this lock.
 #[derive(Default)]
 pub struct Lock<T> {
+    /// The favourite while it is privileged, and otherwise 0. It changes only under `held`.
+    privileged: AtomicUsize,
+    /// Written only by the favourite, which is why there is never a second one.
+    favourite_inside: AtomicBool,
     held: AtomicBool,
+    /// The rest is under `held`. The thread that came last has done so `streak` times in a row.
+    streak: AtomicU16,
+    latest: AtomicUsize,
+    favourite: AtomicUsize,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: `held` gives the value to one thread at a time.
+// SAFETY: the two flags give the value to one thread at a time.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    /// Makes the guard `Sync` only if the value is.
-    _value: PhantomData<&'a mut T>,
+    /// The flag by which we hold it.
+    flag: &'a AtomicBool,
+    /// Keeps the guard on its thread.
+    _value: PhantomData<*mut T>,
+}
+
+/// Keeps the calling thread from becoming a favourite in place of the application's.
+pub fn never_favour_this_thread() {
+    UNFAVOURED.store(this_thread(), Relaxed);
+}
+
+/// Differs between all threads that are alive, and is never 0.
+#[inline(always)]
+fn this_thread() -> usize {
+    let pointer;
+    // SAFETY: the x86-64 ABI keeps the address of a thread's control block in its first word.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags))
+    };
+    pointer
 }
 
 impl<T> Lock<T> {
     pub const fn new(value: T) -> Self {
-        Self { held: AtomicBool::new(false), value: UnsafeCell::new(value) }
+        Self {
+            privileged: AtomicUsize::new(0),
+            favourite_inside: AtomicBool::new(false),
+            held: AtomicBool::new(false),
+            streak: AtomicU16::new(0),
+            favourite: AtomicUsize::new(0),
+            latest: AtomicUsize::new(0),
+            value: UnsafeCell::new(value),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        (!self.held.swap(true, Acquire)).then(|| Guard { lock: self, _value: PhantomData })
+        let flag = if self.enter_privileged() { &self.favourite_inside } else { self.try_queue()? };
+        Some(Guard { lock: self, flag, _value: PhantomData })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        self.try_lock().unwrap_or_else(|| self.wait())
+        let flag = if self.enter_privileged() { &self.favourite_inside } else { self.queue() };
+        Guard { lock: self, flag, _value: PhantomData }
     }
 
-    #[cold]
-    fn wait(&self) -> Guard<'_, T> {
+    #[inline(always)]
+    fn enter_privileged(&self) -> bool {
+        let me = this_thread();
+        if self.privileged.load(Relaxed) != me || self.favourite_inside.load(Relaxed) {
+            return false;
+        }
+        self.favourite_inside.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        let entered = self.privileged.load(Acquire) == me;
+        if !entered {
+            self.favourite_inside.store(false, Release);
+        }
+        entered
+    }
+
+    #[inline(never)]
+    fn queue(&self) -> &AtomicBool {
         let mut backoff = Backoff::default();
         loop {
-            backoff.pause();
-            if !self.held.load(Relaxed)
-                && let Some(guard) = self.try_lock()
-            {
-                return guard;
+            if let Some(flag) = self.try_queue() {
+                return flag;
             }
+            backoff.pause();
         }
+    }
+
+    /// Returns the flag that the caller then holds.
+    #[inline(never)]
+    fn try_queue(&self) -> Option<&AtomicBool> {
+        if self.held.load(Relaxed) || self.held.swap(true, Acquire) {
+            return None;
+        }
+        if self.privileged.load(Relaxed) != 0 {
+            self.privileged.store(0, Relaxed);
+            barrier::across_threads();
+        }
+        if self.favourite_inside.load(Acquire) {
+            self.streak.store(0, Relaxed);
+            self.held.store(false, Release);
+            return None;
+        }
+        let me = this_thread();
+        if !self.earns_privilege(me) {
+            return Some(&self.held);
+        }
+        self.favourite_inside.store(true, Relaxed);
+        self.privileged.store(me, Relaxed);
+        self.held.store(false, Release);
+        Some(&self.favourite_inside)
+    }
+
+    fn earns_privilege(&self, me: usize) -> bool {
+        let streak =
+            if self.latest.load(Relaxed) == me { self.streak.load(Relaxed) + 1 } else { 0 };
+        self.latest.store(me, Relaxed);
+        self.streak.store(streak % EARNS_PRIVILEGE, Relaxed);
+        let earned = streak == EARNS_PRIVILEGE
+            && [0, me].contains(&self.favourite.load(Relaxed))
+            && me != UNFAVOURED.load(Relaxed)
+            && barrier::is_enabled();
+        if earned {
+            self.favourite.store(me, Relaxed);
+        }
+        earned
     }
 }
 
@@ -75,7 +175,7 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.lock.held.store(false, Release);
+        self.flag.store(false, Release);
     }
 }
 
@@ -95,10 +195,8 @@ impl Backoff {
         } else if self.0 <= Self::SPINS + Self::YIELDS {
             rustix::thread::sched_yield();
         } else {
-            // Yielding does not help a thread of lower priority. Unlike `std`'s sleep, this one
-            // is not a cancellation point.
-            let nap = Self::NAP.try_into().expect("a nap fits a timespec");
-            let _ = rustix::thread::nanosleep(&nap);
+            // Yielding does not help a thread of lower priority.
+            nap(Self::NAP);
         }
     }
 
@@ -107,9 +205,45 @@ impl Backoff {
     }
 }
 
+/// Unlike `std`'s sleep, this is not a cancellation point.
+pub(crate) fn nap(time: Duration) {
+    let _ = rustix::thread::nanosleep(&time.try_into().expect("a nap fits a timespec"));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_privileged_thread_and_its_visitors_exclude_each_other() {
+        barrier::enable();
+        assert!(barrier::is_enabled(), "the kernel refuses membarrier");
+        let (lock, done) = (Lock::new(0_u64), AtomicBool::new(false));
+        let add = || {
+            let mut count = lock.lock();
+            *count = std::hint::black_box(*count) + 1;
+        };
+        let (mut own, mut visits) = (0, 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while visits < 300 {
+                    if lock.privileged.load(Relaxed) != 0 {
+                        add();
+                        visits += 1;
+                    }
+                }
+                done.store(true, Relaxed);
+            });
+            while !done.load(Relaxed) {
+                add();
+                own += 1;
+            }
+        });
+        assert_eq!(*lock.lock(), own + visits);
+        (0..=EARNS_PRIVILEGE).for_each(|_| add());
+        let _held = lock.lock();
+        assert!(lock.try_lock().is_none());
+    }
 
     #[test]
     fn no_update_is_lost() {

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -72,6 +73,32 @@ impl Mapping {
         // SAFETY: the mapping is page-aligned, cannot shrink and lives as long as `self`. Atomics
         // accept any bits and any concurrent change.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len / 8) }
+    }
+}
+
+/// `N` words of a mapping, which can be reached without a check.
+pub struct View<const N: usize> {
+    start: NonNull<[AtomicU64; N]>,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: as for the mapping.
+unsafe impl<const N: usize> Send for View<N> {}
+// SAFETY: as for the mapping.
+unsafe impl<const N: usize> Sync for View<N> {}
+
+impl<const N: usize> View<N> {
+    /// Panics unless the mapping has `N` words from `first` on.
+    pub fn new(mapping: impl Into<Arc<Mapping>>, first: usize) -> Self {
+        let mapping = mapping.into();
+        let words = mapping.words()[first..].first_chunk().expect("the view lies in its mapping");
+        Self { start: NonNull::from(words), _mapping: mapping.clone() }
+    }
+
+    #[inline(always)]
+    pub fn words(&self) -> &[AtomicU64; N] {
+        // SAFETY: it was taken from the mapping, which we keep.
+        unsafe { self.start.as_ref() }
     }
 }
 

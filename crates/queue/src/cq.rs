@@ -86,7 +86,7 @@ impl CompletionQueue {
         self.armed = self.armed.max(Some(arm));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, seat: Seat, outcome: &Outcome) -> Pushed {
         if self.broken || self.entries.len() == self.capacity as usize {
             self.seats[seat.0 as usize].free(outcome.frees);
@@ -102,7 +102,7 @@ impl CompletionQueue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<Completion> {
         let entry = self.entries.pop_front()?;
         self.seats[entry.seat.0 as usize].free(entry.frees);

@@ -1,10 +1,11 @@
 //! What work queues are made of.
 
+use std::hint::black_box;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::Error;
+use crate::{Error, Sge};
 
 /// A ring with a fixed-size row for each request. Its memory is reserved at once, so that posting
 /// never allocates, but only touched when used.
@@ -42,13 +43,18 @@ impl<T: Clone + Default> Rows<T> {
     fn touch(&mut self, cells: usize) {
         self.cells.resize(cells, T::default());
     }
+}
 
-    #[inline]
-    pub fn set(&mut self, row: u64, cells: &[T]) {
-        // One cell is the common case, and too short to be worth a call to `memcpy`.
-        match (self.get_mut(row, cells.len()), cells) {
-            ([to], [from]) => *to = from.clone(),
-            (to, from) => to.clone_from_slice(from),
+impl Rows<Sge> {
+    #[inline(always)]
+    pub fn set(&mut self, row: u64, sges: &[Sge]) {
+        match (self.get_mut(row, sges.len()), sges) {
+            // The application has just stored the fields one by one. A load that spans two stores
+            // waits for all earlier ones, which may be to a ring, so keep the compiler from that.
+            ([to], &[Sge { iova, len, key }]) => {
+                *to = Sge { iova: black_box(iova), len: black_box(len), key }
+            }
+            (to, from) => to.copy_from_slice(from),
         }
     }
 }

@@ -3,13 +3,21 @@
 //! A busy peer only reads these words. It writes when it has been dismissed as quiet, or when the
 //! owner is asleep.
 
+use os::barrier;
 use wire::Slot;
+
+use std::sync::atomic::compiler_fence;
 
 use crate::atomic::Ordering::{Relaxed, SeqCst};
 use crate::atomic::{AtomicU64, fence};
 
-const ASLEEP: usize = 0;
+const STATE: usize = 0;
 const ACTIVE: usize = 1;
+
+const AWAKE: u64 = 0;
+const ASLEEP: u64 = 1;
+/// Awake, and bound to run a barrier before it stops watching, so peers need no fence of their own.
+const POLLING: u64 = 2;
 
 /// Starts as all zeros: awake, with no peer active.
 #[derive(Clone, Copy)]
@@ -33,13 +41,22 @@ impl<'a> Bell<'a> {
     #[must_use]
     pub fn ring(self, from: Slot) -> bool {
         // Either the owner's look after its own fence sees the work, or we see what it stored.
-        fence(SeqCst);
         let (active, bit) = self.bit(from);
+        compiler_fence(SeqCst);
+        if barrier::is_enabled()
+            && self.0[STATE].load(Relaxed) == POLLING
+            && active.load(Relaxed) & bit != 0
+        {
+            return false;
+        }
+        fence(SeqCst);
         if active.load(Relaxed) & bit == 0 {
             active.fetch_or(bit, Relaxed);
             fence(SeqCst);
         }
-        self.0[ASLEEP].load(Relaxed) != 0 && self.0[ASLEEP].swap(0, Relaxed) != 0
+        let state = &self.0[STATE];
+        state.load(Relaxed) == ASLEEP
+            && state.compare_exchange(ASLEEP, AWAKE, Relaxed, Relaxed).is_ok()
     }
 
     /// The peers that may have work, among slots up to about `highest`.
@@ -61,27 +78,47 @@ impl<'a> Bell<'a> {
     }
 
     /// Asks to be woken by the next ring. Look for work once more before relying on it.
+    /// The thread that sleeps says whether it has `announced_polling` since it last asked.
     #[inline]
-    pub fn ask_for_wake_up(self) {
-        self.0[ASLEEP].store(1, Relaxed);
-        fence(SeqCst);
+    pub fn ask_for_wake_up(self, announced_polling: bool) {
+        let was_polling = self.0[STATE].swap(ASLEEP, Relaxed) == POLLING;
+        fence_with_peers(announced_polling || was_polling);
     }
 
     /// Spares the peers their wake-up calls, while somebody is sure to look for work.
     pub fn stay_awake(self) {
-        if self.0[ASLEEP].load(Relaxed) != 0 {
-            self.0[ASLEEP].store(0, Relaxed);
+        self.set(AWAKE);
+    }
+
+    /// Like [`Self::stay_awake`], for long enough that sparing the peers their fences is worth a
+    /// barrier at the end. Returns whether that is now owed.
+    pub fn announce_polling(self) -> bool {
+        let announce = barrier::is_enabled();
+        self.set(if announce { POLLING } else { AWAKE });
+        announce
+    }
+
+    fn set(self, state: u64) {
+        if self.0[STATE].load(Relaxed) != state {
+            self.0[STATE].store(state, Relaxed);
         }
     }
 
     /// Stops watching a peer, unless it `has_work` after all. Only the thread that sleeps may call
     /// this, or it could miss the peer in its last look.
-    pub fn dismiss(self, peer: Slot, has_work: impl FnOnce() -> bool) {
+    pub fn dismiss(self, peer: Slot, announced_polling: bool, has_work: impl FnOnce() -> bool) {
         let (active, bit) = self.bit(peer);
         active.fetch_and(!bit, Relaxed);
-        fence(SeqCst);
+        fence_with_peers(announced_polling);
         if has_work() {
             active.fetch_or(bit, Relaxed);
         }
+    }
+}
+
+fn fence_with_peers(they_skip_theirs: bool) {
+    fence(SeqCst);
+    if they_skip_theirs {
+        barrier::across_processes();
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use os::mapping::{Mapping, Sharing};
+use os::mapping::{Mapping, Sharing, View};
 use os::thread::{Tid, pid_namespace};
 use wire::Slot;
 
@@ -16,7 +16,7 @@ use crate::{Grants, Link};
 const BELL_LEN: usize = 8 * Bell::WORDS;
 
 pub struct Endpoint {
-    bell: Mapping,
+    bell: View<{ Bell::WORDS }>,
     pub grants: Grants,
     pid_namespace: Option<u64>,
 }
@@ -41,7 +41,10 @@ impl Endpoint {
     pub fn new() -> io::Result<(Self, [OwnedFd; 2])> {
         let (bell, bell_file) = Mapping::create("softverbs-bell", BELL_LEN, Sharing::Writable)?;
         let (grants, grants_file) = Grants::create()?;
-        Ok((Self { bell, grants, pid_namespace: pid_namespace() }, [bell_file, grants_file]))
+        Ok((
+            Self { bell: View::new(bell, 0), grants, pid_namespace: pid_namespace() },
+            [bell_file, grants_file],
+        ))
     }
 
     /// Tells peers how to copy directly, through a thread that lives as long as the endpoint.

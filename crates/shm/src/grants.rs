@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use os::mapping::{Mapping, Sharing};
+use os::mapping::{Mapping, Sharing, View};
 use queue::{Access, Address, Key, PdId, Region, Rights};
 use wire::Qpn;
 
@@ -41,7 +41,7 @@ impl Grant {
     }
 }
 
-pub struct Grants(Mapping);
+pub struct Grants(View<{ LEN / 8 }>);
 
 impl Grants {
     /// A key's low bits are random, and the rest are its place in the table.
@@ -51,11 +51,11 @@ impl Grants {
 
     pub(crate) fn create() -> io::Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::create("softverbs-grants", LEN, Sharing::ReadOnly)?;
-        Ok((Self(mapping), file))
+        Ok((Self(View::new(mapping, 0)), file))
     }
 
     pub(crate) fn open(file: impl AsFd) -> io::Result<Self> {
-        Mapping::open(file, LEN, Sharing::ReadOnly).map(Self)
+        Mapping::open(file, LEN, Sharing::ReadOnly).map(|mapping| Self(View::new(mapping, 0)))
     }
 
     #[inline]

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use os::fork::Private;
 use os::lock::Lock;
-use os::mapping::Mapping;
+use os::mapping::{Mapping, View};
 use rustix::net::{self, SendFlags};
 use wire::{Qpn, Slot};
 
@@ -72,10 +73,9 @@ pub(crate) struct Outbox {
 pub struct Link {
     own_slot: Slot,
     peer_slot: Slot,
-    shared: Mapping,
-    ours: usize,
-    theirs: usize,
-    peer_bell: Mapping,
+    ours: View<{ Half::WORDS }>,
+    theirs: View<{ Half::WORDS }>,
+    peer_bell: View<{ Bell::WORDS }>,
     socket: Private<OwnedFd>,
     pub(crate) copier: Option<Copier>,
     /// Local keys are checked and their memory is read under this lock.
@@ -101,14 +101,15 @@ impl Link {
             Role::Second => (Half::WORDS, 0),
             Role::Both => (0, 0),
         };
+        let shared = Arc::new(shared);
+        let (ours, theirs) = (View::new(shared.clone(), ours), View::new(shared, theirs));
         let (socket, outbox, closed) = (Private::new(socket), Lock::default(), false.into());
         Self {
             own_slot,
             peer_slot,
-            shared,
             ours,
             theirs,
-            peer_bell,
+            peer_bell: View::new(peer_bell, 0),
             socket,
             copier,
             outbox,
@@ -124,12 +125,12 @@ impl Link {
 
     #[inline]
     pub(crate) fn ours(&self) -> Half<'_> {
-        Half(&self.shared.words()[self.ours..][..Half::WORDS])
+        Half(self.ours.words())
     }
 
     #[inline]
     pub(crate) fn theirs(&self) -> Half<'_> {
-        Half(&self.shared.words()[self.theirs..][..Half::WORDS])
+        Half(self.theirs.words())
     }
 
     /// Tells the peer that there is work for it.
@@ -163,9 +164,8 @@ impl Link {
     /// Whether it is time for [`Self::next_waiting`]. Say so if you have just `settled` requests.
     #[inline]
     pub fn has_new_room(&self, settled: bool) -> bool {
-        if settled {
-            fence(SeqCst);
-        }
+        // Either a sender that finds no room sees what was settled, or we see that it waits.
+        let _outbox = settled.then(|| self.outbox.lock());
         self.ours().requests().has_new_room()
     }
 

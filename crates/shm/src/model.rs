@@ -47,7 +47,7 @@ impl Process {
     /// What the background thread does, until the peer is active and `has_work`.
     fn sleep_until(&self, has_work: impl Fn() -> bool) {
         loop {
-            self.bell().ask_for_wake_up();
+            self.bell().ask_for_wake_up(false);
             if self.bell().active(1).any(|_| has_work()) {
                 return self.bell().stay_awake();
             }
@@ -114,7 +114,7 @@ fn a_consumer_that_dismisses_its_peer_and_sleeps_is_woken() {
         });
         let (ring, process, mut consumer) = (Tiny::new(&shared.0), &shared.1, Position::default());
         for serial in 1..=2 {
-            process.bell().dismiss(PEER, || ring.has_record(consumer));
+            process.bell().dismiss(PEER, false, || ring.has_record(consumer));
             process.sleep_until(|| ring.has_record(consumer));
             assert!(try_receive(ring, &mut consumer, serial));
         }

@@ -123,10 +123,11 @@ impl Receiver {
                 os::memory::prefetch(ring.later_slot(self.requests, PREFETCH));
             }
         }
-        let Some(request) = checked(link, ring.peek(self.requests), Incoming::check) else {
+        let Some(record) = checked(link, ring.peek(self.requests))? else {
             self.batch = None;
             return None;
         };
+        let request = checked(link, Incoming::check(record))?;
         let read = request.read_count().unwrap_or_else(|| link.ours().requests().read_count());
         self.read_by_peer = self.read_by_peer.later(read);
 
@@ -162,51 +163,56 @@ impl Receiver {
 
     /// Hands over what has become of our next request, or of a run of them.
     /// Returns false if nothing more is known.
-    #[inline]
-    pub fn take_outcome(&mut self, link: &Link, handle: impl FnOnce(&Outcome)) -> bool {
+    #[inline(always)]
+    pub fn take_outcome(&mut self, link: &Link, mut handle: impl FnMut(&Outcome)) -> bool {
         // Any response to a request that we know to be read is visible by now.
-        let responses = link.theirs().responses();
-        let response = checked(link, responses.peek(self.responses), record::parse_response);
-        let acknowledged = response.as_ref().map_or(self.read_by_peer, |(request, ..)| *request);
-        if link.is_corrupt() {
-            return false;
+        if link.theirs().responses().has_record(self.responses) {
+            return self.take_response(link, &mut handle).is_some();
         }
-        if self.unsettled.count().precedes(acknowledged) {
-            self.settle_run(link, acknowledged).inspect(handle);
-        } else if let Some((_, outcome, record)) = response {
-            self.settle_one(link);
-            handle(&outcome);
-            responses.consume(&mut self.responses, &record);
-            self.took_responses = true;
-        } else {
-            return false;
-        }
-        true
+        self.settle_run(link, self.read_by_peer, handle)
     }
 
-    #[inline]
+    /// The requests before the one that is answered come first.
+    #[inline(never)]
+    fn take_response(&mut self, link: &Link, handle: &mut dyn FnMut(&Outcome)) -> Option<()> {
+        let responses = link.theirs().responses();
+        let record = checked(link, responses.peek(self.responses))??;
+        let (request, outcome) = checked(link, record::parse_response(&record))?;
+        if self.unsettled.count().precedes(request) {
+            return self.settle_run(link, request, handle).then_some(());
+        }
+        self.settle_one(link)?;
+        handle(&outcome);
+        responses.consume(&mut self.responses, &record);
+        self.took_responses = true;
+        Some(())
+    }
+
+    #[inline(always)]
     fn settle_one<'a>(&mut self, link: &'a Link) -> Option<Record<'a>> {
         let ring = link.ours().requests();
         // The peer cannot have read what we have not sent.
-        let record = ring.peek(self.unsettled).ok().flatten();
-        match &record {
-            Some(record) => ring.consume(&mut self.unsettled, record),
-            None => link.condemn(),
-        }
-        record
+        let record = checked(link, ring.peek(self.unsettled).and_then(|it| it.ok_or(Corrupt)))?;
+        ring.consume(&mut self.unsettled, &record);
+        Some(record)
     }
 
-    /// Settles requests of one connection, up to `end`. Only RC has an outcome.
-    #[inline]
-    fn settle_run(&mut self, link: &Link, end: Count) -> Option<Outcome<'static>> {
-        let mut last = self.settle_one(link)?;
-        while self.unsettled.count().precedes(end)
-            && let Ok(Some(next)) = link.ours().requests().peek(self.unsettled)
-            && record::same_connection(&last, &next)
-        {
-            last = self.settle_one(link)?;
+    /// Settles requests of one connection, up to `end`. Returns whether there were any.
+    #[inline(always)]
+    fn settle_run(&mut self, link: &Link, end: Count, mut handle: impl FnMut(&Outcome)) -> bool {
+        while self.unsettled.count().precedes(end) && !link.is_corrupt() {
+            let Some(record) = self.settle_one(link) else { break };
+            let goes_on = self.unsettled.count().precedes(end)
+                && matches!(link.ours().requests().peek(self.unsettled), Ok(Some(next)) if record::same_connection(&record, &next));
+            if !goes_on {
+                // Only RC has an outcome.
+                if let Some(outcome) = record::acknowledgement(&record) {
+                    handle(&outcome);
+                }
+                return true;
+            }
         }
-        record::acknowledgement(&last)
+        false
     }
 
     /// Tells the peer of our answers, and of room that it waits for.
@@ -233,12 +239,11 @@ impl Receiver {
 
 /// A record that makes no sense ends the link.
 #[inline(always)]
-fn checked<'a, T>(
-    link: &Link,
-    record: Result<Option<Record<'a>>, Corrupt>,
-    parse: impl FnOnce(Record<'a>) -> Result<T, Corrupt>,
-) -> Option<T> {
-    record.transpose()?.and_then(parse).map_err(|Corrupt| link.condemn()).ok()
+fn checked<T>(link: &Link, result: Result<T, Corrupt>) -> Option<T> {
+    if result.is_err() {
+        link.condemn();
+    }
+    result.ok()
 }
 
 pub struct Responses<'a> {

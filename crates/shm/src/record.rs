@@ -322,7 +322,7 @@ impl<'a> Incoming<'a> {
 }
 
 #[inline]
-pub(crate) fn parse_response(record: Record) -> Result<(Count, Outcome, Record), Corrupt> {
+pub(crate) fn parse_response<'a>(record: &Record<'a>) -> Result<(Count, Outcome<'a>), Corrupt> {
     let Fields { destination, psn, kind, flags, epoch, address, key, .. } =
         Fields::unpack(record.header);
     let reply = match kind {
@@ -338,19 +338,18 @@ pub(crate) fn parse_response(record: Record) -> Result<(Count, Outcome, Record),
     Ok((
         Count(key),
         Outcome { qpn: destination, epoch, response: Response { psn, reply }, payload },
-        record,
     ))
 }
 
 /// Whether two requests come from one QP, in one epoch, and go to one QP by one path.
-#[inline]
+#[inline(always)]
 pub(crate) fn same_connection(one: &Record, other: &Record) -> bool {
     let way = |[first, second, third, ..]: Header| (Qpn::new(first as u32), second, third as u32);
     way(one.header) == way(other.header)
 }
 
 /// What it means that the peer has read this request of ours, and has not responded.
-#[inline]
+#[inline(always)]
 pub(crate) fn acknowledgement(record: &Record) -> Option<Outcome<'static>> {
     let fields = Fields::unpack(record.header);
     let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.has(RELIABLE))?;

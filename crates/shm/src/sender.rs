@@ -132,7 +132,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
 }
 
 impl<M> Drop for Sender<'_, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.unannounced {
             self.link.ring_bell();

@@ -53,13 +53,25 @@ pub(super) struct Background {
     /// Looks in a row that found the application polling, and that found it doing nothing.
     polling: u32,
     absent: u32,
+    last_poll: Instant,
     last_work: Instant,
+    /// Whether peers may be ringing without a fence.
+    announced_polling: bool,
 }
 
 impl Background {
     pub fn new(engine: Arc<Engine>, own_card: Card) -> Result<Self> {
         let (links, last_work) = (HashMap::new(), Instant::now());
-        let mut this = Self { engine, links, last_serial: 0, polling: 0, absent: 0, last_work };
+        let mut this = Self {
+            engine,
+            links,
+            last_serial: 0,
+            polling: 0,
+            absent: 0,
+            last_poll: last_work,
+            announced_polling: false,
+            last_work,
+        };
         this.watch(&this.engine.client, BROKER)?;
         this.watch(&this.engine.timers, TIMERS)?;
 
@@ -104,14 +116,19 @@ impl Background {
         let engine = &*self.engine;
         let polled = engine.activity.polled.swap(false, Relaxed);
         let armed = engine.activity.armed.swap(false, Relaxed);
-        self.polling = if polled && !armed { self.polling.saturating_add(1) } else { 0 };
-        self.absent = if polled || armed { 0 } else { self.absent.saturating_add(1) };
+        // Timers and the broker also cause looks, and one poll may take long.
+        if armed || !polled && self.last_poll.elapsed() >= LEASE {
+            self.polling = 0;
+        } else if polled {
+            (self.polling, self.last_poll) = (self.polling.saturating_add(1), Instant::now());
+        }
+        self.absent = if armed || self.polling > 0 { 0 } else { self.absent.saturating_add(1) };
         // One look could see the last poll of a program that has gone on to wait for an event.
         let leased = self.polling >= 2;
 
         let bell = engine.endpoint.bell();
         if leased {
-            bell.stay_awake();
+            self.announced_polling |= bell.announce_polling();
         }
         // An application that polled a moment ago may be about to answer.
         let acks = if polled && !armed || leased { Acks::MayWait } else { Acks::Now };
@@ -128,7 +145,7 @@ impl Background {
         if leased {
             return Some(LEASE);
         }
-        bell.ask_for_wake_up();
+        bell.ask_for_wake_up(std::mem::take(&mut self.announced_polling));
         let pauses = bell.active(engine.peers.highest()).filter_map(|slot| self.pause_for(slot));
         pauses.min().or(owes_acks.then_some(LEASE))
     }
@@ -146,7 +163,9 @@ impl Background {
             // Waiting for a poller that we have just taken the core from would cost it dearly.
             let Some(mut inlet) = peers.inlet(slot).try_lock() else { continue };
             if !inlet.as_mut().is_some_and(|inlet| std::mem::take(&mut inlet.stirred)) {
-                bell.dismiss(slot, || inlet.as_deref_mut().is_some_and(Inlet::has_work));
+                bell.dismiss(slot, self.announced_polling, || {
+                    inlet.as_deref_mut().is_some_and(Inlet::has_work)
+                });
             }
         }
     }

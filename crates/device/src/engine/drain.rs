@@ -68,7 +68,7 @@ impl Engine {
             let deliver = |outcome: &shm::Outcome| {
                 self.qps.with(outcome.qpn, |live| live.on_outcome(self, link, outcome));
             };
-            if !receiver.take_outcome(link, deliver) {
+            if !(receiver.take_outcome(link, deliver) && receiver.has_outcome(link)) {
                 break;
             }
         }

@@ -151,10 +151,12 @@ impl Attachment {
 
     fn start() -> Result<Self> {
         os::memory::recover_from_faults();
+        os::barrier::enable();
         // The thread comes first, because peers must be told its id. It ends if we fail.
         let (give_tid, tid) = mpsc::channel();
         let (give_work, work) = mpsc::channel::<Background>();
         let thread = os::thread::spawn("softverbs", move || {
+            os::lock::never_favour_this_thread();
             let _ = give_tid.send(Tid::current());
             work.recv().into_iter().for_each(Background::run);
         })?;

@@ -83,7 +83,7 @@ impl Engine {
     /// The application is about to wait for an event, so peers must wake us from now on.
     pub fn expect_no_polls(&self) {
         self.activity.armed.store(true, Relaxed);
-        self.endpoint.bell().ask_for_wake_up();
+        self.endpoint.bell().ask_for_wake_up(false);
         self.drain_unattended(Budget::BACKLOG);
         self.hand_wire_over();
     }

@@ -169,7 +169,7 @@ impl Live {
         self.advance(engine);
     }
 
-    #[inline]
+    #[inline(always)]
     fn deadline(&self) -> Option<Instant> {
         match &self.route {
             Route::None => self.datagrams.resumption,
@@ -179,7 +179,7 @@ impl Live {
     }
 
     /// Makes what the QP has done visible. Every change to it ends with this.
-    #[inline]
+    #[inline(always)]
     pub fn settle(&mut self, engine: &Engine) {
         let has_news = !(self.qp.outcomes.is_empty() && self.qp.events.is_empty());
         if has_news || self.qp.state() == QpState::Err {

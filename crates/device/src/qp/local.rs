@@ -154,7 +154,7 @@ impl Live {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_outcome(&mut self, engine: &Engine, link: &Link, outcome: &Outcome) {
         if let Route::Local(route) = &mut self.route
             && route.envelope.epoch == outcome.epoch
@@ -167,7 +167,10 @@ impl Live {
                 engine,
                 engine,
             );
-            self.advance(engine);
+            match route.requester.has_unsent(&self.qp) {
+                true => self.advance(engine),
+                false => self.settle(engine),
+            }
         }
     }
 

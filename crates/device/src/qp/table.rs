@@ -33,7 +33,7 @@ impl QpTable {
     }
 
     /// Locks the QP with this number for `work`, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(&self, qpn: Qpn, work: impl FnOnce(&mut Live) -> T) -> Option<T> {
         let mut cell = self.0[qpn.index() / CHUNK].get()?[qpn.index() % CHUNK].0.lock();
         cell.as_deref_mut().filter(|live| live.qp.qpn() == qpn).map(work)

@@ -84,6 +84,11 @@ impl Requester {
         self.frontier.psn
     }
 
+    #[inline]
+    pub fn has_unsent(&self, qp: &QueuePair) -> bool {
+        qp.send(self.next.ticket).is_some()
+    }
+
     /// When [`Self::on_timer`] is next due.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {

@@ -9,7 +9,7 @@ const RETRY_FOREVER: u8 = 7;
 
 impl Requester {
     /// Transmit afterwards.
-    #[inline]
+    #[inline(always)]
     pub fn on_response(
         &mut self,
         qp: &mut QueuePair,
@@ -51,7 +51,7 @@ impl Requester {
     }
 
     /// Retires the oldest `packets`. Returns false on meeting a request whose data has not come.
-    #[inline]
+    #[inline(always)]
     fn acknowledge(&mut self, qp: &mut QueuePair, mut packets: u32) -> bool {
         let mtu = qp.attributes().mtu;
         while packets > 0 {

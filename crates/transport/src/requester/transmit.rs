@@ -158,9 +158,12 @@ impl Requester {
         };
 
         let is_new_fetch = fetches && earlier_end.is_none();
-        let ended = self.next.advance(len, send.len, mtu);
-        if self.frontier.psn.precedes(self.next.psn) {
-            self.frontier = self.next;
+        // Moved on in registers, since reading it back would wait for the stores to the link.
+        let mut next = at;
+        let ended = next.advance(len, send.len, mtu);
+        self.next = next;
+        if self.frontier.psn.precedes(next.psn) {
+            self.frontier = next;
         }
         if is_new_fetch {
             self.fetch_ends.push_back(self.next.psn);

@@ -220,7 +220,7 @@ impl Connection {
         let allowance = match self.caution {
             _ if !reliable => self.pace.allowance(now),
             Some(_) => (next == acknowledged).into(),
-            None => world.window.allowance(has_turn),
+            None => world.window.allowance(has_turn, qp.attributes().mtu),
         };
         let mut link = Requests {
             link: world.link,

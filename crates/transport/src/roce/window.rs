@@ -5,7 +5,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use wire::Qpn;
+use wire::{Mtu, Qpn};
+
+use crate::requester::load;
 
 /// Fits a socket buffer of the default size.
 const INITIAL: u64 = 128 << 10;
@@ -13,8 +15,9 @@ const SMALLEST: u64 = 16 << 10;
 const LARGEST: u64 = 1 << 20;
 /// Added in each round trip, once a loss has shown how much is too much.
 const GROWTH: u64 = 8 << 10;
-/// What one QP sends in its turn while others wait.
-const TURN: u64 = 64 << 10;
+/// The payload that one system call sends, which is also a QP's turn while others wait.
+const BATCH: u32 = 62 << 10;
+const LONGEST_READ: u64 = 64 << 10;
 
 const FIRST_PROBE_DELAY: Duration = Duration::from_millis(20);
 /// A peer may hold an acknowledgement back for about this long.
@@ -60,22 +63,20 @@ impl Window {
     }
 
     /// The load that a QP may send now. Nobody overtakes those who wait.
-    pub(super) fn allowance(&self, has_turn: bool) -> u64 {
-        // Going over the size a little keeps batches from crumbling.
-        let free = match self.size.saturating_sub(self.used) {
-            0 => 0,
-            free => free.max(TURN.min(self.size / 4)),
-        };
+    pub(super) fn allowance(&self, has_turn: bool, mtu: Mtu) -> u64 {
+        // Whole batches, even if that goes over the size a little, or they would crumble.
+        let batch = load(BATCH / mtu.bytes() * mtu.bytes(), mtu).min(self.size / 4);
+        let free = self.size.saturating_sub(self.used).next_multiple_of(batch);
         match (self.waiting.is_empty(), has_turn) {
             (true, _) => free,
-            (false, true) => free.min(TURN),
+            (false, true) => free.min(batch),
             (false, false) => 0,
         }
     }
 
     /// The most that one READ request should ask for.
     pub(super) fn read_limit(&self) -> u64 {
-        TURN.min(self.size / 2)
+        LONGEST_READ.min(self.size / 2)
     }
 
     /// Changes one QP's `share` of the load to `load`.
