@@ -139,36 +139,36 @@ impl Outlet {
     /// Returns false if the CQ is broken.
     #[inline]
     pub fn deliver(&self, outcomes: &[Outcome]) -> bool {
+        outcomes.iter().fold(true, |whole, outcome| whole & self.deliver_one(outcome))
+    }
+
+    #[inline(always)]
+    pub fn deliver_one(&self, outcome: &Outcome) -> bool {
+        let pushed = self.change(|queue| queue.push(self.seat, outcome));
+        pushed == Pushed::Quietly || self.announce(pushed)
+    }
+
+    #[cold]
+    fn announce(&self, pushed: Pushed) -> bool {
         let cq = &*self.cq;
-        let (mut notify, mut overrun, mut lost) = (false, false, false);
-        self.change(|queue| {
-            for outcome in outcomes {
-                match queue.push(self.seat, outcome) {
-                    Pushed::Quietly => {}
-                    Pushed::Notify => notify = true,
-                    Pushed::Overrun => overrun = true,
-                    Pushed::Lost => lost = true,
-                }
-            }
-        });
-        if notify && let Some(channel) = &cq.channel {
-            channel.events().push(cq.cookie, ());
+        match (pushed, &cq.channel) {
+            (Pushed::Notify, Some(channel)) => channel.events().push(cq.cookie, ()),
+            (Pushed::Overrun, _) => cq.async_events.push(cq.cookie, AsyncEvent::CqOverrun),
+            _ => {}
         }
-        if overrun {
-            cq.async_events.push(cq.cookie, AsyncEvent::CqOverrun);
-        }
-        !(overrun || lost)
+        pushed == Pushed::Notify
     }
 
     pub fn purge(&self) {
         self.change(|queue| queue.purge(self.seat));
     }
 
-    #[inline]
-    fn change(&self, change: impl FnOnce(&mut CompletionQueue)) {
+    #[inline(always)]
+    fn change<T>(&self, change: impl FnOnce(&mut CompletionQueue) -> T) -> T {
         let mut queue = self.cq.queue.lock();
-        change(&mut queue);
+        let result = change(&mut queue);
         self.cq.waiting.store(queue.waiting(), Relaxed);
+        result
     }
 }
 

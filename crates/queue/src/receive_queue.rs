@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use crate::region::Buffer;
-use crate::storage::{Rows, Slots};
+use crate::storage::{Cells, Rows, Slots};
 use crate::{Access, Error, Occupancy, PdId, Sge, Side, limits};
 
 #[derive(Clone, Copy, Default)]
 struct Receive {
     wr_id: u64,
     sge_count: u8,
+    /// The list, if it has one entry.
+    only: Sge,
 }
 
 /// The receive that a QP has taken off its queue to fill.
@@ -29,7 +31,8 @@ impl Claim {
 }
 
 pub struct ReceiveQueue {
-    receives: Rows<Receive>,
+    receives: Cells<Receive>,
+    /// The longer lists.
     sges: Rows<Sge>,
     slots: Slots,
     max_sge: u32,
@@ -42,7 +45,7 @@ pub struct ReceiveQueue {
 impl ReceiveQueue {
     pub(crate) fn new(pd: PdId, max_wr: u32, max_sge: u32, shared: bool) -> Result<Self, Error> {
         Ok(Self {
-            receives: Rows::new(max_wr, 1)?,
+            receives: Cells::new(max_wr)?,
             sges: Rows::new(max_wr, max_sge)?,
             slots: Slots::new(max_wr, shared),
             max_sge,
@@ -71,8 +74,13 @@ impl ReceiveQueue {
             let (count, max) = (sges.len(), self.max_sge);
             return Err(Error::TooManySges { side: Side::Receive, count, max });
         }
-        self.sges.set(self.end, sges);
-        self.receives.get_mut(self.end, 1)[0] = Receive { wr_id, sge_count: sges.len() as u8 };
+        let only = if let [only] = *sges {
+            only
+        } else {
+            self.sges.set(self.end, sges);
+            Sge::default()
+        };
+        *self.receives.get_mut(self.end) = Receive { wr_id, sge_count: sges.len() as u8, only };
         self.end += 1;
         Ok(())
     }
@@ -82,16 +90,28 @@ impl ReceiveQueue {
         if self.oldest == self.end {
             return false;
         }
-        let Receive { wr_id, sge_count } = self.receives.get(self.oldest, 1)[0];
-        let sges = self.sges.get(self.oldest, sge_count.into());
-        (claim.wr_id, claim.pd, claim.capacity) = (wr_id, self.pd, Sge::total(sges));
+        let Receive { wr_id, sge_count, only } = *self.receives.get(self.oldest);
         claim.sges.clear();
-        match sges {
-            [only] => claim.sges.push(*only),
-            _ => claim.sges.extend_from_slice(sges),
+        match sge_count {
+            1 => claim.sges.push(only),
+            _ => claim.sges.extend_from_slice(self.sges.get(self.oldest, sge_count.into())),
         }
-        self.oldest += 1;
+        (claim.wr_id, claim.pd, claim.capacity) = (wr_id, self.pd, Sge::total(&claim.sges));
+        self.pass();
         true
+    }
+
+    /// The next receive's `wr_id` and buffer, if it has exactly one.
+    #[inline(always)]
+    pub(crate) fn next_if_single(&self) -> Option<(u64, Sge)> {
+        let receive = (self.oldest != self.end).then(|| self.receives.get(self.oldest))?;
+        (receive.sge_count == 1).then_some((receive.wr_id, receive.only))
+    }
+
+    /// Takes the next receive off the queue.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self) {
+        self.oldest += 1;
     }
 
     /// If no receive is left, how many have been used and not yet polled.

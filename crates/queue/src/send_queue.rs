@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::storage::{Rows, Slots};
+use crate::storage::{Cells, Rows, Slots};
 use crate::{
     Address, Capacity, Destination, Error, Memory, Occupancy, Operation, QpType, SendFlags,
     SendRequest, Sge, Side, Status,
@@ -31,16 +31,8 @@ pub struct Posted {
     sge_count: u8,
 }
 
-impl Posted {
-    /// What a link needs to know of a SEND.
-    #[inline]
-    pub fn send(immediate: Option<u32>, len: u32, flags: SendFlags) -> Self {
-        Self { operation: Operation::Send { immediate }, len, flags, ..Self::default() }
-    }
-}
-
 pub(crate) struct SendQueue {
-    sends: Rows<Posted>,
+    sends: Cells<Posted>,
     sges: Rows<Sge>,
     inline: Rows<u8>,
     destinations: Rows<Destination>,
@@ -58,7 +50,7 @@ impl SendQueue {
     pub fn new(qp_type: QpType, capacity: &Capacity) -> Result<Self, Error> {
         let rows = capacity.send_wr;
         Ok(Self {
-            sends: Rows::new(rows, 1)?,
+            sends: Cells::new(rows)?,
             sges: Rows::new(rows, capacity.send_sge)?,
             inline: Rows::new(rows, capacity.inline)?,
             destinations: Rows::new(rows, (qp_type == QpType::Ud).into())?,
@@ -99,7 +91,7 @@ impl SendQueue {
             self.destinations.get_mut(row, 1)[0] = *destination;
         }
         let (len, sge_count) = (len as u32, sges.len() as u8);
-        self.sends.get_mut(row, 1)[0] = Posted { wr_id, operation, len, flags, defect, sge_count };
+        *self.sends.get_mut(row) = Posted { wr_id, operation, len, flags, defect, sge_count };
         self.end = self.end.next();
         Ok(())
     }
@@ -125,8 +117,13 @@ impl SendQueue {
     }
 
     #[inline]
+    pub fn end(&self) -> Ticket {
+        self.end
+    }
+
+    #[inline]
     pub fn get(&self, ticket: Ticket) -> Option<&Posted> {
-        (self.oldest..self.end).contains(&ticket).then(|| &self.sends.get(ticket.0, 1)[0])
+        (self.oldest..self.end).contains(&ticket).then(|| self.sends.get(ticket.0))
     }
 
     #[inline]
@@ -150,7 +147,7 @@ impl SendQueue {
         self.get(ticket)?;
         self.oldest = ticket.next();
         self.unreported += 1;
-        Some(&self.sends.get(ticket.0, 1)[0])
+        Some(self.sends.get(ticket.0))
     }
 
     /// Hands the slots of all retired requests over to a completion.

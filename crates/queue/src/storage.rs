@@ -1,6 +1,5 @@
 //! What work queues are made of.
 
-use std::hint::black_box;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -45,15 +44,34 @@ impl<T: Clone + Default> Rows<T> {
     }
 }
 
+/// [`Rows`] of one cell.
+pub(crate) struct Cells<T>(Rows<T>);
+
+impl<T: Clone + Default> Cells<T> {
+    pub fn new(rows: u32) -> Result<Self, Error> {
+        Rows::new(rows, 1).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, row: u64) -> &T {
+        &self.0.cells[row as usize & self.0.mask]
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, row: u64) -> &mut T {
+        let index = row as usize & self.0.mask;
+        if self.0.cells.len() <= index {
+            self.0.touch(index + 1);
+        }
+        &mut self.0.cells[index]
+    }
+}
+
 impl Rows<Sge> {
     #[inline(always)]
     pub fn set(&mut self, row: u64, sges: &[Sge]) {
         match (self.get_mut(row, sges.len()), sges) {
-            // The application has just stored the fields one by one. A load that spans two stores
-            // waits for all earlier ones, which may be to a ring, so keep the compiler from that.
-            ([to], &[Sge { iova, len, key }]) => {
-                *to = Sge { iova: black_box(iova), len: black_box(len), key }
-            }
+            ([to], [only]) => *to = *only,
             (to, from) => to.copy_from_slice(from),
         }
     }

@@ -20,11 +20,12 @@ use std::sync::atomic;
 pub use self::{
     direct::Revoked,
     endpoint::{Endpoint, Introduction},
+    express::WholeSend,
     grants::{Grant, Grants},
     link::{Link, RING_SLOTS},
-    message::{Envelope, Epoch, Outcome, PathTag, Payload, Postmark},
+    message::{Acknowledged, Envelope, Epoch, Outcome, PathTag, Payload, Postmark},
     receiver::{Receiver, Responses, Urgency},
-    record::Incoming,
+    record::{Incoming, Mould},
     sender::Sender,
 };
 
@@ -32,6 +33,8 @@ pub use self::{
 mod direct;
 #[cfg(not(loom))]
 mod endpoint;
+#[cfg(not(loom))]
+mod express;
 #[cfg(not(loom))]
 mod grants;
 #[cfg(not(loom))]

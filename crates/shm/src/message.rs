@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU64;
 
 use os::memory;
 use queue::{Address, Ending, Fault, Inbound, Memory, Origin};
-use transport::Response;
-use wire::{Gid, Grh, Mtu, Qpn};
+use transport::{Reply, Response};
+use wire::{Gid, Grh, Mtu, Psn, Qpn};
 
 /// Tells one connection of a QP from its earlier ones, whose responses may still arrive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -78,4 +78,19 @@ pub struct Outcome<'a> {
     pub epoch: Epoch,
     pub response: Response,
     pub payload: Payload<'a>,
+}
+
+/// The peer has read the requests of one connection up to `end`, and has not responded to them.
+#[derive(Clone, Copy)]
+pub struct Acknowledged {
+    pub qpn: Qpn,
+    pub epoch: Epoch,
+    pub end: Psn,
+}
+
+impl From<Acknowledged> for Outcome<'static> {
+    fn from(Acknowledged { qpn, epoch, end }: Acknowledged) -> Self {
+        let response = Response { psn: end.previous(), reply: Reply::Ack };
+        Self { qpn, epoch, response, payload: Payload(&[], 0) }
+    }
 }

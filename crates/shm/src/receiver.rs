@@ -13,7 +13,7 @@ use transport::{Outbound, Reply, Request, Response, ResponseLink};
 
 use crate::link::{FRAGMENT, Ring};
 use crate::ring::{Corrupt, Count, Position, Producer, Record};
-use crate::{Envelope, Incoming, Link, Outcome, record};
+use crate::{Acknowledged, Envelope, Incoming, Link, Outcome, WholeSend, record};
 
 /// Each look at the peer's position makes its next update wait for the cache line. So polls leave
 /// this long between looks, and longer after a request, when the next one is likely to tell.
@@ -106,14 +106,11 @@ impl Receiver {
 
     #[inline]
     pub fn has_outcome(&self, link: &Link) -> bool {
-        self.unsettled.count().precedes(self.read_by_peer)
-            || link.theirs().responses().has_record(self.responses)
+        self.unsettled.count().precedes(self.read_by_peer) || self.has_response(link)
     }
 
-    /// The next request or datagram, if there is room to answer it. Take the outcomes before
-    /// handling it: those that the peer knew of when it sent this must complete first.
     #[inline(always)]
-    pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a>> {
+    fn next_record<'a>(&mut self, link: &'a Link) -> Option<Record<'a>> {
         let ring = link.theirs().requests();
         if let Some((end, _)) = self.batch {
             if !self.requests.count().precedes(end) {
@@ -123,10 +120,37 @@ impl Receiver {
                 os::memory::prefetch(ring.later_slot(self.requests, PREFETCH));
             }
         }
-        let Some(record) = checked(link, ring.peek(self.requests))? else {
+        let record = checked(link, ring.peek(self.requests))?;
+        if record.is_none() {
             self.batch = None;
-            return None;
-        };
+        }
+        record
+    }
+
+    /// Whether there is a next request, and then whether it is a whole SEND. If it is, take the
+    /// outcomes before handling it, as for [`Self::request`].
+    #[inline(always)]
+    pub fn whole_send<'a>(&mut self, link: &'a Link) -> Option<Option<WholeSend<'a>>> {
+        let record = self.next_record(link)?;
+        Some(record::whole_send_read_count(record.header).map(|read| {
+            self.read_by_peer = self.read_by_peer.later(read);
+            WholeSend(record)
+        }))
+    }
+
+    /// Passes and acknowledges a SEND that has been received.
+    #[inline(always)]
+    pub fn pass_express(&mut self, link: &Link, send: &WholeSend) {
+        self.requests = send.0.after;
+        self.requests_taken += 1;
+        self.acknowledge(link);
+    }
+
+    /// The next request or datagram, if there is room to answer it. Take the outcomes before
+    /// handling it: those that the peer knew of when it sent this must complete first.
+    #[inline(always)]
+    pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a>> {
+        let record = self.next_record(link)?;
         let request = checked(link, Incoming::check(record))?;
         let read = request.read_count().unwrap_or_else(|| link.ours().requests().read_count());
         self.read_by_peer = self.read_by_peer.later(read);
@@ -161,27 +185,31 @@ impl Receiver {
         Responses { receiver: self, link, to }
     }
 
-    /// Hands over what has become of our next request, or of a run of them.
-    /// Returns false if nothing more is known.
+    /// Whether [`Self::take_response`] is due. If not, all outcomes are [`Self::take_acknowledged`].
+    /// Any response to a request that we know to be read is visible by now.
     #[inline(always)]
-    pub fn take_outcome(&mut self, link: &Link, mut handle: impl FnMut(&Outcome)) -> bool {
-        // Any response to a request that we know to be read is visible by now.
-        if link.theirs().responses().has_record(self.responses) {
-            return self.take_response(link, &mut handle).is_some();
-        }
-        self.settle_run(link, self.read_by_peer, handle)
+    pub fn has_response(&self, link: &Link) -> bool {
+        link.theirs().responses().has_record(self.responses)
     }
 
-    /// The requests before the one that is answered come first.
-    #[inline(never)]
-    fn take_response(&mut self, link: &Link, handle: &mut dyn FnMut(&Outcome)) -> Option<()> {
+    /// The next run of requests that have succeeded.
+    #[inline(always)]
+    pub fn take_acknowledged(&mut self, link: &Link) -> Option<Option<Acknowledged>> {
+        self.settle_run(link, self.read_by_peer)
+    }
+
+    /// Hands over the next response, or else a run of the requests before the one that it answers.
+    pub fn take_response(&mut self, link: &Link, handle: impl FnOnce(&Outcome)) -> Option<()> {
         let responses = link.theirs().responses();
         let record = checked(link, responses.peek(self.responses))??;
         let (request, outcome) = checked(link, record::parse_response(&record))?;
         if self.unsettled.count().precedes(request) {
-            return self.settle_run(link, request, handle).then_some(());
+            return self
+                .settle_run(link, request)
+                .map(|run| run.map_or((), |run| handle(&run.into())));
         }
-        self.settle_one(link)?;
+        let answered = self.next_unsettled(link)?;
+        link.ours().requests().consume(&mut self.unsettled, &answered);
         handle(&outcome);
         responses.consume(&mut self.responses, &record);
         self.took_responses = true;
@@ -189,30 +217,27 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn settle_one<'a>(&mut self, link: &'a Link) -> Option<Record<'a>> {
-        let ring = link.ours().requests();
+    fn next_unsettled<'a>(&self, link: &'a Link) -> Option<Record<'a>> {
         // The peer cannot have read what we have not sent.
-        let record = checked(link, ring.peek(self.unsettled).and_then(|it| it.ok_or(Corrupt)))?;
-        ring.consume(&mut self.unsettled, &record);
-        Some(record)
+        checked(link, link.ours().requests().peek(self.unsettled).and_then(|it| it.ok_or(Corrupt)))
     }
 
-    /// Settles requests of one connection, up to `end`. Returns whether there were any.
+    /// Settles requests of one connection, up to `end`, if there are any. Only RC has an outcome.
     #[inline(always)]
-    fn settle_run(&mut self, link: &Link, end: Count, mut handle: impl FnMut(&Outcome)) -> bool {
-        while self.unsettled.count().precedes(end) && !link.is_corrupt() {
-            let Some(record) = self.settle_one(link) else { break };
-            let goes_on = self.unsettled.count().precedes(end)
-                && matches!(link.ours().requests().peek(self.unsettled), Ok(Some(next)) if record::same_connection(&record, &next));
-            if !goes_on {
-                // Only RC has an outcome.
-                if let Some(outcome) = record::acknowledgement(&record) {
-                    handle(&outcome);
-                }
-                return true;
-            }
+    fn settle_run(&mut self, link: &Link, end: Count) -> Option<Option<Acknowledged>> {
+        if !self.unsettled.count().precedes(end) || link.is_corrupt() {
+            return None;
         }
-        false
+        let ring = link.ours().requests();
+        let mut last = self.next_unsettled(link)?;
+        while last.after.count().precedes(end)
+            && let Ok(Some(next)) = ring.peek(last.after)
+            && record::same_connection(&last, &next)
+        {
+            last = next;
+        }
+        ring.consume(&mut self.unsettled, &last);
+        Some(record::acknowledgement(&last))
     }
 
     /// Tells the peer of our answers, and of room that it waits for.

@@ -19,7 +19,7 @@ use transport::{Ask, Datagram, Nak, Outbound, Reply, Request, Response};
 use wire::{Grh, Mtu, Psn, Qpn};
 
 use crate::ring::{Corrupt, Count, Header, Record};
-use crate::{Envelope, Epoch, Outcome, PathTag, Payload, Postmark};
+use crate::{Acknowledged, Envelope, Epoch, Outcome, PathTag, Payload, Postmark};
 
 const SEND: u8 = 1;
 const WRITE: u8 = 2;
@@ -269,15 +269,6 @@ impl<'a> Incoming<'a> {
         Some(Envelope { source, destination, epoch, path, mtu, reliable })
     }
 
-    /// What [`Self::request`] gives, if this is a SEND in one fragment.
-    #[inline(always)]
-    pub fn whole_send(&self, mtu: Mtu) -> Option<(Request, Payload<'a>)> {
-        let (fields, Record { payload, len, .. }) = (self.fields(), self.0);
-        let ending = fields.ending().filter(|_| fields.kind == SEND && fields.has(FIRST))?;
-        let ask = Ask::Send { first: true, ending: Some(ending) };
-        Some((Request { psn: fields.psn, packets: mtu.packets(len), ask }, Payload(payload, len)))
-    }
-
     /// For a record with an envelope, which has the `mtu`.
     pub fn request(&self, mtu: Mtu) -> (Request, Payload<'a>) {
         let (fields, Record { payload, len, .. }) = (self.fields(), self.0);
@@ -350,10 +341,51 @@ pub(crate) fn same_connection(one: &Record, other: &Record) -> bool {
 
 /// What it means that the peer has read this request of ours, and has not responded.
 #[inline(always)]
-pub(crate) fn acknowledgement(record: &Record) -> Option<Outcome<'static>> {
+pub(crate) fn acknowledgement(record: &Record) -> Option<Acknowledged> {
     let fields = Fields::unpack(record.header);
     let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.has(RELIABLE))?;
-    let response =
-        Response { psn: (fields.psn + mtu.packets(record.len)).previous(), reply: Reply::Ack };
-    Some(Outcome { qpn: fields.source, epoch: fields.epoch, response, payload: Payload(&[], 0) })
+    let end = fields.psn + mtu.packets(record.len);
+    Some(Acknowledged { qpn: fields.source, epoch: fields.epoch, end })
+}
+
+#[inline(always)]
+pub(crate) fn destination(header: Header) -> Qpn {
+    Fields::unpack(header).destination
+}
+
+/// For a whole RC SEND, how many of our requests the peer had read when it sent it.
+#[inline(always)]
+pub(crate) fn whole_send_read_count(header: Header) -> Option<Count> {
+    const WHOLE: u8 = FIRST | LAST | RELIABLE;
+    let fields = Fields::unpack(header);
+    (fields.kind == SEND && fields.flags & WHOLE == WHOLE).then_some(Count(fields.address as u32))
+}
+
+/// The header words that all whole SENDs of one RC connection have in common.
+#[derive(Clone, Copy)]
+pub struct Mould([u64; 3]);
+
+impl Mould {
+    pub fn new(envelope: &Envelope) -> Self {
+        let ask = Ask::Send { first: true, ending: Some(Ending::default()) };
+        let request = Request { psn: Psn::default(), packets: 1, ask };
+        let [first, second, third, ..] = request_header(envelope, &request, Count(0));
+        Self([first, second, third])
+    }
+
+    #[inline(always)]
+    pub(crate) fn header(&self, psn: Psn, ending: Ending, read: Count) -> Header {
+        let mut own = Fields { psn, address: read.0.into(), ..Fields::default() };
+        own.set_ending(Some(ending));
+        let ([first, second, third], own) = (self.0, own.pack());
+        [first | own[0], second, third | own[2], own[3], 0]
+    }
+
+    /// For the header of a whole RC SEND to the right QP.
+    #[inline(always)]
+    pub(crate) fn recognise(&self, header: Header) -> Option<(Psn, Ending)> {
+        let fields = Fields::unpack(header);
+        let is_ours = header[1] == self.0[1] && fields.path == self.0[2] as u32;
+        Some((fields.psn, fields.ending().filter(|_| is_ours)?))
+    }
 }

@@ -165,10 +165,16 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
 
     #[inline(always)]
     pub fn reserve(self, producer: &mut Producer, len: u32) -> Option<Vacancy<'a>> {
-        self.has_room(producer, len).then(|| {
-            let (payload, after) = self.place(producer.head, len);
-            Vacancy { slot: self.slot(producer.head.slots), payload, len, after }
-        })
+        self.has_room(producer, len).then(|| self.reserve_if_known(producer, len))?
+    }
+
+    /// Like [`Self::reserve`], without a look at the consumer.
+    #[inline(always)]
+    pub fn reserve_if_known(self, producer: &Producer, len: u32) -> Option<Vacancy<'a>> {
+        assert!(len <= Self::MAX_LEN);
+        let (payload, after) = self.place(producer.head, len);
+        let slot = self.slot(producer.head.slots);
+        Self::fits(after, producer.tail).then_some(Vacancy { slot, payload, len, after })
     }
 
     /// The slot `ahead` records after the next one to be written, if it is known to be free.

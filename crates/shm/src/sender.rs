@@ -5,7 +5,7 @@ use transport::{Ask, Datagram, Outbound, Request, RequestLink, Unsent};
 use wire::{Grh, Qpn, Slot};
 
 use crate::link::FRAGMENT;
-use crate::ring::Header;
+use crate::ring::{Header, Producer, Vacancy};
 use crate::{Envelope, Link, record};
 
 /// From this length on, a direct copy is worth waiting for until earlier requests have finished.
@@ -79,12 +79,18 @@ impl Link {
             return Err(Unsent::Full);
         };
         record::fill(vacancy.payload, payload)?;
-        vacancy.publish(&mut outbox.producer, header);
-        ring.mark_written(&outbox.producer);
-        if let Some(slot) = ring.free_slot(&outbox.producer, PREFETCH) {
+        self.publish(vacancy, &mut outbox.producer, header);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn publish(&self, vacancy: Vacancy, producer: &mut Producer, header: Header) {
+        let ring = self.ours().requests();
+        vacancy.publish(producer, header);
+        ring.mark_written(producer);
+        if let Some(slot) = ring.free_slot(producer, PREFETCH) {
             os::memory::prefetch_for_write(slot);
         }
-        Ok(())
     }
 }
 

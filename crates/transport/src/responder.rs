@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use queue::{Fault, Inbound, Memory, Piece, QpType, QueuePair, Refusal, Remote, limits};
+use queue::{
+    Ending, Fault, Inbound, Memory, Outcome, Piece, QpType, QueuePair, Refusal, Remote, limits,
+};
 use wire::Psn;
 
 use crate::{Ask, Nak, Reply, Request, Response, ResponseLink};
@@ -66,6 +68,26 @@ impl Responder {
             Err(refusal) => self.refuse(qp, link, request.psn, refusal),
         }
         outcome.is_ok()
+    }
+
+    /// Like [`Self::on_request`] for a whole RC SEND that needs no acknowledgement, but it can
+    /// only succeed: it changes nothing unless it returns the completion.
+    #[inline(always)]
+    pub fn on_express(
+        &mut self,
+        qp: &mut QueuePair,
+        psn: Psn,
+        ending: Ending,
+        payload: &impl Inbound,
+        memory: &impl Memory,
+    ) -> Option<Outcome> {
+        if psn != self.expected {
+            return None;
+        }
+        let outcome = qp.receive_express(payload, ending, memory)?;
+        self.expected = psn + qp.attributes().mtu.packets(payload.size());
+        self.latest_refused = None;
+        Some(outcome)
     }
 
     /// For a link on which a request that gets no response counts as acknowledged.

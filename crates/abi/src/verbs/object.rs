@@ -81,6 +81,17 @@ pub unsafe fn get<'a, H: Handle>(handle: *mut H) -> Result<&'a H::Inner> {
     unsafe { whole(handle) }.map(|object| &object.inner)
 }
 
+/// Like [`get`], for a caller that leaves the explaining to another.
+///
+/// # Safety
+/// As for [`get`].
+#[inline(always)]
+pub unsafe fn usable<'a, H: Handle>(handle: *mut H) -> Option<&'a H::Inner> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { handle.cast::<Object<H>>().as_ref() }?;
+    (!object.generation.is_inherited()).then_some(&object.inner)
+}
+
 /// Like [`get`], for an argument that may be left out.
 ///
 /// # Safety

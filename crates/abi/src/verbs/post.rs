@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 use std::mem::offset_of;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use device::{Error, Result, SendBatch};
+use device::{Error, Result};
 use queue::{Atomic, Destination, Key, Operation, QpType, Remote, SendFlags, SendRequest, Sge};
 use wire::Qpn;
 
@@ -88,32 +89,30 @@ unsafe fn destination(wr: &ibv_send_wr) -> Result<Option<Destination>> {
     Ok(ah.map(|ah| ah.destination(Qpn::new(ud.remote_qpn), ud.remote_qkey)))
 }
 
+/// The one entry of a list, if it has exactly one.
+///
 /// # Safety
-/// `wr` is a valid request.
+/// `list` is null or has `count` entries.
 #[inline(always)]
-unsafe fn post_one(
-    batch: &mut SendBatch,
-    wr: &ibv_send_wr,
-    operation: Operation,
-    destination: Option<&Destination>,
-) -> Result<()> {
-    let flags = SendFlags::from_bits_truncate(wr.send_flags as u8);
+unsafe fn only_sge(list: *const ibv_sge, count: c_int) -> Option<Sge> {
+    // The application has just stored the fields one by one. A load that spans two stores waits
+    // for all earlier ones, which may be to a ring, so keep the compiler from merging them.
     // SAFETY: the caller's promise.
-    let sges = unsafe { sges(wr.sg_list, wr.num_sge) }?;
-    batch.post(&SendRequest { wr_id: wr.wr_id, operation, flags, sges, destination })
+    (count == 1 && !list.is_null()).then(|| unsafe {
+        let iova = (&raw const (*list).addr).read_volatile();
+        let len = (&raw const (*list).length).read_volatile();
+        Sge { iova, len, key: Key((&raw const (*list).lkey).read_volatile()) }
+    })
 }
 
-/// # Safety
-/// `wr` is a valid request, for a UD QP if `is_datagram`.
-#[inline(never)]
-unsafe fn post_any(batch: &mut SendBatch, wr: &ibv_send_wr, is_datagram: bool) -> Result<()> {
-    let operation = operation(wr)?;
-    let has_handle = is_datagram && matches!(operation, Operation::Send { .. });
-    // SAFETY: the caller's promise.
-    unsafe {
-        let destination = if has_handle { destination(wr)? } else { None };
-        post_one(batch, wr, operation, destination.as_ref())
-    }
+/// Runs an attempt at the express lane. What that leaves, or dies of, the general way reports.
+#[inline(always)]
+fn express(attempt: impl FnOnce() -> Option<bool>) -> bool {
+    matches!(catch_unwind(AssertUnwindSafe(attempt)), Ok(Some(true)))
+}
+
+fn send_flags(wr: &ibv_send_wr) -> SendFlags {
+    SendFlags::from_bits_truncate(wr.send_flags as u8)
 }
 
 pub unsafe extern "C" fn post_send(
@@ -121,27 +120,44 @@ pub unsafe extern "C" fn post_send(
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
+    // SAFETY: see the module's comment.
+    unsafe {
+        let posted = express(|| {
+            let wr = first.as_ref().filter(|wr| wr.opcode == IBV_WR_SEND && wr.next.is_null())?;
+            let sge = only_sge(wr.sg_list, wr.num_sge)?;
+            Some(object::usable(qp)?.send_express(wr.wr_id, send_flags(wr), sge))
+        });
+        if posted { 0 } else { post_any_sends(qp, first, bad) }
+    }
+}
+
+/// # Safety
+/// As for `ibv_post_send`.
+#[inline(never)]
+unsafe fn post_any_sends(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
     let post = |cursor: &mut *mut ibv_send_wr| {
-        // SAFETY: see the module's comment.
+        // SAFETY: the caller's promise.
         let qp = unsafe { object::get(qp) }?;
-        let mut batch = qp.sends();
+        let (mut batch, is_datagram) = (qp.sends(), qp.config().qp_type == QpType::Ud);
         // SAFETY: each request of the list is valid.
         while let Some(wr) = unsafe { cursor.as_ref() } {
-            let is_datagram = qp.config().qp_type == QpType::Ud;
-            // The same code twice, so that the compiler makes a short copy for the commonest request.
-            // SAFETY: see the module's comment.
-            unsafe {
-                if wr.opcode == IBV_WR_SEND && !is_datagram {
-                    post_one(&mut batch, wr, Operation::Send { immediate: None }, None)?;
-                } else {
-                    post_any(&mut batch, wr, is_datagram)?;
-                }
-            }
+            let operation = operation(wr)?;
+            let has_handle = is_datagram && matches!(operation, Operation::Send { .. });
+            // SAFETY: as above.
+            let destination = if has_handle { unsafe { destination(wr) }? } else { None };
+            // SAFETY: as above.
+            let sges = unsafe { sges(wr.sg_list, wr.num_sge) }?;
+            let (wr_id, flags, destination) = (wr.wr_id, send_flags(wr), destination.as_ref());
+            batch.post(&SendRequest { wr_id, operation, flags, sges, destination })?;
             *cursor = wr.next;
         }
         Ok(())
     };
-    // SAFETY: see the module's comment.
+    // SAFETY: the caller's promise.
     unsafe { post_list("ibv_post_send", first, bad, post) }
 }
 
@@ -167,6 +183,24 @@ pub unsafe extern "C" fn post_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: see the module's comment.
+    unsafe {
+        let posted = express(|| {
+            let wr = first.as_ref().filter(|wr| wr.next.is_null())?;
+            Some(object::usable(qp)?.receive_express(wr.wr_id, only_sge(wr.sg_list, wr.num_sge)?))
+        });
+        if posted { 0 } else { post_any_receives(qp, first, bad) }
+    }
+}
+
+/// # Safety
+/// As for `ibv_post_recv`.
+#[inline(never)]
+unsafe fn post_any_receives(
+    qp: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the caller's promise.
     unsafe {
         post_list("ibv_post_recv", first, bad, |cursor| {
             let mut batch = object::get(qp)?.receives();

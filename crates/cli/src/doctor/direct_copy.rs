@@ -62,7 +62,7 @@ pub fn examine() -> Result<Finding> {
     Ok(match String::from_utf8(copier.stdout)?.as_str() {
         "" => Finding::Fine("allowed between processes of one pid namespace".into()),
         cause => Finding::Note(format!(
-            "refused by {cause}. WRITE, READ and large SENDs go through the rings, which is slower"
+            "refused by {cause}. WRITE and READ go through the rings, which is slower"
         )),
     })
 }

@@ -1,6 +1,6 @@
 //! Handing what a peer has sent to the QPs that it is for.
 
-use shm::{Incoming, Link, Receiver, Urgency};
+use shm::{Incoming, Link, Receiver, Urgency, WholeSend};
 
 use super::Engine;
 use super::peers::Inlet;
@@ -25,6 +25,14 @@ impl Budget {
     }
 }
 
+struct Step {
+    budget: Budget,
+    /// False if a QP holds a request back.
+    flowing: bool,
+    /// Whether outcomes were taken.
+    settled: bool,
+}
+
 impl Engine {
     /// Returns whether there was anything to do.
     #[inline]
@@ -38,40 +46,77 @@ impl Engine {
     }
 
     /// Returns false if a QP holds a request back.
+    #[inline(never)]
     fn work_through(&self, link: &Link, receiver: &mut Receiver, mut budget: Budget) -> bool {
         let (mut settled, mut flowing) = (false, true);
-        while flowing {
-            let request = if budget.is_spent() { None } else { receiver.request(link) };
-            if receiver.has_outcome(link) {
-                self.take_outcomes(link, receiver);
-                settled = true;
+        loop {
+            let next = if budget.is_spent() { None } else { receiver.whole_send(link) };
+            settled |= self.take_outcomes(link, receiver);
+            let Some(whole_send) = next else { break };
+            let receive = |send: WholeSend| {
+                self.qps
+                    .with(send.destination(), |it| it.receive_express(self, link, receiver, &send))
+            };
+            if whole_send.and_then(receive) == Some(true) {
+                (budget.records, budget.receives) = (budget.records - 1, budget.receives - 1);
+                continue;
             }
-            let Some(request) = request else { break };
-            flowing = self.take_requests(link, receiver, request, &mut budget);
+            let Some(step) = self.take_any(link, receiver, budget) else { break };
+            (budget, flowing, settled) = (step.budget, step.flowing, settled | step.settled);
+            if !flowing {
+                break;
+            }
         }
         receiver.finish(link);
         if link.has_new_room(settled) {
-            while let Some(qpn) = link.next_waiting() {
-                self.qps.with(qpn, |live| live.on_room(self));
-                if link.is_full_again() {
-                    break;
-                }
-            }
+            self.use_room(link);
         }
         flowing
     }
 
-    /// Takes at least all that were known at the start, since each settles a slot of the ring.
-    #[inline]
-    fn take_outcomes(&self, link: &Link, receiver: &mut Receiver) {
-        for _ in 0..shm::RING_SLOTS {
-            let deliver = |outcome: &shm::Outcome| {
-                self.qps.with(outcome.qpn, |live| live.on_outcome(self, link, outcome));
-            };
-            if !(receiver.take_outcome(link, deliver) && receiver.has_outcome(link)) {
+    #[cold]
+    fn use_room(&self, link: &Link) {
+        while let Some(qpn) = link.next_waiting() {
+            self.qps.with(qpn, |live| live.on_room(self));
+            if link.is_full_again() {
                 break;
             }
         }
+    }
+
+    /// Takes at least all that were known at the start, since each settles a slot of the ring.
+    /// Returns whether there were any.
+    #[inline(always)]
+    fn take_outcomes(&self, link: &Link, receiver: &mut Receiver) -> bool {
+        let mut taken = 0;
+        while taken < shm::RING_SLOTS {
+            if receiver.has_response(link) {
+                let Some(()) = self.take_response(link, receiver) else { break };
+            } else {
+                let Some(run) = receiver.take_acknowledged(link) else { break };
+                if let Some(run) = run {
+                    self.qps.with(run.qpn, |live| live.on_acknowledged(self, link, run));
+                }
+            }
+            taken += 1;
+        }
+        taken > 0
+    }
+
+    #[inline(never)]
+    fn take_response(&self, link: &Link, receiver: &mut Receiver) -> Option<()> {
+        receiver.take_response(link, |outcome| {
+            self.qps.with(outcome.qpn, |live| live.on_outcome(self, link, outcome));
+        })
+    }
+
+    /// Takes requests of any kind, if there is room to answer them.
+    #[inline(never)]
+    fn take_any(&self, link: &Link, receiver: &mut Receiver, mut budget: Budget) -> Option<Step> {
+        let request = receiver.request(link)?;
+        let settled = self.take_outcomes(link, receiver);
+        let flowing = self.take_requests(link, receiver, request, &mut budget);
+        Some(Step { budget, flowing, settled })
     }
 
     /// Takes `request` and those that follow it to the same QP, under one lock and with

@@ -45,7 +45,7 @@ pub(crate) struct Live {
     /// The deadline that the engine's timers hold for this QP.
     alarm: Option<Instant>,
     /// By [`queue::Side`].
-    outlets: [Outlet; 2],
+    pub(super) outlets: [Outlet; 2],
     events: Arc<EventQueue<AsyncEvent>>,
     cookie: Cookie,
     pub(super) interface: u32,
@@ -207,17 +207,25 @@ impl Live {
             if delivered {
                 break;
             }
-            self.qp.fail_fatally();
-            if let Route::Wire(route) = &mut self.route {
-                route.act(engine, &mut self.qp, |connection, _, world| {
-                    connection.leave(world.window)
-                });
-            }
+            self.fail_fatally(engine);
         }
         if !self.qp.events.is_empty() {
             for event in self.qp.events.drain(..) {
                 self.events.push(self.cookie, AsyncEvent::Qp(event));
             }
+        }
+    }
+
+    #[cold]
+    pub(super) fn on_broken_cq(&mut self, engine: &Engine) {
+        self.fail_fatally(engine);
+        self.settle(engine);
+    }
+
+    fn fail_fatally(&mut self, engine: &Engine) {
+        self.qp.fail_fatally();
+        if let Route::Wire(route) = &mut self.route {
+            route.act(engine, &mut self.qp, |connection, _, world| connection.leave(world.window));
         }
     }
 

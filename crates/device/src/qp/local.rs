@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use queue::{Path, QpType, QueuePair};
 use shm::{
-    Envelope, Epoch, Grant, Incoming, Link, Outcome, PathTag, Payload, Postmark, Receiver,
-    Responses, Revoked,
+    Envelope, Epoch, Grant, Incoming, Link, Mould, Outcome, PathTag, Postmark, Receiver, Revoked,
 };
 use transport::{Outbound, Request, RequestLink, Requester, Responder, Unsent};
 use wire::Slot;
@@ -25,12 +24,14 @@ pub(super) struct LocalRoute {
     pub requester: Requester,
     pub responder: Responder,
     /// `None` if no process has the peer's QPN.
-    link: Option<Arc<Link>>,
-    envelope: Envelope,
+    pub link: Option<Arc<Link>>,
+    pub envelope: Envelope,
+    /// `None` for UC, which has no express lane.
+    pub own_sends: Option<Mould>,
     /// The path on which the peer's requests must come.
     return_path: PathTag,
-    /// The peer's connection that may copy directly.
-    granted: Option<Epoch>,
+    /// The peer's connection that may copy directly, and use the express lane.
+    pub granted: Option<(Epoch, Mould)>,
 }
 
 impl LocalRoute {
@@ -50,6 +51,7 @@ impl LocalRoute {
             responder,
             link,
             envelope,
+            own_sends: envelope.reliable.then(|| Mould::new(&envelope)),
             return_path: PathTag::new(theirs, ours),
             granted: None,
         }
@@ -66,17 +68,6 @@ impl LocalRoute {
         }
     }
 
-    #[inline(never)]
-    fn on_any_request(
-        &mut self,
-        engine: &Engine,
-        qp: &mut QueuePair,
-        (request, payload): (Request, Payload),
-        back: &mut Responses,
-    ) -> bool {
-        self.responder.on_request(qp, &request, &payload, back, engine)
-    }
-
     /// Returns once the peer can no longer reach memory through this QP.
     pub fn revoke(&mut self, engine: &Engine) {
         if let (Some(_), Some(link)) = (self.granted.take(), &self.link) {
@@ -86,7 +77,7 @@ impl LocalRoute {
     }
 
     #[inline]
-    fn uses(&self, link: &Link) -> bool {
+    pub fn uses(&self, link: &Link) -> bool {
         self.link.as_deref().is_some_and(|own| std::ptr::eq(own, link))
     }
 }
@@ -125,23 +116,18 @@ impl Live {
             return false;
         }
         let (qp, back) = (&mut self.qp, &mut receiver.responses(link, &from));
-        // The same code twice, so that the compiler makes a short copy for the commonest request.
-        let accepted = match incoming.whole_send(from.mtu) {
-            Some((request, payload)) => {
-                route.responder.on_request(qp, &request, &payload, back, engine)
-            }
-            None => route.on_any_request(engine, qp, incoming.request(from.mtu), back),
-        };
-        if !accepted {
+        let (request, payload) = incoming.request(from.mtu);
+        if !route.responder.on_request(qp, &request, &payload, back, engine) {
             route.responder.acknowledge(back);
             return true;
         }
         route.responder.waive_acknowledgement();
         // Only now is it certain that the two ends agree on addresses and PSNs.
-        if route.granted != Some(from.epoch) && from.reliable && from.mtu == route.envelope.mtu {
+        let is_granted = route.granted.is_some_and(|(epoch, _)| epoch == from.epoch);
+        if !is_granted && from.reliable && from.mtu == route.envelope.mtu {
             let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
             engine.endpoint.grants.grant(qp.qpn(), grant);
-            route.granted = Some(from.epoch);
+            route.granted = Some((from.epoch, Mould::new(&from)));
         }
         true
     }
@@ -154,7 +140,7 @@ impl Live {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn on_outcome(&mut self, engine: &Engine, link: &Link, outcome: &Outcome) {
         if let Route::Local(route) = &mut self.route
             && route.envelope.epoch == outcome.epoch

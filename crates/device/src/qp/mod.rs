@@ -1,6 +1,7 @@
 //! Queue pairs, as the application holds them.
 
 mod datagrams;
+mod express;
 mod live;
 mod local;
 mod roce;
@@ -12,7 +13,7 @@ pub(crate) use live::Live;
 use os::lock::Guard;
 use os::thread::NoCancel;
 use queue::{
-    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendRequest, Sge,
+    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge,
     SharedReceives, Side,
 };
 use rustix::thread::CapabilitySet;
@@ -37,6 +38,7 @@ pub struct QpSetup<'a> {
 pub struct Qp {
     number: Number,
     qpn: Qpn,
+    cell: Arc<table::Cell>,
     config: Config,
     pd: Pd,
     cookie: Cookie,
@@ -60,8 +62,9 @@ impl Qp {
             recv_cq.attach(context, qp.occupancy(Side::Receive))?,
         ];
         let live = Live::new(qp, outlets, context, cookie)?;
-        *number.engine.qps.cell(qpn).lock() = Some(Box::new(live));
-        Ok(Self { number, qpn, config, pd: pd.clone(), cookie })
+        let cell = number.engine.qps.cell(qpn).clone();
+        *cell.lock() = Some(Box::new(live));
+        Ok(Self { number, qpn, cell, config, pd: pd.clone(), cookie })
     }
 
     pub fn qpn(&self) -> Qpn {
@@ -78,9 +81,9 @@ impl Qp {
         &self.number.engine
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self) -> Locked<'_> {
-        Locked(self.engine().qps.cell(self.qpn).lock())
+        Locked(self.cell.lock())
     }
 
     pub fn query(&self) -> Result<Attributes> {
@@ -109,6 +112,19 @@ impl Qp {
         // A NIC would have dealt with what the peer has sent so far in the old state.
         engine.catch_up();
         self.lock().live()?.modify(engine, mask, change, peer)
+    }
+
+    /// Posts a SEND with one buffer, or returns false and leaves it to [`Self::sends`].
+    #[inline(always)]
+    pub fn send_express(&self, wr_id: u64, flags: SendFlags, sge: Sge) -> bool {
+        let mut locked = self.lock();
+        locked.0.as_deref_mut().is_some_and(|it| it.post_express(self.engine(), wr_id, flags, sge))
+    }
+
+    /// Posts a receive with one buffer, or returns false and leaves it to [`Self::receives`].
+    #[inline(always)]
+    pub fn receive_express(&self, wr_id: u64, sge: Sge) -> bool {
+        self.lock().0.as_deref_mut().is_some_and(|live| live.qp.post_receive_express(wr_id, sge))
     }
 
     #[inline]

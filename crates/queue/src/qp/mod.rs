@@ -1,5 +1,6 @@
 //! A queue pair: its state, what may be posted, and flushing.
 
+mod express;
 mod requester;
 mod responder;
 

@@ -56,6 +56,12 @@ impl QueuePair {
         self.sends.oldest()
     }
 
+    /// The ticket that the next request will get.
+    #[inline]
+    pub fn next_send(&self) -> Ticket {
+        self.sends.end()
+    }
+
     /// The request, if it is posted and unfinished.
     #[inline]
     pub fn send(&self, ticket: Ticket) -> Option<&Posted> {
@@ -116,13 +122,13 @@ impl QueuePair {
     /// The oldest request succeeded.
     #[inline(always)]
     pub fn finish_send(&mut self) {
-        self.retire_send(Status::Success);
+        self.complete_send(Status::Success);
     }
 
     /// The oldest request failed, and so do all after it. An unreliable QP goes on receiving.
     #[cold]
     pub fn fail_send(&mut self, status: Status) {
-        self.retire_send(status);
+        self.complete_send(status);
         if self.config.qp_type == QpType::Rc {
             self.fail();
         } else {
@@ -133,19 +139,26 @@ impl QueuePair {
 
     #[cold]
     pub(super) fn flush_sends(&mut self) {
-        while self.retire_send(Status::Flushed) {}
+        while self.complete_send(Status::Flushed) {}
     }
 
+    /// Returns false if there is no request.
     #[inline(always)]
-    fn retire_send(&mut self, status: Status) -> bool {
-        let Some(send) = self.sends.retire() else { return false };
+    fn complete_send(&mut self, status: Status) -> bool {
+        self.retire_send(status).map(|outcome| self.outcomes.extend(outcome)).is_some()
+    }
+
+    /// Retires the oldest request, if there is one, and returns its completion, if it has one.
+    #[inline(always)]
+    pub(super) fn retire_send(&mut self, status: Status) -> Option<Option<Outcome>> {
+        let send = self.sends.retire()?;
         let signaled = self.config.signal_all || send.flags.contains(SendFlags::SIGNALED);
-        if signaled || status != Status::Success {
-            let bare = Completion::bare(send.wr_id, self.qpn, status, send.operation.opcode());
-            let completion = Completion { len: send.len, ..bare };
-            let frees = self.sends.report();
-            self.outcomes.push(Outcome { completion, side: Side::Send, solicited: false, frees });
+        if !signaled && status == Status::Success {
+            return Some(None);
         }
-        true
+        let bare = Completion::bare(send.wr_id, self.qpn, status, send.operation.opcode());
+        let completion = Completion { len: send.len, ..bare };
+        let frees = self.sends.report();
+        Some(Some(Outcome { completion, side: Side::Send, solicited: false, frees }))
     }
 }

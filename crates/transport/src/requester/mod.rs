@@ -1,5 +1,6 @@
 //! The sending half of an RC or UC connection.
 
+mod express;
 mod responses;
 mod transmit;
 
@@ -41,6 +42,14 @@ impl Cursor {
             (self.ticket, self.offset) = (self.ticket.next(), 0);
         }
         ended
+    }
+
+    /// From the start of a message to the start of the next.
+    #[inline(always)]
+    fn after_message(mut self, len: u32, mtu: Mtu) -> Self {
+        self.offset = 0;
+        self.advance(len, len, mtu);
+        self
     }
 }
 

@@ -8,7 +8,7 @@ use crate::link::Fragment;
 use crate::{Ask, Clock, Request, RequestLink, Unsent};
 
 /// Leaves room below [`Psn::WINDOW`] for the fragment that crosses it.
-const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
+pub(super) const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
 
 /// Why the next request was not sent.
 enum Stop {
@@ -39,15 +39,8 @@ impl Requester {
             // Requests that were posted in SQE have been flushed without us.
             self.next.ticket = qp.oldest_send();
         }
-        while let Some(send) = qp.send(self.next.ticket) {
-            // The same code twice, so that the compiler makes a short copy for the commonest request.
-            let sent = match self.plain_send(send, link) {
-                Some(send) => {
-                    self.send_fragment(qp, &send, link, memory, clock).map_err(Stop::from)
-                }
-                None => self.send_any(qp, link, memory, clock),
-            };
-            if let Err(stop) = sent {
+        while self.has_unsent(qp) {
+            if let Err(stop) = self.send_next(qp, link, memory, clock) {
                 // Requests finish in order, so a bad one is tried again when it is the oldest.
                 if let Stop::Fail(status) = stop
                     && self.next.ticket == qp.oldest_send()
@@ -95,24 +88,8 @@ impl Requester {
         taken
     }
 
-    /// A request that is a SEND in one fragment, and that nothing holds back. It is read field by
-    /// field, because copying it whole would wait for the stores that have just posted it.
-    #[inline(always)]
-    fn plain_send(&self, send: &Posted, link: &impl RequestLink) -> Option<Posted> {
-        let Posted { operation: Operation::Send { immediate }, defect: None, len, flags, .. } =
-            *send
-        else {
-            return None;
-        };
-        let is_plain = self.next.offset == 0
-            && len <= link.fragment_limit()
-            && !flags.contains(SendFlags::FENCE)
-            && self.in_flight() < MOST_IN_FLIGHT;
-        is_plain.then(|| Posted::send(immediate, len, flags))
-    }
-
-    #[inline(never)]
-    fn send_any(
+    #[inline]
+    fn send_next(
         &mut self,
         qp: &mut QueuePair,
         link: &mut impl RequestLink,

@@ -1,0 +1,88 @@
+//! The express lane of the local link: whole RC SENDs, and acknowledgements, while all is going well.
+//!
+//! Like a direct copy, it is a shortcut that can only succeed. Each call returns false on any doubt,
+//! and the general way then decides.
+
+use queue::{Ending, Operation, SendFlags, SendRequest, Sge, Side};
+use shm::{Acknowledged, Link, Receiver, WholeSend};
+
+use super::Live;
+use super::live::Route;
+use crate::engine::Engine;
+
+impl Live {
+    /// Returns whether the SEND was posted.
+    #[inline(always)]
+    pub(super) fn post_express(
+        &mut self,
+        engine: &Engine,
+        wr_id: u64,
+        flags: SendFlags,
+        sge: Sge,
+    ) -> bool {
+        let (Route::Local(route), qp) = (&mut self.route, &mut self.qp) else { return false };
+        let (Some(link), Some(mould)) = (&route.link, &route.own_sends) else { return false };
+        let Some(psn) = route.requester.express_psn(qp) else { return false };
+        let operation = Operation::Send { immediate: None };
+        let request = SendRequest { wr_id, operation, flags, sges: &[sge], destination: None };
+        if !qp.post_express(&request, engine) {
+            return false;
+        }
+        let ending = Ending { immediate: None, solicited: flags.contains(SendFlags::SOLICITED) };
+        if link.send_express(mould, (psn, sge.len, ending), || qp.locate(sge, flags, engine)) {
+            route.requester.sent_express(sge.len, qp.attributes().mtu);
+        } else {
+            self.advance_rarely(engine);
+        }
+        true
+    }
+
+    #[cold]
+    fn advance_rarely(&mut self, engine: &Engine) {
+        self.advance(engine);
+    }
+
+    /// Returns whether the SEND was received and passed.
+    #[inline(always)]
+    pub fn receive_express(
+        &mut self,
+        engine: &Engine,
+        link: &Link,
+        receiver: &mut Receiver,
+        send: &WholeSend,
+    ) -> bool {
+        let Route::Local(route) = &mut self.route else { return false };
+        let Some((_, mould)) = route.granted.as_ref().filter(|_| route.uses(link)) else {
+            return false;
+        };
+        let Some((psn, ending, payload)) = send.open(mould) else { return false };
+        let Some(outcome) = route.responder.on_express(&mut self.qp, psn, ending, &payload, engine)
+        else {
+            return false;
+        };
+        self.behind_since = None;
+        // The peer hears of its request before our application does.
+        receiver.pass_express(link, send);
+        if !self.outlets[Side::Receive as usize].deliver_one(&outcome) {
+            self.on_broken_cq(engine);
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub fn on_acknowledged(&mut self, engine: &Engine, link: &Link, run: Acknowledged) {
+        let Route::Local(route) = &mut self.route else { return };
+        if route.envelope.epoch != run.epoch || !route.uses(link) {
+            return;
+        }
+        let (outlet, mut delivered) = (&self.outlets[Side::Send as usize], true);
+        let done = route.requester.acknowledge_express(&mut self.qp, run.end, |outcome| {
+            delivered &= outlet.deliver_one(outcome);
+        });
+        if !delivered {
+            self.on_broken_cq(engine);
+        } else if !done {
+            self.on_outcome(engine, link, &run.into());
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The commonest case in the fewest steps: a whole SEND with one buffer at each end.
+//!
+//! These calls can only succeed. On any doubt they change nothing, and the general way decides.
+//! They return their completions, so the owner has delivered all earlier ones.
+
+use super::Receives;
+use super::responder::Arrival;
+use crate::{
+    Access, Address, Completion, Ending, Inbound, Memory, Opcode, Outcome, QueuePair, SendFlags,
+    SendRequest, Sge, Side, Status, limits,
+};
+
+impl QueuePair {
+    /// Like [`Self::post_send`], for a SEND with one buffer on an RC QP in RTS.
+    #[inline(always)]
+    pub fn post_express(&mut self, request: &SendRequest, memory: &impl Memory) -> bool {
+        let len = Sge::total(request.sges);
+        len <= limits::MAX_MESSAGE.into() && self.sends.post(request, len, None, memory).is_ok()
+    }
+
+    /// Where the bytes of a SEND that is being posted are.
+    #[inline(always)]
+    pub fn locate(&self, sge: Sge, flags: SendFlags, memory: &impl Memory) -> Option<Address> {
+        if flags.contains(SendFlags::INLINE) {
+            return Some(Address(sge.iova));
+        }
+        memory.region(sge.key)?.resolve(self.config.pd, Access::empty(), sge.iova, sge.len)
+    }
+
+    /// Like [`Self::finish_send`].
+    #[inline(always)]
+    pub fn finish_send_express(&mut self) -> Option<Outcome> {
+        self.retire_send(Status::Success).flatten()
+    }
+
+    /// Like [`Self::post_receive`], for one buffer on a QP that is not flushing.
+    #[inline(always)]
+    pub fn post_receive_express(&mut self, wr_id: u64, sge: Sge) -> bool {
+        let is_ready = self.state().receives();
+        let (true, Receives::Own(queue)) = (is_ready, &mut self.receives) else { return false };
+        queue.post(wr_id, &[sge]).is_ok()
+    }
+
+    /// Places a whole SEND in the next receive.
+    #[inline(always)]
+    pub fn receive_express(
+        &mut self,
+        payload: &impl Inbound,
+        ending: Ending,
+        memory: &impl Memory,
+    ) -> Option<Outcome> {
+        let is_ready = self.state().receives() && !self.claimed && self.arrival == Arrival::None;
+        let (true, Receives::Own(queue)) = (is_ready, &mut self.receives) else { return None };
+        let (wr_id, sge) = queue.next_if_single()?;
+        let (region, len) = (memory.region(sge.key)?, payload.size());
+        let to = region.resolve(self.config.pd, Access::LOCAL_WRITE, sge.iova, sge.len)?;
+        if len > sge.len || payload.copy_to(0, len, to, memory).is_err() {
+            return None;
+        }
+        queue.pass();
+        let bare = Completion::bare(wr_id, self.qpn, Status::Success, Opcode::Receive);
+        let completion = Completion { len, immediate: ending.immediate, ..bare };
+        Some(Outcome { completion, side: Side::Receive, solicited: ending.solicited, frees: 1 })
+    }
+}

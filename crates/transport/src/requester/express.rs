@@ -1,0 +1,59 @@
+//! Whole SENDs and their acknowledgements in the fewest steps, while all is going well.
+
+use queue::{Outcome, QpState, QueuePair};
+use wire::{Mtu, Psn};
+
+use super::transmit::MOST_IN_FLIGHT;
+use super::{Requester, Timer};
+
+impl Requester {
+    /// Whether all that was posted has left, and only acknowledgements are awaited.
+    #[inline(always)]
+    fn is_steady(&self, qp: &QueuePair) -> bool {
+        qp.state() == QpState::Rts
+            && self.next.ticket == qp.next_send()
+            && matches!(self.timer, Timer::Off)
+            && self.fetch_ends.is_empty()
+    }
+
+    /// The PSN of a SEND that is about to be posted on an RC QP, if nothing would hold it back.
+    #[inline(always)]
+    pub fn express_psn(&self, qp: &QueuePair) -> Option<Psn> {
+        (self.is_steady(qp) && self.in_flight() < MOST_IN_FLIGHT).then_some(self.next.psn)
+    }
+
+    /// That SEND has left, in one fragment.
+    #[inline(always)]
+    pub fn sent_express(&mut self, len: u32, mtu: Mtu) {
+        let next = self.next.after_message(len, mtu);
+        (self.next, self.frontier) = (next, next);
+    }
+
+    /// Retires the whole requests before `end`, and returns whether that acknowledges all packets
+    /// before it. If not, hand the acknowledgement to [`Self::on_response`].
+    #[inline(always)]
+    pub fn acknowledge_express(
+        &mut self,
+        qp: &mut QueuePair,
+        end: Psn,
+        mut complete: impl FnMut(&Outcome),
+    ) -> bool {
+        let (mut oldest, mtu) = (self.oldest, qp.attributes().mtu);
+        if !self.is_steady(qp) || oldest.offset != 0 || end - oldest.psn > self.in_flight() {
+            return false;
+        }
+        while oldest.psn != end {
+            let Some(len) = qp.send(oldest.ticket).map(|send| send.len) else { break };
+            if mtu.packets(len) > end - oldest.psn {
+                break;
+            }
+            oldest = oldest.after_message(len, mtu);
+            if let Some(outcome) = qp.finish_send_express() {
+                complete(&outcome);
+            }
+            (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        }
+        self.oldest = oldest;
+        oldest.psn == end
+    }
+}
