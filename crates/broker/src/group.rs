@@ -68,8 +68,17 @@ impl Group {
         Ok([self.members[slot.index()].as_fd(), entrance, queue])
     }
 
+    /// Keeps other processes' multicast from filling the member of a process that has gone.
+    pub fn end_multicast(&self, slot: Slot) {
+        if let Some(member) = self.members.get(slot.index()) {
+            // It was set once before, when the member was made.
+            let _ = os::multicast::overhear(member, false);
+        }
+    }
+
     /// Throws away what came for a slot's earlier holders.
     pub fn clear(&self, slot: Slot) {
+        self.end_multicast(slot);
         let Some(member) = self.members.get(slot.index()) else { return };
         for _ in 0..MAX_STALE {
             if rustix::net::recv(member, &mut [0], RecvFlags::DONTWAIT).is_err() {

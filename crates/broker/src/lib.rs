@@ -7,6 +7,7 @@
 
 mod clients;
 mod group;
+mod multicast;
 mod peers;
 mod ports;
 mod qp1;

@@ -53,6 +53,9 @@ impl Broker {
                         }
                         granted.map(|claim| Reply::Claimed(holder, claim))
                     }
+                    (Call::Members(group), Some(_)) => {
+                        Ok(Reply::Members(group, self.switchboard.memberships.tell(id, group)))
+                    }
                     _ => return Err(io::ErrorKind::InvalidData.into()),
                 };
                 let fd = reply_fd.as_ref().map(AsFd::as_fd);

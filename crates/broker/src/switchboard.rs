@@ -10,6 +10,7 @@ use wire::Slot;
 use wire::cm::{Addressee, Datagram, Denial};
 
 use crate::clients::{ClientId, Clients};
+use crate::multicast::Memberships;
 use crate::ports::{Owner, Ports};
 use crate::qp1::{Origin, Qp1};
 use crate::wills::Wills;
@@ -28,6 +29,7 @@ const TURN: usize = 64;
 pub struct Switchboard {
     pub ports: Ports,
     pub qp1: Qp1,
+    pub memberships: Memberships,
     wills: Wills,
     /// Requests that have no listener yet, oldest first, each with the end of its grace.
     early: VecDeque<(Instant, Datagram, Origin)>,
@@ -48,7 +50,8 @@ impl From<Denial> for Miss {
 
 impl Switchboard {
     pub fn new(ports: Ports, qp1: Qp1) -> Self {
-        Self { ports, qp1, wills: Wills::default(), early: VecDeque::new() }
+        let (memberships, wills, early) = Default::default();
+        Self { ports, qp1, memberships, wills, early }
     }
 
     pub fn act(&mut self, clients: &mut Clients, host: &Host, slot: Slot, action: CmAction) {
@@ -59,12 +62,15 @@ impl Switchboard {
             }
             CmAction::Will(end, will) => self.wills.set(end, slot, will),
             CmAction::Port(holder, claim) => self.ports.set((slot, holder), claim),
+            CmAction::Member(group, how) => self.memberships.set(clients, slot, group, how),
         }
     }
 
     /// Frees the ports of a process that has gone, and tells its peers.
     pub fn settle_estate(&mut self, clients: &mut Clients, host: &Host, slot: Slot, reach: Reach) {
         self.ports.release_all(slot);
+        self.memberships.remove_all(clients, slot);
+        self.qp1.group.iter().for_each(|group| group.end_multicast(slot));
         for will in self.wills.take_all(slot) {
             self.send(clients, host, reach, will);
         }

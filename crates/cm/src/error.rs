@@ -1,5 +1,7 @@
 //! Why a call is refused.
 
+use wire::Gid;
+
 use crate::{ConnectionState, IdState};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -22,4 +24,14 @@ pub enum Error {
     Mtu(u32),
     #[error("only an RC id has an ACK timeout")]
     NotConnected,
+    #[error("the id of a request has no events until it is accepted")]
+    NotAccepted,
+    #[error("the id is still looking up its last address")]
+    LookingUp,
+    #[error("only a UD id that is bound to a device can join a multicast group")]
+    CannotJoin,
+    #[error("{} is not a multicast address of the id's address family", .0.ip())]
+    NotAGroup(Gid),
+    #[error("the id has not joined {}", .0.ip())]
+    NotJoined(Gid),
 }

@@ -3,7 +3,7 @@
 use wire::Qpn;
 use wire::cm::{LookupStatus, Offer, RejectReason};
 
-use crate::IdKey;
+use crate::{IdKey, Membership};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -36,6 +36,15 @@ pub enum EventKind {
         timed_out: bool,
     },
     TimewaitExit,
+    /// It only names the membership, so an event that is never read has nothing to release.
+    Joined(Membership),
+    /// A name has been looked up. An error has the resolver's status.
+    Addrinfo(Result<(), i32>),
+    /// The application's own.
+    User {
+        status: i32,
+        argument: u64,
+    },
 }
 
 /// What the peer's request or reply says of its QP.
@@ -81,6 +90,10 @@ impl EventKind {
             Self::Rejected(_) => "REJECTED",
             Self::Disconnected { .. } => "DISCONNECTED",
             Self::TimewaitExit => "TIMEWAIT_EXIT",
+            Self::Joined(_) => "MULTICAST_JOIN",
+            Self::Addrinfo(Ok(())) => "ADDRINFO_RESOLVED",
+            Self::Addrinfo(Err(_)) => "ADDRINFO_ERROR",
+            Self::User { .. } => "USER",
         }
     }
 }

@@ -1,12 +1,13 @@
 //! An `rdma_cm_id`: its addresses, options and state.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::net::SocketAddr;
 
-use wire::cm::{CommId, Path, PortSpace, TimeCode};
+use wire::cm::{CommId, Ece, Path, PortSpace, TimeCode};
 use wire::{Gid, Mtu};
 
-use crate::{ChannelKey, Error, EventKind, Result};
+use crate::{ChannelKey, Error, Event, EventKind, Mark, Result};
 
 /// Names an id within its process. Keys are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -78,6 +79,17 @@ pub enum IdOption {
     AckTimeout(TimeCode),
 }
 
+/// One joining of a multicast group. It lives in its id, and uses that id's port and GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Membership {
+    pub group: Gid,
+    pub send_only: bool,
+    /// The application's own value, which comes back with the event.
+    pub context: usize,
+    /// Tells it from another joining of the same group.
+    pub(crate) since: Mark,
+}
+
 #[derive(Debug)]
 pub struct Id<D> {
     pub space: PortSpace,
@@ -90,10 +102,18 @@ pub struct Id<D> {
     pub port: Option<Port<D>>,
     pub peer_gid: Option<Gid>,
     pub route: Option<Route>,
+    /// What the application offers its peer.
+    pub ece: Ece,
+    /// Oldest first.
+    pub memberships: Vec<Membership>,
     pub(crate) channel: ChannelKey,
     pub(crate) connection: Option<CommId>,
-    /// How many more requests may wait unread. Local ones can take it below zero.
-    pub(crate) backlog_room: i64,
+    /// How many more requests may wait unread.
+    pub(crate) backlog_room: u32,
+    /// Requests from this host that wait for such room, oldest first.
+    pub(crate) overflow: VecDeque<Event>,
+    /// Whether the resolver is at work for the id.
+    pub(crate) looking_up: bool,
     /// The id of a request has no events until it is accepted.
     pub(crate) muted: bool,
 }
@@ -110,9 +130,13 @@ impl<D> Id<D> {
             port: None,
             peer_gid: None,
             route: None,
+            ece: Ece::default(),
+            memberships: Vec::new(),
             channel,
             connection: None,
             backlog_room: 0,
+            overflow: VecDeque::new(),
+            looking_up: false,
             muted: false,
         }
     }

@@ -3,7 +3,7 @@
 //! A [`Manager`] is all of one process's connection management: what Linux splits between
 //! `ib_cm`, `rdma_cm` and `rdma_ucm`. It does no I/O. The caller passes in the application's calls,
 //! arriving messages and the time, and after each carries out [`Manager::outputs`] and notes
-//! [`Manager::deadline`].
+//! [`Manager::deadline`]. [`Shared`] does that for many threads.
 //!
 //! Two invariants hold by construction:
 //!
@@ -20,13 +20,15 @@ mod event;
 mod id;
 mod manager;
 mod queues;
+mod shared;
 
 pub use connection::{ConnectionState, Terms};
 pub use error::{Error, Result};
 pub use event::{AddrFailure, Event, EventKind, PeerOffer, UnreachableCause};
-pub use id::{Id, IdKey, IdOption, IdState, Options, Port, QpType, Route};
+pub use id::{Id, IdKey, IdOption, IdState, Membership, Options, Port, QpType, Route};
 pub use manager::{Arrival, EntryState, Manager, Output, Proposal};
 pub use queues::{ChannelKey, Mark, Receipt};
+pub use shared::{Handle, Shared, State, Tokens, Wait, World};
 
 /// The Q_Key of every UD QP that the connection manager sets up.
 pub const UD_QKEY: u32 = 0x0123_4567;

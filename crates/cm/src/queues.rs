@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::{Event, IdKey, Output};
+use crate::{Event, EventKind, IdKey, Output};
 
 /// Names an event channel. Keys are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,7 +24,7 @@ pub(crate) struct Queues {
     channels: BTreeMap<ChannelKey, BTreeMap<Mark, Event>>,
     /// The same events by the id that they are charged to, so that no destroy scans a channel.
     unread: BTreeSet<(IdKey, Mark)>,
-    unacknowledged: BTreeMap<(IdKey, Mark), &'static str>,
+    unacknowledged: BTreeMap<(IdKey, Mark), EventKind>,
 }
 
 impl Queues {
@@ -62,7 +62,7 @@ impl Queues {
         let (queued, event) = self.channels.get_mut(&channel)?.pop_first()?;
         let (id, fetched) = (event.charged_to(), self.mark());
         self.unread.remove(&(id, queued));
-        self.unacknowledged.insert((id, fetched), event.kind.name());
+        self.unacknowledged.insert((id, fetched), event.kind);
         Some((event, Receipt(id, fetched)))
     }
 
@@ -70,23 +70,30 @@ impl Queues {
         self.unacknowledged.remove(&(id, fetched));
     }
 
-    /// Takes the unread events that are charged to `id` out of its channel, oldest first.
+    /// Takes the `chosen` unread events that are charged to `id` out of its channel, oldest first.
     pub fn withdraw(
         &mut self,
         channel: ChannelKey,
         id: IdKey,
+        chosen: impl Fn(EventKind) -> bool,
         outputs: &mut Vec<Output>,
     ) -> Vec<Event> {
         let Some(queue) = self.channels.get_mut(&channel) else { return Vec::new() };
-        let marks = self.unread.extract_if(span(id, Mark(u64::MAX)), |_| true);
-        let events: Vec<_> = marks.filter_map(|(_, mark)| queue.remove(&mark)).collect();
+        let is_chosen = |(_, mark): &(IdKey, Mark)| chosen(queue[mark].kind);
+        let marks: Vec<_> = self.unread.extract_if(span(id, Mark(u64::MAX)), is_chosen).collect();
+        let events: Vec<_> = marks.iter().filter_map(|(_, mark)| queue.remove(mark)).collect();
         outputs.extend(events.iter().map(|_| Output::Withdrawn(channel)));
         events
     }
 
-    /// The names of the events of `id` that were fetched before `mark` and not acknowledged.
-    pub fn unacknowledged(&self, id: IdKey, mark: Mark) -> Vec<&'static str> {
-        self.unacknowledged.range(span(id, mark)).map(|(_, name)| *name).collect()
+    /// The events of `id` that were fetched before `mark` and not acknowledged.
+    pub fn unacknowledged(&self, id: IdKey, mark: Mark) -> Vec<EventKind> {
+        self.unacknowledged.range(span(id, mark)).map(|(_, kind)| *kind).collect()
+    }
+
+    /// Whether no event is unread or unacknowledged.
+    pub fn is_empty(&self) -> bool {
+        self.unread.is_empty() && self.unacknowledged.is_empty()
     }
 }
 

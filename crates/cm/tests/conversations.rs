@@ -63,6 +63,7 @@ impl Side {
             self.cm.acknowledge(receipt);
             events.push(event);
         }
+        self.collect();
         assert_eq!(self.tokens.remove(&channel).unwrap_or(0), events.len());
         events
     }
@@ -298,7 +299,7 @@ fn a_destroy_knows_its_state_on_entry_and_what_it_waits_for() {
     let Side { cm, channel, .. } = &mut world.server;
     let (before, (request, receipt), after) = (cm.mark(), cm.fetch(*channel).unwrap(), cm.mark());
     cm.destroy_id(world.listener, world.now);
-    assert_eq!(cm.unacknowledged(world.listener, after), ["CONNECT_REQUEST"]);
+    assert_eq!(cm.unacknowledged(world.listener, after), [request.kind]);
     assert!(cm.unacknowledged(world.listener, before).is_empty());
     assert!(cm.unacknowledged(request.id, after).is_empty());
     cm.acknowledge(receipt);

@@ -15,12 +15,15 @@ use wire::cm::Datagram;
 
 use crate::cm::{self, Holdings};
 use crate::connection::{Buffer, Connection, Delivery, Envelope};
+use crate::multicast::Rosters;
 use crate::patience::Patience;
 use crate::protocol::{
     Call, CallId, FromBroker, Identity, MAX_CARD_FDS, PortStatus, Reach, Refusal, Reply, ToBroker,
 };
 use crate::rendezvous::{self, lost_or_io};
-use crate::{CmAction, Error, Host, PortClaim, PortHolder, Result, Settings};
+use crate::{
+    CmAction, Error, Host, Members, MulticastGroup, PortClaim, PortHolder, Result, Settings,
+};
 
 /// How long a process leaves it to its run to start a broker. The run may have ended.
 const DEFERENCE_TO_RUN: Duration = Duration::from_millis(500);
@@ -85,6 +88,7 @@ struct State {
     buffer: Buffer,
     attachment: Option<Attachment>,
     holdings: Holdings,
+    rosters: Rosters,
     last_call: CallId,
     /// The calls that somebody waits for, each with its outcome once that is known.
     calls: HashMap<CallId, Option<Result<Reply>>>,
@@ -113,6 +117,7 @@ impl Client {
             buffer: Buffer::default(),
             attachment: None,
             holdings: Holdings::default(),
+            rosters: Rosters::default(),
             last_call: CallId::default(),
             calls: HashMap::new(),
         });
@@ -190,6 +195,24 @@ impl Client {
         }
     }
 
+    /// Asks who is in a group. The broker has then carried out all that was submitted before.
+    pub fn ask_for_members(&self, group: MulticastGroup) -> Result<()> {
+        self.call(|| Call::Members(group)).map(drop)
+    }
+
+    /// Whether [`Self::members`] has every process whose joining is complete. The broker announces
+    /// a change before it confirms it, so an unread message is the only way to have missed one.
+    pub fn knows_members(&self, group: MulticastGroup) -> bool {
+        let state = self.lock();
+        state.rosters.is_current(group)
+            && state.connection.as_ref().is_some_and(Connection::is_read)
+    }
+
+    /// The last answer to [`Self::ask_for_members`].
+    pub fn members(&self, group: MulticastGroup) -> Option<Members> {
+        self.lock().rosters.members(group)
+    }
+
     /// Has the broker carry out `actions`, in order. Any thread may call this.
     pub fn submit(&self, actions: &[CmAction]) {
         let mut state = self.lock();
@@ -256,6 +279,7 @@ impl Client {
         if let Some(connection) = state.connection.take() {
             connection.close(&self.poller);
         }
+        state.rosters.outdate();
         for outcome in state.calls.values_mut() {
             outcome.get_or_insert(Err(Error::Lost));
         }
@@ -277,6 +301,9 @@ impl Client {
                 if let Ok(Reply::Claimed(holder, claim)) = reply {
                     state.holdings.record(&CmAction::Port(holder, Some(claim)), true);
                 }
+                if let Ok(Reply::Members(group, members)) = &reply {
+                    state.rosters.learn(*group, members[..].into());
+                }
                 *outcome = Some(reply.map_err(Error::from));
                 self.changed.notify_all();
                 None
@@ -290,6 +317,10 @@ impl Client {
                 let [socket, parking @ ..] = <[_; 3]>::try_from(envelope.fds?).ok()?;
                 state.attachment.as_mut()?.parking = Some(Parking::from_fds(parking));
                 Some(Notice::Wire(socket))
+            }
+            FromBroker::GroupsChanged => {
+                state.rosters.outdate();
+                None
             }
             FromBroker::Survivors(slots) => Some(Notice::Survivors(slots)),
             FromBroker::Peer { slot, first, card } => {

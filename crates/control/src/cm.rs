@@ -1,4 +1,4 @@
-//! What a process's connection manager keeps with the broker: its ports and its wills.
+//! What a process keeps with the broker: its CM ports, its wills and its multicast groups.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use wire::cm::{Datagram, EndKey, PortSpace};
 
 use crate::protocol::ToBroker;
+use crate::{MulticastGroup, Reception};
 
 /// The most actions in one message to the broker.
 const BATCH: usize = 128;
@@ -38,6 +39,8 @@ pub enum CmAction {
     Will(EndKey, Option<Datagram>),
     /// Changes or releases a claim, with no check for conflicts.
     Port(PortHolder, Option<PortClaim>),
+    /// Joins or leaves a group.
+    Member(MulticastGroup, Option<Reception>),
 }
 
 /// A process's copy of what the broker keeps for it.
@@ -45,6 +48,7 @@ pub enum CmAction {
 pub(crate) struct Holdings {
     ports: HashMap<PortHolder, PortClaim>,
     wills: HashMap<EndKey, Datagram>,
+    groups: HashMap<MulticastGroup, Reception>,
     unsent: Vec<Datagram>,
 }
 
@@ -58,6 +62,8 @@ impl Holdings {
             CmAction::Will(key, None) => drop(self.wills.remove(key)),
             CmAction::Port(holder, Some(claim)) => drop(self.ports.insert(*holder, *claim)),
             CmAction::Port(holder, None) => drop(self.ports.remove(holder)),
+            CmAction::Member(group, Some(how)) => drop(self.groups.insert(*group, *how)),
+            CmAction::Member(group, None) => drop(self.groups.remove(group)),
         }
     }
 
@@ -65,7 +71,8 @@ impl Holdings {
     pub fn restoration(&self) -> Vec<CmAction> {
         let ports = self.ports.iter().map(|(holder, claim)| CmAction::Port(*holder, Some(*claim)));
         let wills = self.wills.iter().map(|(key, will)| CmAction::Will(*key, Some(will.clone())));
-        ports.chain(wills).collect()
+        let groups = self.groups.iter().map(|(group, how)| CmAction::Member(*group, Some(*how)));
+        ports.chain(wills).chain(groups).collect()
     }
 
     pub fn take_unsent(&mut self) -> Vec<CmAction> {

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use os::fork::Private;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -112,6 +113,12 @@ impl Connection {
         // Neither can fail in a way that matters to a socket which is about to go.
         let _ = epoll::delete(poller, &self.socket);
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+    }
+
+    /// Whether it is open, and no message is waiting.
+    pub fn is_read(&self) -> bool {
+        let mut watched = [PollFd::new(&self.socket, PollFlags::IN)];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(0)
     }
 
     /// The next message, if one is waiting.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use wire::Slot;
 use wire::cm::Datagram;
 
-use crate::{CmAction, Host, LinkChoice, PortClaim, PortHolder};
+use crate::{CmAction, Host, LinkChoice, MulticastGroup, PortClaim, PortHolder, Reception};
 
 /// The most descriptors on a card.
 pub const MAX_CARD_FDS: usize = 4;
@@ -87,6 +87,8 @@ pub enum Call {
         shared_len: u64,
     },
     Claim(PortHolder, PortClaim),
+    /// The next change to any group then brings [`FromBroker::GroupsChanged`].
+    Members(MulticastGroup),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -106,6 +108,7 @@ pub enum FromBroker {
         listener: Option<PortHolder>,
     },
     Survivors(Vec<Slot>),
+    GroupsChanged,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -120,6 +123,7 @@ pub enum Reply {
     Introduced(bool),
     WireOpened,
     Claimed(PortHolder, PortClaim),
+    Members(MulticastGroup, Vec<(Slot, Reception)>),
 }
 
 /// The state of the RoCEv2 port, unless somebody else has it.

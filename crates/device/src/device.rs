@@ -108,9 +108,6 @@ impl Device {
         }
         let (index, destination) = (vector.source_index.into(), vector.destination);
         let source = self.gid(index)?.ok_or(Error::EmptyGid(index))?;
-        if destination.ip().is_multicast() {
-            return Err(Error::Unsupported("multicast"));
-        }
         if destination.ip().is_unspecified() || source.ip().is_ipv4() != destination.ip().is_ipv4()
         {
             let advice = self.engine().advise(self.interface, destination);
@@ -119,6 +116,7 @@ impl Device {
         // Interfaces may share a link-local address, and then our own is meant.
         let interface = match self.gid_index(destination)? {
             Some(_) => Some(self.interface),
+            None if destination.is_multicast() => Some(self.interface),
             None => self.engine().host().owner(destination).map(|interface| interface.index),
         };
         Ok(Path { vector: *vector, source, source_interface: self.interface, interface })

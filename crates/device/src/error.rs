@@ -19,6 +19,8 @@ pub enum Error {
     #[error(transparent)]
     Cm(#[from] crate::cm::Refusal),
     #[error(transparent)]
+    Multicast(#[from] crate::engine::multicast::MulticastError),
+    #[error(transparent)]
     System(#[from] io::Error),
     #[error("{0} is null")]
     Null(&'static str),
@@ -67,6 +69,7 @@ impl Error {
         let errno = match self {
             Self::Control(error) => return error.errno(),
             Self::Cm(refusal) => refusal.errno(),
+            Self::Multicast(error) => error.errno(),
             Self::System(error) => Errno::from_io_error(error).unwrap_or(Errno::IO),
             Self::Queue(error) => match error.kind() {
                 ErrorKind::Invalid => Errno::INVAL,

@@ -28,6 +28,7 @@ pub use context::Context;
 pub use control::GID_TABLE_LEN;
 pub use cq::{Channel, Cq};
 pub use device::{Device, Port};
+pub use engine::multicast::{MAX_GROUPS, MAX_QPS_PER_GROUP};
 pub use error::{Error, Result};
 pub use events::{AsyncEvent, Cookie};
 pub use numbers::Kind;

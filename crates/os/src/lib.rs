@@ -7,6 +7,7 @@ pub mod fork;
 pub mod lock;
 pub mod mapping;
 pub mod memory;
+pub mod multicast;
 pub mod netlink;
 pub mod parking;
 pub mod route;

@@ -25,7 +25,7 @@ const BUFFER: usize = 8 << 20;
 pub struct Addressing {
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// The scope of link-local addresses.
+    /// The scope of link-local and multicast addresses.
     pub interface: u32,
     pub traffic_class: u8,
     /// When sending, 0 leaves it to the route.
@@ -51,7 +51,7 @@ impl Addressing {
     }
 }
 
-fn open(ipv6: bool) -> rustix::io::Result<OwnedFd> {
+pub(crate) fn open(ipv6: bool) -> rustix::io::Result<OwnedFd> {
     let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
     net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
 }
@@ -114,6 +114,7 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
         options.push((IPPROTO_IP, libc::IP_PKTINFO));
     }
     options.into_iter().try_for_each(|(level, name)| set(&socket, level, name, &1))?;
+    crate::multicast::overhear(&socket, false)?;
     bind_to_all(&socket, ipv6, port)?;
     Ok(socket)
 }
@@ -222,6 +223,14 @@ impl Sender {
         self.port
     }
 
+    /// Chooses whether this host's own subscribers get what is sent to a multicast group.
+    pub fn echo_multicast(&self, on: bool) -> io::Result<()> {
+        match sockopt::socket_domain(&self.socket)? {
+            AddressFamily::INET6 => Ok(sockopt::set_ipv6_multicast_loop(&self.socket, on)?),
+            _ => Ok(sockopt::set_ip_multicast_loop(&self.socket, on)?),
+        }
+    }
+
     /// Sends `bytes` to `port`, as datagrams of `segment` bytes of which the last may be shorter.
     pub fn send(
         &self,
@@ -236,12 +245,14 @@ impl Sender {
         match way.source {
             IpAddr::V4(source) => {
                 (level, class, hops) = (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL);
-                end =
-                    control.put(0, level, libc::IP_PKTINFO, &[&[0; 4], &source.octets(), &[0; 4]]);
+                let scope = if way.destination.is_multicast() { way.interface } else { 0 };
+                let parts: [&[u8]; 3] = [&scope.to_ne_bytes(), &source.octets(), &[0; 4]];
+                end = control.put(0, level, libc::IP_PKTINFO, &parts);
             }
             IpAddr::V6(source) => {
                 (level, class, hops) = (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT);
-                let scope = if source.is_unicast_link_local() { way.interface } else { 0 };
+                let is_scoped = source.is_unicast_link_local() || way.destination.is_multicast();
+                let scope = if is_scoped { way.interface } else { 0 };
                 end = control.put(
                     0,
                     level,

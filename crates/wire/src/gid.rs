@@ -13,6 +13,10 @@ impl Gid {
     pub fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()
     }
+
+    pub fn is_multicast(self) -> bool {
+        self.ip().is_multicast()
+    }
 }
 
 impl From<IpAddr> for Gid {

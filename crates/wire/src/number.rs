@@ -15,6 +15,8 @@ impl Qpn {
     const INDEX_BITS: u32 = 14;
     /// How many numbers a slot has.
     pub const PER_SLOT: usize = 1 << Self::INDEX_BITS;
+    /// Stands for every QP that is attached to a multicast group.
+    pub const MULTICAST: Self = Self(MASK_24);
 
     /// Keeps the low 24 bits, as a packet header would.
     pub const fn new(value: u32) -> Self {

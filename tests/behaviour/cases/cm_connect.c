@@ -300,3 +300,50 @@ CASE(a_refused_lookup_is_unreachable, ALONE)
     CHECK_EQ(rdma_reject(l->passive, NULL, 0), 0);
     EXPECT_CM(l->client, UNREACHABLE, 2);
 }
+
+CASE(a_request_beyond_the_backlog_comes_when_there_is_room, ALONE,
+     .not_on_rxe = "Linux drops it, and it comes again after 4.6 s")
+{
+    struct rdma_event_channel *client = open_channel(s), *server = open_channel(s);
+    struct rdma_cm_id *listener = bound_id(server, s->address, RDMA_PS_TCP), *ids[4];
+    CHECK_EQ(rdma_listen(listener, 1), 0);
+    for (size_t i = 0; i < COUNT(ids); i++) {
+        ids[i] = new_id(client, RDMA_PS_TCP);
+        resolve(ids[i], s->address, port_of(listener));
+        CHECK_EQ(rdma_connect(ids[i], &(struct rdma_conn_param){.qp_num = 100 + i}), 0);
+    }
+    /* Its reply follows those requests, so they have all arrived. */
+    struct rdma_cm_id *witness = bound_id(client, s->address, RDMA_PS_TCP);
+    sleep_ms(QUIET_MS);
+    struct rdma_cm_id *requests[2];
+    for (size_t i = 0; i < COUNT(requests); i++) {
+        CHECK(readable_within(server->fd, 2000));
+        struct rdma_cm_event *event = TAKE_CM(server, CONNECT_REQUEST, 0);
+        CHECK_EQ(event->param.conn.qp_num, 100 + i);
+        requests[i] = event->id;
+        CHECK_EQ(rdma_ack_cm_event(event), 0);
+    }
+    destroy_id(&listener);
+    EXPECT_CM(client, REJECTED, REJECT_CONSUMER);
+    EXPECT_CM(client, REJECTED, REJECT_CONSUMER);
+    CHECK(!readable_within(client->fd, QUIET_MS));
+    for (size_t i = 0; i < COUNT(requests); i++)
+        destroy_id(&requests[i]);
+    for (size_t i = 0; i < COUNT(ids); i++)
+        destroy_id(&ids[i]);
+    destroy_id(&witness);
+}
+
+CASE(offering_a_connected_qp_again_ends_its_connection, EVERYWHERE)
+{
+    struct link *l = connect_link(s);
+    if (s->requester) {
+        struct rdma_cm_id *again = new_id(open_channel(s), RDMA_PS_TCP);
+        resolve(again, s->peer_address, l->port);
+        CHECK_EQ(rdma_connect(again, &(struct rdma_conn_param){.qp_num = l->active->qp->qp_num}),
+                 0);
+        EXPECT_CM(again->channel, REJECTED, REJECT_STALE);
+        EXPECT_CM(l->client, DISCONNECTED, 0);
+        destroy_id(&again);
+    }
+}

@@ -1,7 +1,28 @@
 #include "cm.h"
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <stdlib.h>
+
+void *newer_call(const char *name)
+{
+    void *call = dlsym(RTLD_DEFAULT, name);
+    CHECK(call);
+    return call;
+}
+
+int write_user_event(struct rdma_cm_id *id, int status, uint64_t argument)
+{
+    int (*write)(struct rdma_cm_id *, int, int, uint64_t) = newer_call("rdma_write_cm_event");
+    return write(id, RDMA_CM_EVENT_USER, status, argument);
+}
+
+uint64_t argument_of(const struct rdma_cm_event *event)
+{
+    uint64_t argument;
+    memcpy(&argument, &event->param, sizeof argument);
+    return argument;
+}
 
 union address parse_address(const char *ip, uint16_t port)
 {
@@ -14,6 +35,16 @@ union address parse_address(const char *ip, uint16_t port)
 }
 
 const char *wildcard_for(const char *ip) { return strchr(ip, ':') ? "::" : "0.0.0.0"; }
+
+union address group_for(const char *ip, uint8_t number)
+{
+    union address group = parse_address(strchr(ip, ':') ? "ff15::7700" : "239.77.0.0", 0);
+    if (group.any.sa_family == AF_INET6)
+        group.v6.sin6_addr.s6_addr[15] = number;
+    else
+        group.v4.sin_addr.s_addr |= htonl(number);
+    return group;
+}
 
 bool same_address(const struct sockaddr *a, const struct sockaddr *b)
 {
@@ -40,6 +71,14 @@ struct rdma_cm_id *new_id(struct rdma_event_channel *channel, enum rdma_port_spa
 {
     struct rdma_cm_id *id;
     CHECK_EQ(rdma_create_id(channel, &id, NULL, space), 0);
+    return id;
+}
+
+struct rdma_cm_id *bound_id(struct rdma_event_channel *channel, const char *ip,
+                            enum rdma_port_space space)
+{
+    struct rdma_cm_id *id = new_id(channel, space);
+    CHECK_EQ(rdma_bind_addr(id, ADDRESS(ip, 0)), 0);
     return id;
 }
 

@@ -8,7 +8,18 @@
 
 #define REJECT_TIMEOUT 4
 #define REJECT_NO_SERVICE 8
+#define REJECT_STALE 10
 #define REJECT_CONSUMER 28
+#define REJECT_VENDOR_OPTION 35
+
+/* Events and calls that are newer than the headers. */
+#define RDMA_CM_EVENT_ADDRINFO_RESOLVED 16
+#define RDMA_CM_EVENT_ADDRINFO_ERROR 17
+#define RDMA_CM_EVENT_USER 18
+#define NEWER_THAN_RXE .not_on_rxe = "the guest's librdmacm and kernel are too old for this call"
+void *newer_call(const char *name);
+int write_user_event(struct rdma_cm_id *id, int status, uint64_t argument);
+uint64_t argument_of(const struct rdma_cm_event *event);
 
 union address {
     struct sockaddr any;
@@ -19,12 +30,17 @@ union address {
 union address parse_address(const char *ip, uint16_t port);
 #define ADDRESS(ip, port) (&(union address[]) { parse_address(ip, port) } -> any)
 const char *wildcard_for(const char *ip);
+/* One of 256 multicast groups of the family of `ip`. */
+union address group_for(const char *ip, uint8_t number);
 bool same_address(const struct sockaddr *a, const struct sockaddr *b);
 uint16_t port_of(struct rdma_cm_id *id);
 
 /* The channel is destroyed after the case. */
 struct rdma_event_channel *open_channel(struct side *s);
 struct rdma_cm_id *new_id(struct rdma_event_channel *channel, enum rdma_port_space space);
+/* Its port is any that is free. */
+struct rdma_cm_id *bound_id(struct rdma_event_channel *channel, const char *ip,
+                            enum rdma_port_space space);
 /* Destroys the id, with its QP, and sets the pointer to NULL. */
 void destroy_id(struct rdma_cm_id **id);
 int destroy_id_call(void *id);

@@ -2,13 +2,14 @@
 
 use std::ffi::{c_int, c_void};
 
-use device::cm::{Parameters, Refusal};
+use device::cm::{Id, Parameters, Refusal};
 use device::{Error, Result};
 use wire::Qpn;
+use wire::cm::{Ece, RejectReason};
 
 use super::event::finish;
 use super::id::CmId;
-use crate::edge::{call, input};
+use crate::edge::{Output, call, input};
 use crate::sys::*;
 
 /// # Safety
@@ -69,20 +70,62 @@ unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, param: *mut rdma_co
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> c_int {
     // SAFETY: see the module's comment.
-    call("rdma_reject", || unsafe { CmId::get(id)?.inner.reject(private_data(data, len)?) })
-        .minus_one()
+    call("rdma_reject", || unsafe {
+        CmId::get(id)?.inner.reject(RejectReason::CONSUMER, private_data(data, len)?)
+    })
+    .minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_reject_ece(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> c_int {
+    // SAFETY: see the module's comment.
+    call("rdma_reject_ece", || unsafe {
+        CmId::get(id)?.inner.reject(RejectReason::VENDOR_OPTION, private_data(data, len)?)
+    })
+    .minus_one()
+}
+
+/// An id whose QP is the application's own business.
+///
+/// # Safety
+/// As for [`CmId::get`].
+unsafe fn without_qp<'a>(id: *mut rdma_cm_id) -> Result<&'a Id> {
+    // SAFETY: the caller's promise.
+    let id = unsafe { CmId::get(id) }?;
+    if id.qp().get().is_null() { Ok(&id.inner) } else { Err(Refusal::AlreadyHas("a QP").into()) }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
-    call("rdma_establish", || {
+    // SAFETY: see the module's comment.
+    call("rdma_establish", || unsafe { without_qp(id) }?.establish()).minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
+    const VENDOR_BITS: u32 = 0xff_ffff;
+    call("rdma_set_local_ece", || {
         // SAFETY: see the module's comment.
-        let id = unsafe { CmId::get(id) }?;
-        if id.qp().get().is_null() {
-            id.inner.establish()
-        } else {
-            Err(Refusal::AlreadyHas("a QP").into())
+        let (id, ece) = unsafe { (without_qp(id)?, input(ece, "ece")?) };
+        match *ece {
+            ibv_ece { vendor_id: 0, .. } => Err(Error::invalid("vendor_id", 0)),
+            ibv_ece { vendor_id, options, comp_mask: 0 } => {
+                id.set_ece(Ece { vendor: vendor_id & VENDOR_BITS, options })
+            }
+            ibv_ece { comp_mask, .. } => Err(Error::invalid("comp_mask", comp_mask)),
         }
+    })
+    .minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
+    call("rdma_get_remote_ece", || {
+        // SAFETY: see the module's comment.
+        let (id, output) = unsafe { (without_qp(id)?, Output::new(ece, "ece")?) };
+        let Ece { vendor, options } = id.peer_ece()?;
+        output.set(ibv_ece { vendor_id: vendor, options, comp_mask: 0 });
+        Ok(())
     })
     .minus_one()
 }

@@ -92,8 +92,12 @@ unsafe extern "C" fn rdma_destroy_ep(id: *mut rdma_cm_id) {
 
 /// Passes the event that a listener has just waited for to its new id, and gives that its QP.
 fn hand_over(listener: &CmId) -> Result<*mut rdma_cm_id> {
+    // SAFETY: it was just fetched.
+    if unsafe { (*listener.event().get()).event } != RDMA_CM_EVENT_CONNECT_REQUEST {
+        return Err(Refusal::NotARequest.into());
+    }
     let event = listener.event().replace(null_mut());
-    // SAFETY: a listener's only events are requests, each with a live id.
+    // SAFETY: a request has a live id.
     let id = unsafe { CmId::get((*event).id) }?;
     id.event().set(event);
     if let Some(mut init) = listener.request_qp.get() {

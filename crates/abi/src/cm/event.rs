@@ -1,11 +1,12 @@
 //! Fetching events, for the application and for the calls of synchronous ids.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::ptr::null_mut;
+use std::ptr::{null_mut, with_exposed_provenance};
 
 use cm::{AddrFailure, EventKind, PeerOffer, UnreachableCause};
 use device::cm::{Acknowledgement, Delivery, Fetched, Id};
 use device::{Error, Result, say};
+use wire::Qpn;
 
 use super::channel;
 use super::id::CmId;
@@ -85,21 +86,27 @@ fn present(
         }
     };
     let mut public = rdma_cm_event { id: id.as_ptr(), listen_id, ..Default::default() };
-    let failure = |event, error: Error| {
-        say(format_args!("{NAME}: {error}"));
-        (event, -error.errno())
-    };
-    (public.event, public.status) = match id.with_qp(|qp| id.inner.deliver(event.kind, qp))? {
+    let described = match id.with_qp(|qp| id.inner.deliver(event.kind, qp))? {
         Delivery::Nothing => return Ok(None),
-        Delivery::ConnectError(error) => failure(RDMA_CM_EVENT_CONNECT_ERROR, error),
+        Delivery::ConnectError(error) => Err(error),
+        Delivery::JoinError(membership, error) => {
+            public.param.ud.private_data = with_exposed_provenance(membership.context);
+            Err(error)
+        }
         Delivery::Connected(offer) => {
             public.param.conn = offer.into();
-            (RDMA_CM_EVENT_ESTABLISHED, 0)
+            Ok((RDMA_CM_EVENT_ESTABLISHED, 0))
         }
-        Delivery::Event(kind) => match describe(kind, id, &mut public.param) {
-            Ok(described) => described,
-            Err(error) => failure(error_type(kind), error),
-        },
+        Delivery::Event(kind) => describe(kind, id, &mut public.param),
+    };
+    (public.event, public.status) = match described {
+        Ok(described) => described,
+        // Had the destroy come a moment sooner, it would have dropped the event.
+        Err(_) if id.inner.is_gone() => return Ok(None),
+        Err(error) => {
+            say(format_args!("{NAME}: {error}"));
+            (error_type(event.kind), -error.errno())
+        }
     };
     let private_data = event.private_data;
     if !private_data.is_empty() {
@@ -167,13 +174,31 @@ fn describe(kind: EventKind, id: &CmId, param: &mut rdma_cm_event_param) -> Resu
             (RDMA_CM_EVENT_DISCONNECTED, -libc::ETIMEDOUT)
         }
         EventKind::TimewaitExit => (RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
+        EventKind::Joined(membership) => {
+            param.ud = rdma_ud_param {
+                private_data: with_exposed_provenance(membership.context),
+                private_data_len: 0,
+                ah_attr: (&id.inner.group_vector(membership.group)?).into(),
+                qp_num: Qpn::MULTICAST.get(),
+                qkey: cm::UD_QKEY,
+            };
+            (RDMA_CM_EVENT_MULTICAST_JOIN, 0)
+        }
+        EventKind::Addrinfo(Ok(())) => (RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0),
+        EventKind::Addrinfo(Err(status)) => (RDMA_CM_EVENT_ADDRINFO_ERROR, status),
+        EventKind::User { status, argument } => {
+            param.arg = argument;
+            (RDMA_CM_EVENT_USER, status)
+        }
     })
 }
 
-/// What an event becomes if it cannot be described.
+/// What an event becomes if it cannot be acted on or described.
 fn error_type(kind: EventKind) -> u32 {
     match kind {
         EventKind::RouteResolved => RDMA_CM_EVENT_ROUTE_ERROR,
+        EventKind::ConnectResponse(_) => RDMA_CM_EVENT_CONNECT_ERROR,
+        EventKind::Joined(_) => RDMA_CM_EVENT_MULTICAST_ERROR,
         _ => RDMA_CM_EVENT_ADDR_ERROR,
     }
 }
@@ -250,6 +275,21 @@ unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
         // SAFETY: see the module's comment.
         unsafe { free(event) };
         Ok(())
+    })
+    .minus_one()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_write_cm_event(
+    id: *mut rdma_cm_id,
+    event: u32,
+    status: c_int,
+    argument: u64,
+) -> c_int {
+    call("rdma_write_cm_event", || match event {
+        // SAFETY: see the module's comment.
+        RDMA_CM_EVENT_USER => unsafe { CmId::get(id) }?.inner.write_event(status, argument),
+        _ => Err(Error::invalid("event", event)),
     })
     .minus_one()
 }

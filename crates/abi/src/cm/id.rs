@@ -11,7 +11,7 @@ use device::cm::{Handle, Id, Refusal};
 use device::{Error, Result};
 use wire::cm::PortSpace;
 
-use super::{channel, event};
+use super::{channel, event, lookup};
 use crate::edge::{Output, call, input};
 use crate::sys::*;
 
@@ -24,6 +24,7 @@ pub struct CmId {
     pub path: Cell<ibv_sa_path_rec>,
     /// For a listening endpoint, the QP that each of its requests is to get.
     pub request_qp: Cell<Option<ibv_qp_init_attr>>,
+    pub found: lookup::Found,
     /// Whether the channel is the id's own, on which its calls wait for their events.
     synchronous: AtomicBool,
 }
@@ -94,6 +95,7 @@ impl CmId {
             inner,
             path: Cell::default(),
             request_qp: Cell::default(),
+            found: Default::default(),
             synchronous: AtomicBool::new(false),
         }));
         let handle = Handle(id.expose_provenance());

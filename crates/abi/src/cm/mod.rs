@@ -15,5 +15,7 @@ mod devices;
 mod endpoint;
 mod event;
 mod id;
+mod lookup;
+mod multicast;
 mod queues;
 mod sockaddr;

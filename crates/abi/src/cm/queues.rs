@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use device::cm::{ManagedQp, Refusal};
 use device::{Error, Kind, Result};
 use queue::{Attributes, Mask, QpState};
-use wire::Qpn;
+use wire::{Gid, Qpn};
 
 use super::devices::made;
 use super::id::CmId;
@@ -16,6 +16,7 @@ use crate::sys::*;
 use crate::verbs::cq::{
     ibv_create_comp_channel, ibv_create_cq, ibv_destroy_comp_channel, ibv_destroy_cq,
 };
+use crate::verbs::object;
 use crate::verbs::qp::{self, ibv_destroy_qp};
 use crate::verbs::srq::{ibv_create_srq, ibv_destroy_srq};
 
@@ -36,6 +37,16 @@ impl ManagedQp for LiveQp {
     fn modify(&self, mask: Mask, attributes: &Attributes) -> Result<()> {
         // SAFETY: it is live.
         unsafe { qp::modify(self.0, mask, attributes) }
+    }
+
+    fn attach(&self, group: Gid) -> Result<()> {
+        // SAFETY: it is live.
+        unsafe { object::get(self.0) }?.attach(group)
+    }
+
+    fn detach(&self, group: Gid) -> Result<()> {
+        // SAFETY: it is live.
+        unsafe { object::get(self.0) }?.detach(group)
     }
 }
 

@@ -106,6 +106,7 @@ c_types! {
     pub union rdma_cm_event_param in rdma_cm_event.param {
         pub conn: rdma_conn_param,
         pub ud: rdma_ud_param,
+        pub arg: u64,
     }
 
     pub struct rdma_cm_event {
@@ -114,6 +115,18 @@ c_types! {
         pub event: u32,
         pub status: c_int,
         pub param: rdma_cm_event_param,
+    }
+
+    pub struct rdma_cm_join_mc_attr_ex {
+        pub comp_mask: u32,
+        pub join_flags: u32,
+        pub addr: *mut sockaddr,
+    }
+
+    pub struct ibv_ece {
+        pub vendor_id: u32,
+        pub options: u32,
+        pub comp_mask: u32,
     }
 
     pub struct rdma_addrinfo {
@@ -148,7 +161,18 @@ c_constants! {
         RDMA_CM_EVENT_REJECTED = 8,
         RDMA_CM_EVENT_ESTABLISHED = 9,
         RDMA_CM_EVENT_DISCONNECTED = 10,
+        RDMA_CM_EVENT_MULTICAST_JOIN = 12,
+        RDMA_CM_EVENT_MULTICAST_ERROR = 13,
         RDMA_CM_EVENT_TIMEWAIT_EXIT = 15,
+        RDMA_CM_EVENT_ADDRINFO_RESOLVED = 16,
+        RDMA_CM_EVENT_ADDRINFO_ERROR = 17,
+        RDMA_CM_EVENT_USER = 18,
+    }
+    u32 {
+        RDMA_CM_JOIN_MC_ATTR_ADDRESS = 1 << 0,
+        RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS = 1 << 1,
+        RDMA_MC_JOIN_FLAG_FULLMEMBER = 0,
+        RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER = 1,
     }
     u32 {
         RDMA_PS_IPOIB = 0x0002,
@@ -168,6 +192,7 @@ c_constants! {
     c_int {
         RAI_PASSIVE = 1,
         RAI_NUMERICHOST = 2,
+        RAI_SA = 0x10,
     }
     c_int {
         RDMA_OPTION_ID = 0,

@@ -9,6 +9,7 @@ pub mod context;
 pub mod cq;
 pub mod device_list;
 pub mod memory;
+mod multicast;
 pub mod object;
 mod post;
 pub mod qp;

@@ -220,6 +220,7 @@ extern "C" fn ibv_query_qp_data_in_order(_: *mut ibv_qp, _opcode: u32, _flags: u
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     let retire = |qp: &Qp| {
+        qp.check_detached()?;
         qp.retire();
         Ok(())
     };

@@ -11,8 +11,8 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use wire::cm::{
-    CommId, Datagram, Drep, Dreq, EndKey, Ids, LookupStatus, Mad, Message, Offer, PrivateData, Rej,
-    RejectReason, Rep, Req, Role, Rtu, ServiceId, SidrRep, Subject, TimeCode,
+    CommId, Datagram, Drep, Dreq, Ece, EndKey, Ids, LookupStatus, Mad, Message, Offer, PrivateData,
+    Rej, RejectReason, Rep, Req, Role, Rtu, ServiceId, SidrRep, Subject, TimeCode,
 };
 use wire::{Gid, Psn, Qpn};
 
@@ -73,6 +73,7 @@ pub struct Terms {
     pub retry_count: u8,
     pub rnr_retry_count: u8,
     pub ack_timeout: TimeCode,
+    pub peer_ece: Ece,
 }
 
 impl Terms {
@@ -83,6 +84,7 @@ impl Terms {
         self.responder_resources = offer.initiator_depth;
         self.initiator_depth = offer.responder_resources;
         self.rnr_retry_count = offer.rnr_retry_count;
+        self.peer_ece = offer.ece;
     }
 }
 
@@ -204,10 +206,12 @@ impl Connection {
     pub fn accept(&mut self, offer: Offer, private_data: &[u8], now: Instant) -> Result<Step> {
         match self.state {
             State::ReqReceived => {
+                // The options of a reply are in the terms of the requester's vendor.
+                let ece = Ece { vendor: self.terms.peer_ece.vendor, ..offer.ece };
                 let rep = Rep {
                     ids: self.ids,
                     guid: self.guid,
-                    offer,
+                    offer: Offer { ece, ..offer },
                     psn: self.terms.receive_psn,
                     ack_delay: ACK_DELAY,
                     private_data: padded(private_data)?,
@@ -227,10 +231,15 @@ impl Connection {
         }
     }
 
-    pub fn reject(&mut self, private_data: &[u8], now: Instant) -> Result<Step> {
+    pub fn reject(
+        &mut self,
+        reason: RejectReason,
+        private_data: &[u8],
+        now: Instant,
+    ) -> Result<Step> {
         let step = match self.state {
             State::ReqReceived | State::RepReceived | State::RepSent => {
-                self.send(Rej { private_data: padded(private_data)?, ..self.rejection() })
+                self.send(Rej { reason, private_data: padded(private_data)?, ..self.rejection() })
             }
             State::SidrReqReceived => {
                 self.send(self.lookup_result(LookupStatus::REJECTED, padded(private_data)?))

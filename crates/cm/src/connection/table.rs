@@ -43,8 +43,11 @@ impl Connections {
         }
     }
 
-    pub fn len(&self) -> usize {
-        self.by_id.len()
+    pub fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+            && self.by_request.is_empty()
+            && self.by_peer_qp.is_empty()
+            && self.deadlines.is_empty()
     }
 
     pub fn get(&self, id: CommId) -> Option<&Connection> {

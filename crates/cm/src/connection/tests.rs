@@ -33,7 +33,7 @@ fn mra(subject: Subject) -> Mra {
 
 const INPUTS: &[(&str, Input)] = &[
     ("accept", |end, now| end.accept(Offer::default(), &[], now)),
-    ("reject", |end, now| end.reject(&[], now)),
+    ("reject", |end, now| end.reject(RejectReason::CONSUMER, &[], now)),
     ("establish", |end, _| end.establish()),
     ("notify", Connection::notify),
     ("disconnect", |end, now| Ok(end.disconnect(now))),

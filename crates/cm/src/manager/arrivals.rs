@@ -118,7 +118,7 @@ impl<D> Manager<D> {
         };
         // The backlog protects us from other hosts. A dropped REQ is sent again in a few seconds,
         // a wait that a process of our own user is spared.
-        if listener.backlog_room <= 0 && !arrival.local {
+        if listener.backlog_room == 0 && !arrival.local {
             return Err(req.is_none().then_some(Denial::Declined));
         }
 
@@ -131,6 +131,10 @@ impl<D> Manager<D> {
         let local = scoped(header.destination, port_number);
         let port = locate(local).ok_or(Denial::Declined)?;
         let (guid, source) = (port.guid, port.gid);
+        // Processes with different devices may give a loopback address different GIDs.
+        if !arrival.local && req.is_some_and(|req| req.path.destination != source) {
+            return Err(Some(Denial::WrongGid));
+        }
         let mut child = Id {
             state: IdState::Connect,
             options: listener.options,
@@ -148,7 +152,6 @@ impl<D> Manager<D> {
             },
             None => child.plan_route().map_err(|_| Denial::Declined)?,
         });
-        listener.backlog_room -= 1;
 
         let comm_id = self.connections.unused_id();
         child.connection = Some(comm_id);
@@ -160,12 +163,15 @@ impl<D> Manager<D> {
 
         let offer = req.map(|req| PeerOffer { offer: req.offer, retry_count: req.retry_count });
         let kind = EventKind::ConnectRequest(offer);
-        self.enqueue(Event {
-            id,
-            listener: Some(listener_key),
-            kind,
-            private_data: private_data.to_vec(),
-        });
+        let event =
+            Event { id, listener: Some(listener_key), kind, private_data: private_data.to_vec() };
+        let listener = self.ids.get_mut(&listener_key).expect("it was found above");
+        if listener.backlog_room == 0 {
+            listener.overflow.push_back(event);
+        } else {
+            listener.backlog_room -= 1;
+            self.enqueue(event);
+        }
         Ok(())
     }
 }

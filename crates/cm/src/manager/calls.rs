@@ -5,7 +5,10 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use wire::cm::{CommId, Datagram, IpHeader, Mad, Offer, Path, Req, ServiceId, SidrReq, TimeCode};
+use wire::cm::{
+    CommId, Datagram, Ece, IpHeader, Mad, Offer, Path, RejectReason, Req, ServiceId, SidrReq,
+    TimeCode,
+};
 use wire::{Gid, Mtu, Psn};
 
 use super::{Manager, Output};
@@ -31,14 +34,50 @@ pub struct Proposal<'a> {
 }
 
 impl Proposal<'_> {
-    fn capped_offer(&self) -> Offer {
-        Offer { rnr_retry_count: self.offer.rnr_retry_count.min(MAX_RETRY_COUNT), ..self.offer }
+    fn offer_with(&self, ece: Ece) -> Offer {
+        Offer {
+            rnr_retry_count: self.offer.rnr_retry_count.min(MAX_RETRY_COUNT),
+            ece,
+            ..self.offer
+        }
     }
 }
 
 impl<D> Manager<D> {
     pub fn set_option(&mut self, key: IdKey, option: IdOption) -> Result<()> {
         self.id_mut(key)?.set_option(option)
+    }
+
+    /// For the id's next request or reply.
+    pub fn set_ece(&mut self, key: IdKey, ece: Ece) -> Result<()> {
+        self.id_mut(key).map(|id| id.ece = ece)
+    }
+
+    pub fn write_event(&mut self, key: IdKey, status: i32, argument: u64) -> Result<()> {
+        if self.id(key)?.muted {
+            return Err(Error::NotAccepted);
+        }
+        self.report(key, EventKind::User { status, argument });
+        Ok(())
+    }
+
+    /// Notes that the caller is about to look a name up for the id. One runs at a time.
+    pub fn begin_lookup(&mut self, key: IdKey) -> Result<()> {
+        match self.id_mut(key)? {
+            Id { muted: true, .. } => Err(Error::NotAccepted),
+            Id { looking_up: true, .. } => Err(Error::LookingUp),
+            id => {
+                id.looking_up = true;
+                Ok(())
+            }
+        }
+    }
+
+    /// There is no outcome if the look-up could not start. The id may have gone meanwhile.
+    pub fn end_lookup(&mut self, key: IdKey, outcome: Option<Result<(), i32>>) {
+        if self.id_mut(key).is_ok_and(|id| std::mem::take(&mut id.looking_up)) {
+            outcome.into_iter().for_each(|outcome| self.report(key, EventKind::Addrinfo(outcome)));
+        }
     }
 
     /// Records the address and port number that the id holds. A wildcard has no `port`.
@@ -54,7 +93,7 @@ impl<D> Manager<D> {
         let id = self.id_mut(key)?;
         id.require("listen on", &[IdState::AddrBound])?;
         id.state = IdState::Listen;
-        id.backlog_room = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) }.into();
+        id.backlog_room = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
         Ok(())
     }
 
@@ -115,7 +154,7 @@ impl<D> Manager<D> {
                 sender,
                 service,
                 guid: port.guid,
-                offer: proposal.capped_offer(),
+                offer: proposal.offer_with(id.ece),
                 psn: Psn::new(self.random.u32(..)),
                 transport: Req::RC,
                 retry_count: proposal.retry_count.min(MAX_RETRY_COUNT),
@@ -147,17 +186,25 @@ impl<D> Manager<D> {
     /// Answers a request. If the answer cannot be made, the request is rejected, as on Linux.
     pub fn accept(&mut self, key: IdKey, proposal: Proposal<'_>, now: Instant) -> Result<()> {
         let connection = self.connection_of(key, "accept")?;
-        let (offer, data) = (proposal.capped_offer(), proposal.private_data);
+        let (offer, data) = (proposal.offer_with(self.id(key)?.ece), proposal.private_data);
         match self.try_drive(connection, |connection| connection.accept(offer, data, now)) {
             Ok(()) => self.id_mut(key).map(|id| id.muted = false),
-            Err(error @ Error::PrivateData { .. }) => self.reject(key, &[], now).and(Err(error)),
+            Err(error @ Error::PrivateData { .. }) => {
+                self.reject(key, RejectReason::CONSUMER, &[], now).and(Err(error))
+            }
             Err(error) => Err(error),
         }
     }
 
-    pub fn reject(&mut self, key: IdKey, private_data: &[u8], now: Instant) -> Result<()> {
+    pub fn reject(
+        &mut self,
+        key: IdKey,
+        reason: RejectReason,
+        private_data: &[u8],
+        now: Instant,
+    ) -> Result<()> {
         let connection = self.connection_of(key, "reject")?;
-        self.try_drive(connection, |connection| connection.reject(private_data, now))
+        self.try_drive(connection, |connection| connection.reject(reason, private_data, now))
     }
 
     /// Tells the peer that the active side's QP is ready. No event follows on this side.

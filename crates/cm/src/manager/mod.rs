@@ -4,6 +4,7 @@
 
 mod arrivals;
 mod calls;
+mod multicast;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -38,6 +39,8 @@ pub enum Output {
 pub struct EntryState {
     pub state: IdState,
     pub connection: Option<ConnectionState>,
+    /// The connection, which may outlive the id.
+    end: Option<CommId>,
 }
 
 impl fmt::Display for EntryState {
@@ -91,9 +94,12 @@ impl<D> Manager<D> {
         }
     }
 
-    /// Whether there is no id, and no connection that has outlived one.
+    /// Whether there is no id, and no connection or event that has outlived one.
     pub fn is_empty(&self) -> bool {
-        self.ids.is_empty() && self.connections.len() == 0
+        self.ids.is_empty()
+            && self.members.is_empty()
+            && self.connections.is_empty()
+            && self.queues.is_empty()
     }
 
     pub fn create_channel(&mut self) -> ChannelKey {
@@ -133,17 +139,27 @@ impl<D> Manager<D> {
         let id = self.ids.remove(&key)?;
         self.members.remove(&(id.channel, key));
         let connection = id.connection.and_then(|id| self.connections.get(id));
-        let on_entry =
-            EntryState { state: id.state, connection: connection.map(Connection::state) };
+        let on_entry = EntryState {
+            state: id.state,
+            connection: connection.map(Connection::state),
+            end: id.connection,
+        };
         if let Some(connection) = id.connection {
             self.drive(connection, |connection| connection.abandon(now));
         }
-        for event in self.queues.withdraw(id.channel, key, &mut self.outputs) {
+        let unread = self.queues.withdraw(id.channel, key, |_| true, &mut self.outputs);
+        for event in unread.into_iter().chain(id.overflow) {
             if event.listener.is_some() {
                 self.destroy_id(event.id, now);
             }
         }
         Some(on_entry)
+    }
+
+    /// What has become of the connection of a destroyed id, if it had one.
+    pub fn remains_of(&self, destroyed: EntryState) -> Option<ConnectionState> {
+        let remains = self.connections.get(destroyed.end?);
+        Some(remains.map_or(ConnectionState::Idle, Connection::state))
     }
 
     /// Moves an id to the end of another channel, with its unread events and the ids of the
@@ -154,7 +170,10 @@ impl<D> Manager<D> {
             return Err(Error::NoSuchChannel);
         }
         self.rehome(key, to);
-        for event in self.queues.withdraw(from, key, &mut self.outputs) {
+        for request in self.ids[&key].overflow.iter().map(|event| event.id).collect::<Vec<_>>() {
+            self.rehome(request, to);
+        }
+        for event in self.queues.withdraw(from, key, |_| true, &mut self.outputs) {
             self.rehome(event.id, to);
             self.queues.push(to, event, &mut self.outputs);
         }
@@ -164,7 +183,10 @@ impl<D> Manager<D> {
     pub fn fetch(&mut self, channel: ChannelKey) -> Option<(Event, Receipt)> {
         let (event, receipt) = self.queues.fetch(channel)?;
         if let Some(listener) = event.listener.and_then(|key| self.ids.get_mut(&key)) {
-            listener.backlog_room += 1;
+            match listener.overflow.pop_front() {
+                Some(request) => self.enqueue(request),
+                None => listener.backlog_room += 1,
+            }
         }
         Some((event, receipt))
     }
@@ -178,9 +200,9 @@ impl<D> Manager<D> {
         self.queues.mark()
     }
 
-    /// The names of the events that were fetched before `mark`, are charged to the id and have
-    /// not been acknowledged. The id may have been destroyed.
-    pub fn unacknowledged(&self, key: IdKey, mark: Mark) -> Vec<&'static str> {
+    /// The events that were fetched before `mark`, are charged to the id and have not been
+    /// acknowledged. The id may have been destroyed.
+    pub fn unacknowledged(&self, key: IdKey, mark: Mark) -> Vec<EventKind> {
         self.queues.unacknowledged(key, mark)
     }
 

@@ -222,8 +222,8 @@ fn peer_gid(engine: &Engine, peer: SocketAddr) -> Result<Gid> {
     if peer.ip().to_canonical().is_loopback() {
         return Ok(locate(engine, peer)?.gid);
     }
-    let gid = peer.ip().into();
-    if engine.settings.local && engine.host().owner(gid).is_none() {
+    let gid = Gid::from(peer.ip());
+    if engine.settings.local && !gid.is_multicast() && engine.host().owner(gid).is_none() {
         return Err(Refusal::NoLink(peer.ip()).into());
     }
     Ok(gid)

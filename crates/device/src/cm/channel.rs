@@ -1,14 +1,26 @@
 //! Event channels, and the events that come out of them.
 
 use std::os::fd::RawFd;
-use std::time::Instant;
 
-use cm::{ChannelKey, Event, Receipt};
+use cm::{ChannelKey, Event, IdKey, Receipt};
 use control::{CmAction, PortHolder};
 use os::tokens::Tokens;
 
 use super::{Handle, Id, Service};
 use crate::Result;
+
+/// A channel's descriptor.
+pub(super) struct Descriptor(Tokens);
+
+impl cm::Tokens for Descriptor {
+    fn add(&self) {
+        self.0.add();
+    }
+
+    fn withdraw(&self) {
+        self.0.withdraw();
+    }
+}
 
 /// Dropping it destroys the ids on it, as closing its descriptor does on Linux.
 pub struct Channel {
@@ -38,11 +50,7 @@ impl Channel {
         let service = Service::current()?;
         let tokens = Tokens::new()?;
         let fd = tokens.fd();
-        let key = service.with(|state| {
-            let key = state.manager.create_channel();
-            state.tokens.insert(key, tokens);
-            Ok(key)
-        })?;
+        let key = service.engine()?.cm.shared.create_channel(Descriptor(tokens));
         Ok(Self { service, key, fd })
     }
 
@@ -53,10 +61,8 @@ impl Channel {
 
     /// The oldest unread event. There may be none even after a token, if it was withdrawn.
     pub fn fetch(&self) -> Result<Option<Fetched>> {
-        let fetched = self.service.with(|state| {
-            let fetched = state.manager.fetch(self.key);
-            Ok(fetched.map(|(event, receipt)| (state.handles[&event.charged_to()], event, receipt)))
-        })?;
+        let engine = self.service.engine()?;
+        let fetched = engine.cm.shared.fetch(engine, self.key);
         Ok(fetched.map(|(handle, event, receipt)| Fetched {
             handle,
             request: event.listener.map(|_| Id::adopt(self.service.clone(), event.id)),
@@ -71,15 +77,12 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.service.catch_up();
         // In a forked child this fails, and leaves the parent's channel alone.
-        let _ = self.service.with(|state| {
-            for id in state.manager.destroy_channel(self.key, Instant::now()) {
-                state.actions.push(CmAction::Port(PortHolder(id.0), None));
-            }
-            state.tokens.remove(&self.key);
-            Ok(())
-        });
+        let Ok(engine) = self.service.engine() else { return };
+        engine.catch_up();
+        let ids = engine.cm.shared.destroy_channel(engine, self.key);
+        let release = |id: &IdKey| CmAction::Port(PortHolder(id.0), None);
+        engine.client.submit(&ids.iter().map(release).collect::<Vec<_>>());
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use cm::{ConnectionState, EventKind, IdState, PeerOffer, Proposal, QpType};
+use cm::{ConnectionState, EventKind, IdState, Membership, PeerOffer, Proposal, QpType};
 use control::LinkChoice;
 use queue::limits::MAX_RD_ATOMIC;
 use queue::{Attributes, Mask, QpState};
 use wire::Qpn;
-use wire::cm::Offer;
+use wire::cm::{Ece, Offer, RejectReason};
 
 use super::{Id, ManagedQp, Refusal};
 use crate::{Error, Result};
@@ -48,7 +48,9 @@ pub enum Delivery {
     Connected(PeerOffer),
     /// The peer accepted, but our QP could not be made ready.
     ConnectError(Error),
-    /// The application has had its last word on this connection already.
+    /// Our QP could not be attached to the group.
+    JoinError(Membership, Error),
+    /// The application has had its last word on this connection, or has left this group.
     Nothing,
 }
 
@@ -76,6 +78,7 @@ impl<'a> Parameters<'a> {
             rnr_retry_count: self.rnr_retry_count,
             flow_control: self.flow_control,
             srq,
+            ece: Ece::default(),
         };
         Ok(Proposal { offer, retry_count: self.retry_count, private_data: self.private_data })
     }
@@ -123,10 +126,31 @@ impl Id {
         accepted.inspect_err(|_| break_qp(qp))
     }
 
-    pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+    pub fn reject(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
         let _local = self.lock()?;
-        self.service
-            .with(|state| Ok(state.manager.reject(self.key, private_data, Instant::now())?))
+        self.service.with(|state| {
+            Ok(state.manager.reject(self.key, reason, private_data, Instant::now())?)
+        })
+    }
+
+    /// Sets what the next request or reply offers for the application's own QP.
+    pub fn set_ece(&self, ece: Ece) -> Result<()> {
+        self.service.with(|state| Ok(state.manager.set_ece(self.key, ece)?))
+    }
+
+    /// What the peer's request or reply has offered, if anything.
+    pub fn peer_ece(&self) -> Result<Ece> {
+        let connection = self.service.with(|state| Ok(state.manager.connection(self.key)))?;
+        Ok(connection.map(|(_, terms)| terms.peer_ece).unwrap_or_default())
+    }
+
+    fn check_ece(&self, Ece { vendor, .. }: Ece) -> Result<()> {
+        let offered = self.inspect(|id| Ok(id.ece.vendor))?;
+        if vendor == 0 || vendor == offered {
+            Ok(())
+        } else {
+            Err(Refusal::ForeignEce(vendor).into())
+        }
     }
 
     /// The application has made its own QP ready.
@@ -161,7 +185,9 @@ impl Id {
             }
             (EventKind::ConnectResponse(offer), Some(ready)) => {
                 let states = [QpState::Init, QpState::Rtr, QpState::Rts];
-                match self.move_qp(ready, &states).and_then(|()| self.establish()) {
+                let moved =
+                    self.check_ece(offer.offer.ece).and_then(|()| self.move_qp(ready, &states));
+                match moved.and_then(|()| self.establish()) {
                     Ok(()) => Delivery::Connected(offer),
                     Err(error) => {
                         local.failed = true;
@@ -170,6 +196,7 @@ impl Id {
                     }
                 }
             }
+            (EventKind::Joined(membership), _) => self.deliver_join(membership, qp),
             _ => Delivery::Event(event),
         })
     }

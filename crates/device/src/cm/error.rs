@@ -43,18 +43,25 @@ pub enum Refusal {
     Synchronous(bool),
     #[error("there is no option {name} at level {level}")]
     NoOption { level: i32, name: i32 },
+    #[error("the peer answered with the ECE options of vendor {0:#x}, which we did not offer")]
+    ForeignEce(u32),
+    #[error("no look-up by rdma_resolve_addrinfo has succeeded for the id")]
+    NoAddrinfo,
+    #[error("the next event is not a request; it is in the listener's `event`")]
+    NotARequest,
 }
 
 impl Refusal {
     pub fn errno(&self) -> Errno {
         match self {
             Self::State(cm::Error::AlreadyEstablished) => Errno::ISCONN,
-            Self::NotLocal(_) => Errno::ADDRNOTAVAIL,
+            Self::NotLocal(_) | Self::State(cm::Error::NotJoined(_)) => Errno::ADDRNOTAVAIL,
             Self::NoLink(_) => Errno::HOSTUNREACH,
             Self::NoDevice { .. } => Errno::NODEV,
             Self::PrivilegedPort(_) => Errno::ACCESS,
             Self::NoRoute { cause, .. } => Errno::from_io_error(cause).unwrap_or(Errno::NETUNREACH),
             Self::NoWire { cause, .. } => Errno::from_raw_os_error(cause.errno()),
+            Self::NoAddrinfo => Errno::NOENT,
             Self::NoOption { .. } => Errno::NOSYS,
             _ => Errno::INVAL,
         }

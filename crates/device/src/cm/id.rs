@@ -2,19 +2,14 @@
 
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard};
-use std::time::Instant;
 
 use cm::{IdKey, Port, QpType, Route};
 use wire::Gid;
 use wire::cm::PortSpace;
 
 use super::address::Lease;
-use super::{Channel, Location, Service};
+use super::{Channel, Handle, Location, Service};
 use crate::{Result, lock};
-
-/// The caller's name for an id, which comes back with each of its events.
-#[derive(Clone, Copy, Debug)]
-pub struct Handle(pub usize);
 
 /// Dropping it [destroys](Self::destroy) it.
 pub struct Id {
@@ -39,6 +34,29 @@ pub struct Addresses {
     pub port: Option<Port<Location>>,
     pub peer_gid: Option<Gid>,
     pub route: Option<Route>,
+}
+
+/// A look-up of a name that is under way. It does not keep its id alive, so that no destroy waits
+/// for a name server.
+pub struct Lookup {
+    service: Service,
+    key: IdKey,
+    outcome: Option<Result<(), i32>>,
+}
+
+impl Lookup {
+    /// Raises the event, unless the id has gone. An error is the resolver's status.
+    pub fn finish(mut self, outcome: Result<(), i32>) {
+        self.outcome = Some(outcome);
+    }
+}
+
+impl Drop for Lookup {
+    fn drop(&mut self) {
+        if let Ok(engine) = self.service.engine() {
+            engine.cm.step(engine, |state| state.manager.end_lookup(self.key, self.outcome));
+        }
+    }
 }
 
 impl Id {
@@ -74,17 +92,29 @@ impl Id {
         })
     }
 
+    pub fn begin_lookup(&self) -> Result<Lookup> {
+        self.service.with(|state| Ok(state.manager.begin_lookup(self.key)?))?;
+        Ok(Lookup { service: self.service.clone(), key: self.key, outcome: None })
+    }
+
+    /// Queues an event of the application's own.
+    pub fn write_event(&self, status: i32, argument: u64) -> Result<()> {
+        let engine = self.service.engine()?;
+        Ok(engine.cm.shared.write_event(engine, self.key, status, argument)?)
+    }
+
+    /// Whether the id, or its channel, is being destroyed.
+    pub fn is_gone(&self) -> bool {
+        self.inspect(|_| Ok(())).is_err()
+    }
+
     /// Moves the id and its unread events, calls `moved`, and then waits until the events that
     /// were fetched from the old channel are acknowledged.
     pub fn migrate(&self, to: &Channel, moved: impl FnOnce()) -> Result<()> {
         to.service.engine()?;
-        let mark = self.service.with(|state| {
-            state.manager.migrate(self.key, to.key)?;
-            // Under the lock, so that whoever fetches from the new channel sees its effects.
-            moved();
-            Ok(state.manager.mark())
-        })?;
-        self.service.await_acknowledgements(self.key, mark, || "rdma_migrate_id".to_owned());
+        let engine = self.service.engine()?;
+        let wait = engine.cm.shared.migrate(engine, self.key, to.key, moved)?;
+        engine.cm.shared.wait(engine, wait);
         Ok(())
     }
 
@@ -104,7 +134,7 @@ impl Id {
     /// holds an event of the id, so other threads may use it meanwhile.
     pub fn destroy(&self) {
         // In a forked child this fails, and leaves the parent's id alone.
-        let Ok(mut local) = self.lock() else { return };
+        let (Ok(engine), Ok(mut local)) = (self.service.engine(), self.lock()) else { return };
         if self
             .service
             .with(|state| Ok(state.manager.connection(self.key)))
@@ -112,17 +142,10 @@ impl Id {
         {
             self.service.catch_up();
         }
-        let destroyed = self.service.with(|state| {
-            state.handles.remove(&self.key);
-            Ok((state.manager.destroy_id(self.key, Instant::now()), state.manager.mark()))
-        });
+        let wait = engine.cm.shared.destroy_id(engine, self.key);
         local.lease = None;
         drop(local);
-        let Ok((on_entry, mark)) = destroyed else { return };
-        self.service.await_acknowledgements(self.key, mark, || match on_entry {
-            Some(on_entry) => format!("rdma_destroy_id of an id that was in {on_entry}"),
-            None => "rdma_destroy_id of an id whose channel is gone".to_owned(),
-        });
+        engine.cm.shared.wait(engine, wait);
     }
 }
 

@@ -9,66 +9,44 @@ mod channel;
 mod connect;
 mod error;
 mod id;
+mod multicast;
 mod qp;
 
-use std::collections::HashMap;
+use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use cm::{Arrival, ChannelKey, IdKey, Manager, Mark, Output, Receipt};
+pub use cm::Handle;
+use cm::{Arrival, IdKey, Manager, Output, Receipt, Shared};
 use control::{CmAction, PortHolder};
 use os::fork::Generation;
-use os::tokens::Tokens;
 use wire::Slot;
 use wire::cm::{CommId, Datagram};
 
 pub use self::address::Location;
+use self::channel::Descriptor;
 pub use self::channel::{Acknowledgement, Channel, Fetched};
 pub use self::connect::{Delivery, Parameters};
 pub use self::error::Refusal;
-pub use self::id::{Addresses, Handle, Id};
+pub use self::id::{Addresses, Id, Lookup};
 pub use self::qp::ManagedQp;
 use crate::engine::{Alarm, Attachment, Engine};
-use crate::{Error, Result, lock, say};
-
-/// How long a call waits for acknowledgements before it says so. Each later report waits twice
-/// as long.
-const FIRST_REPORT: Duration = Duration::from_secs(10);
+use crate::{Error, Result, say};
 
 /// Its hooks run on the background thread, which must not wait for the broker's replies.
 pub(crate) struct Agent {
-    state: Mutex<State>,
-    acknowledged: Condvar,
+    shared: Shared<Location, Descriptor>,
     /// Whether the user has been told that other hosts cannot reach our listeners.
     warned_of_port: AtomicBool,
 }
 
-struct State {
-    manager: Manager<Location>,
-    tokens: HashMap<ChannelKey, Tokens>,
-    handles: HashMap<IdKey, Handle>,
-    /// For the broker, at the end of the current step.
-    actions: Vec<CmAction>,
-    /// The deadline that the engine's timers have from us.
-    alarm: Option<Instant>,
-}
+type State = cm::State<Location, Descriptor>;
 
 impl Agent {
     pub fn new(slot: Slot, seed: u64) -> Self {
-        let state = State {
-            manager: Manager::new(slot, seed),
-            tokens: HashMap::new(),
-            handles: HashMap::new(),
-            actions: Vec::new(),
-            alarm: None,
-        };
-        Self {
-            state: Mutex::new(state),
-            acknowledged: Condvar::new(),
-            warned_of_port: AtomicBool::new(false),
-        }
+        Self { shared: Shared::new(Manager::new(slot, seed)), warned_of_port: false.into() }
     }
 
     pub fn on_datagram(&self, engine: &Engine, datagram: Datagram, listener: Option<PortHolder>) {
@@ -90,34 +68,38 @@ impl Agent {
 
     /// A deadline that was given to `Timers::schedule` with `Alarm::Cm` has passed.
     pub fn on_timer(&self, engine: &Engine, now: Instant) {
-        self.step(engine, |state| state.manager.expire(now));
+        self.shared.expire(engine, now);
     }
 
-    /// Runs `action` on the state, and carries out what follows before anybody else can see it.
     fn step<T>(&self, engine: &Engine, action: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = lock(&self.state);
-        let result = action(&mut state);
+        self.shared.step(engine, action)
+    }
+}
 
-        let State { manager, tokens, actions, alarm, .. } = &mut *state;
-        for output in manager.outputs() {
-            match output {
-                Output::Send(datagram) => actions.push(CmAction::Send(datagram)),
-                Output::Will(end, will) => actions.push(CmAction::Will(end, will)),
-                Output::Queued(channel) => tokens.get(&channel).into_iter().for_each(Tokens::add),
-                Output::Withdrawn(channel) => {
-                    tokens.get(&channel).into_iter().for_each(Tokens::withdraw)
-                }
-            }
-        }
+impl cm::World for Engine {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn submit(&self, outputs: impl Iterator<Item = Output>) {
+        let for_broker = |output| match output {
+            Output::Send(datagram) => Some(CmAction::Send(datagram)),
+            Output::Will(end, will) => Some(CmAction::Will(end, will)),
+            Output::Queued(_) | Output::Withdrawn(_) => None,
+        };
+        let actions: Vec<_> = outputs.filter_map(for_broker).collect();
         if !actions.is_empty() {
-            engine.client.submit(&std::mem::take(actions));
+            self.client.submit(&actions);
         }
-        let deadline = manager.deadline();
-        if deadline != *alarm {
-            deadline.inspect(|deadline| engine.timers.schedule(*deadline, Alarm::Cm));
-            std::mem::replace(alarm, deadline).inspect(|old| engine.timers.cancel(*old, Alarm::Cm));
-        }
-        result
+    }
+
+    fn move_alarm(&self, from: Option<Instant>, to: Instant) {
+        self.timers.schedule(to, Alarm::Cm);
+        from.inspect(|from| self.timers.cancel(*from, Alarm::Cm));
+    }
+
+    fn report(&self, message: fmt::Arguments<'_>) {
+        say(message);
     }
 }
 
@@ -155,28 +137,7 @@ impl Service {
 
     fn acknowledge(&self, receipt: Receipt) {
         if let Ok(engine) = self.engine() {
-            lock(&engine.cm.state).manager.acknowledge(receipt);
-            engine.cm.acknowledged.notify_all();
-        }
-    }
-
-    /// Waits until the events of `id` that were fetched before `mark` are acknowledged.
-    fn await_acknowledgements(&self, id: IdKey, mark: Mark, caller: impl Fn() -> String) {
-        let Ok(Engine { cm: agent, .. }) = self.engine() else { return };
-        let (mut waited, mut patience) = (Duration::ZERO, FIRST_REPORT);
-        loop {
-            let pending = |state: &mut State| !state.manager.unacknowledged(id, mark).is_empty();
-            let woken =
-                agent.acknowledged.wait_timeout_while(lock(&agent.state), patience, pending);
-            let events =
-                woken.unwrap_or_else(PoisonError::into_inner).0.manager.unacknowledged(id, mark);
-            if events.is_empty() {
-                return;
-            }
-            waited += patience;
-            patience *= 2;
-            let (caller, events) = (caller(), events.join(", "));
-            say(format_args!("{caller} has waited {waited:?} for rdma_ack_cm_event on: {events}"));
+            engine.cm.shared.acknowledge(receipt);
         }
     }
 }

@@ -3,7 +3,7 @@
 use cm::{ConnectionState, QpType, Route, Terms, UD_QKEY};
 use queue::limits::PORT;
 use queue::{Access, AddressVector, Attributes, Mask, QpState};
-use wire::Qpn;
+use wire::{Gid, Qpn};
 
 use super::{Id, Location, Refusal};
 use crate::Result;
@@ -14,6 +14,9 @@ pub trait ManagedQp {
     fn has_srq(&self) -> bool;
     /// It may wait for the background thread, so the manager must not be locked.
     fn modify(&self, mask: Mask, attributes: &Attributes) -> Result<()>;
+    /// As for `modify`.
+    fn attach(&self, group: Gid) -> Result<()>;
+    fn detach(&self, group: Gid) -> Result<()>;
 }
 
 impl Id {

@@ -162,6 +162,7 @@ impl Engine {
             live.settle(self);
         });
         if found.is_none() {
+            self.on_local_multicast(link, receiver, &request);
             drop_request(link, receiver, &request);
             receiver.pass_request(&request);
             receiver.acknowledge(link);

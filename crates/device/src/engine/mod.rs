@@ -2,6 +2,7 @@
 
 mod background;
 mod drain;
+pub(crate) mod multicast;
 pub(crate) mod network;
 mod peers;
 mod polling;
@@ -41,6 +42,7 @@ pub(crate) struct Engine {
     pub endpoint: Endpoint,
     pub peers: Peers,
     pub network: Network,
+    groups: multicast::Groups,
     pub qps: QpTable,
     pub timers: Timers,
     pub numbers: [Mutex<Numbers>; Kind::COUNT],
@@ -95,6 +97,9 @@ impl Engine {
 
     /// Chooses the link to `qpn`, and makes it ready. May wait for the broker.
     pub fn choose_way(&self, path: &Path, qpn: Qpn) -> Result<Way> {
+        if path.vector.destination.is_multicast() {
+            return Err(multicast::MulticastError::NotUd(path.vector.destination).into());
+        }
         let link = if self.always_needs_packets(path) { None } else { self.reach(qpn.slot())? };
         Ok(match self.needs_packets(path, qpn.slot()) {
             true => Way::Wire(self.open_wire(path, qpn)?),
@@ -192,6 +197,7 @@ fn attach(thread: Tid) -> Result<Background> {
         peers: Peers::default(),
         network: Network::default(),
         poller: Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+        groups: Default::default(),
         qps: QpTable::default(),
         timers: Timers::new()?,
         numbers: Default::default(),

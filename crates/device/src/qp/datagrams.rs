@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use control::Reception;
 use queue::{Destination, QueuePair};
 use shm::Link;
 use transport::roce::{self, Pace, PacketLink};
 use transport::{Datagram, DatagramLink, Outbound, Unsent};
-use wire::{Mtu, Psn, Slot};
+use wire::{Mtu, Psn, Qpn, Slot};
 
 use crate::engine::Engine;
+use crate::engine::multicast::group_of;
 use crate::engine::network::addressing;
 
 #[derive(Default)]
@@ -18,6 +20,15 @@ pub(super) struct Datagrams {
     pace: Pace,
     /// When to go on, after the pace or a full ring has stopped us.
     pub resumption: Option<Instant>,
+    /// How far a multicast send had got when it was stopped.
+    fan_out: FanOut,
+}
+
+/// The packet goes first, then a copy to each local member in the order of their slots.
+#[derive(Default)]
+struct FanOut {
+    packet_sent: bool,
+    last_served: Option<Slot>,
 }
 
 impl Datagrams {
@@ -40,8 +51,19 @@ impl Datagrams {
 pub(super) fn is_prepared(engine: &Engine, destination: &Destination) -> bool {
     let Destination { path, qpn, .. } = destination;
     match engine.needs_packets(path, qpn.slot()) {
+        // The members may have changed.
+        _ if path.vector.destination.is_multicast() => false,
         true => engine.network.outlet(path, *qpn).is_some(),
         false => engine.peers.with_link(qpn.slot(), |_| ()).is_some(),
+    }
+}
+
+/// May wait for the broker.
+pub(super) fn prepare(engine: &Engine, destination: &Destination) -> crate::Result<()> {
+    let Destination { path, qpn, .. } = destination;
+    match path.vector.destination.is_multicast() {
+        true => engine.prepare_multicast(path),
+        false => engine.choose_way(path, *qpn).map(drop),
     }
 }
 
@@ -56,15 +78,16 @@ struct Links<'a> {
 impl DatagramLink for Links<'_> {
     fn send(&mut self, datagram: &Datagram, payload: &impl Outbound) -> Result<(), Unsent> {
         let Destination { path, qpn, .. } = &datagram.destination;
-        let sent = if self.engine.needs_packets(path, qpn.slot()) {
+        let sent = if path.vector.destination.is_multicast() {
+            let stopped = self.send_to_group(datagram, payload).err();
+            if stopped != Some(Unsent::Full) {
+                self.state.fan_out = FanOut::default();
+            }
+            stopped.map(Err)
+        } else if self.engine.needs_packets(path, qpn.slot()) {
             self.send_packet(datagram, payload)
         } else {
-            let send = |link: &Arc<Link>| link.send_datagram(datagram, payload, self.waiting);
-            let sent = self.engine.peers.with_link(qpn.slot(), send);
-            if sent == Some(Err(Unsent::Full)) {
-                self.state.resumption = Some(Instant::now() + Link::PATIENCE);
-            }
-            sent
+            self.send_locally(qpn.slot(), datagram, payload)
         };
         // With nobody there, only a bad lkey can still fail the send.
         sent.unwrap_or_else(|| Ok(payload.pieces(|_| Ok(()))?))
@@ -72,6 +95,52 @@ impl DatagramLink for Links<'_> {
 }
 
 impl Links<'_> {
+    #[inline]
+    fn send_locally(
+        &mut self,
+        slot: Slot,
+        datagram: &Datagram,
+        payload: &impl Outbound,
+    ) -> Option<Result<(), Unsent>> {
+        let send = |link: &Arc<Link>| link.send_datagram(datagram, payload, self.waiting);
+        let sent = self.engine.peers.with_link(slot, send);
+        if sent == Some(Err(Unsent::Full)) {
+            self.state.resumption = Some(Instant::now() + Link::PATIENCE);
+        }
+        sent
+    }
+
+    #[inline(never)]
+    fn send_to_group(
+        &mut self,
+        datagram: &Datagram,
+        payload: &impl Outbound,
+    ) -> Result<(), Unsent> {
+        // No member takes a datagram that is for some other QP number.
+        if datagram.destination.qpn != Qpn::MULTICAST {
+            return Ok(());
+        }
+        let group = group_of(&datagram.destination.path);
+        let on_wire = self.engine.multicasts_on_wire(group);
+        if on_wire && !self.state.fan_out.packet_sent {
+            self.send_packet(datagram, payload).transpose()?;
+            self.state.fan_out.packet_sent = true;
+        }
+        let echoed = on_wire && self.engine.echoes_multicast();
+        for &(slot, reception) in &*self.engine.client.members(group).unwrap_or_default() {
+            let has_packet = echoed && reception == Reception::BothLinks;
+            if has_packet || Some(slot) <= self.state.fan_out.last_served {
+                continue;
+            }
+            match self.send_locally(slot, datagram, payload) {
+                None | Some(Ok(()) | Err(Unsent::Unreachable)) => {}
+                Some(Err(unsent)) => return Err(unsent),
+            }
+            self.state.fan_out.last_served = Some(slot);
+        }
+        Ok(())
+    }
+
     fn send_packet(
         &mut self,
         datagram: &Datagram,

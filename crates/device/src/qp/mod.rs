@@ -2,6 +2,7 @@
 
 mod datagrams;
 mod express;
+mod groups;
 mod live;
 mod local;
 mod roce;
@@ -36,6 +37,7 @@ pub struct QpSetup<'a> {
 
 /// The QP's state is in the engine's table, where arriving requests find it by number.
 pub struct Qp {
+    seats: groups::Seats,
     number: Number,
     qpn: Qpn,
     cell: Arc<table::Cell>,
@@ -64,7 +66,7 @@ impl Qp {
         let live = Live::new(qp, outlets, context, cookie)?;
         let cell = number.engine.qps.cell(qpn).clone();
         *cell.lock() = Some(Box::new(live));
-        Ok(Self { number, qpn, cell, config, pd: pd.clone(), cookie })
+        Ok(Self { seats: Default::default(), number, qpn, cell, config, pd: pd.clone(), cookie })
     }
 
     pub fn qpn(&self) -> Qpn {
@@ -192,7 +194,7 @@ impl SendBatch<'_> {
         {
             self.transmit();
             let _no_cancel = NoCancel::begin();
-            engine.choose_way(&destination.path, destination.qpn)?;
+            datagrams::prepare(engine, destination)?;
         }
         let live = self.locked.get_or_insert_with(|| qp.lock()).live()?;
         Ok(live.qp.post_send(request, engine)?)

@@ -162,7 +162,7 @@ impl Live {
             host.interface(self.interface).is_some_and(|it| it.gid_index(destination).is_some());
         match () {
             () if !self.qp.state().receives() => return Err(DropCause::NotReady),
-            () if !is_ours => return Err(DropCause::Address),
+            () if !is_ours && !destination.is_multicast() => return Err(DropCause::Address),
             () if qkey != self.qp.attributes().qkey => return Err(DropCause::Qkey),
             () if payload.len() > self.port_mtu.bytes() as usize => return Err(DropCause::Length),
             () => {}

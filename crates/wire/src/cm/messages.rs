@@ -43,6 +43,16 @@ pub struct Offer {
     pub rnr_retry_count: u8,
     pub flow_control: bool,
     pub srq: bool,
+    pub ece: Ece,
+}
+
+/// Enhanced connection establishment: options that only a vendor's devices understand.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ece {
+    /// It has 24 bits. Zero means that there are no options.
+    pub vendor: u32,
+    /// They travel in the MAD's header, as its attribute modifier.
+    pub options: u32,
 }
 
 /// The way between two ports, as seen from `source`.
@@ -105,7 +115,8 @@ impl Req {
 impl Layout for Req {
     fn fields(&mut self, codec: &mut impl Codec) {
         codec.field(32, &mut self.sender);
-        codec.skip(32);
+        codec.skip(8);
+        codec.field(24, &mut self.offer.ece.vendor);
         codec.field(64, &mut self.service);
         codec.field(64, &mut self.guid);
         codec.skip(64); // Reserved, and a Q_Key.
@@ -195,10 +206,14 @@ impl Layout for Rep {
     fn fields(&mut self, codec: &mut impl Codec) {
         self.ids.fields(codec);
         codec.skip(32); // A Q_Key.
+        let [_, mut high, mut middle, mut low] = self.offer.ece.vendor.to_be_bytes();
         codec.field(24, &mut self.offer.qpn);
-        codec.skip(40);
+        codec.field(8, &mut high);
+        codec.skip(24);
+        codec.field(8, &mut middle);
         codec.field(24, &mut self.psn);
-        codec.skip(8);
+        codec.field(8, &mut low);
+        self.offer.ece.vendor = u32::from_be_bytes([0, high, middle, low]);
         codec.field(8, &mut self.offer.responder_resources);
         codec.field(8, &mut self.offer.initiator_depth);
         codec.field(5, &mut self.ack_delay);

@@ -87,6 +87,7 @@ messages! {
 struct Header {
     transaction: u64,
     attribute: u16,
+    modifier: u32,
 }
 
 impl Layout for Header {
@@ -98,7 +99,17 @@ impl Layout for Header {
         codec.skip(32);
         codec.field(64, &mut self.transaction);
         codec.field(16, &mut self.attribute);
-        codec.skip(48);
+        codec.skip(16);
+        codec.field(32, &mut self.modifier);
+    }
+}
+
+impl Message {
+    fn offer_mut(&mut self) -> Option<&mut Offer> {
+        match self {
+            Self::Req(Req { offer, .. }) | Self::Rep(Rep { offer, .. }) => Some(offer),
+            _ => None,
+        }
     }
 }
 
@@ -106,17 +117,21 @@ impl Mad {
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         let mut reader =
             Reader::new(bytes.try_into().map_err(|_| ParseError::Length(bytes.len()))?);
-        let Header { transaction, attribute } = reader.read(Header::default())?;
+        let Header { transaction, attribute, modifier } = reader.read(Header::default())?;
         let unknown = ParseError::Field { field: "attribute", value: attribute.into() };
-        let message = reader.read(Message::blank(attribute).ok_or(unknown)?)?;
+        let mut message = reader.read(Message::blank(attribute).ok_or(unknown)?)?;
+        if let Some(offer) = message.offer_mut() {
+            offer.ece.options = modifier;
+        }
         Ok(Self { transaction, message })
     }
 
     pub fn encode(&self) -> [u8; MAD_LEN] {
-        let mut writer = Writer::new();
-        Header { transaction: self.transaction, attribute: self.message.attribute() }
+        let (mut writer, mut message) = (Writer::new(), self.message.clone());
+        let modifier = message.offer_mut().map_or(0, |offer| offer.ece.options);
+        Header { transaction: self.transaction, attribute: message.attribute(), modifier }
             .fields(&mut writer);
-        self.message.clone().fields(&mut writer);
+        message.fields(&mut writer);
         writer.finish()
     }
 }
@@ -176,6 +191,8 @@ pub enum Denial {
     NoService,
     /// Somebody does, but does not take this request.
     Declined,
+    /// Its path ends at a GID other than that of the address which it asks for.
+    WrongGid,
 }
 
 impl Datagram {
@@ -217,6 +234,7 @@ impl Datagram {
         let (reason, status) = match denial {
             Denial::NoService => (RejectReason::INVALID_SERVICE, LookupStatus::UNSUPPORTED),
             Denial::Declined => (RejectReason::CONSUMER, LookupStatus::REJECTED),
+            Denial::WrongGid => (RejectReason::INVALID_GID, LookupStatus::REJECTED),
         };
         Some(match &self.mad.message {
             Message::Req(req) => {

@@ -79,7 +79,9 @@ impl RejectReason {
     pub const TIMEOUT: Self = Self(4);
     pub const INVALID_SERVICE: Self = Self(8);
     pub const STALE_CONNECTION: Self = Self(10);
+    pub const INVALID_GID: Self = Self(12);
     pub const CONSUMER: Self = Self(28);
+    pub const VENDOR_OPTION: Self = Self(35);
 }
 
 /// How a SIDR request ended (§12.11.2.1). A peer may send any number.

@@ -175,6 +175,9 @@ impl Engine {
                     .ok()
             })
             .peekable();
+        if way.destination.is_multicast() {
+            return packets.for_each(|packet| self.on_multicast_packet(way, packet));
+        }
         while let Some(mut first) = packets.next() {
             // An acknowledgement that waited for an answer is older than that answer.
             let is_ack = |(header, _): &(Header, _)| matches!(header.body, Body::Ack(_));

@@ -75,14 +75,9 @@ impl Network {
         self.place(path, qpn).get()
     }
 
-    fn open_outlet(&self, path: &Path, qpn: Qpn) -> Result<Arc<Outlet>> {
-        let (mut opened, place) = (lock(&self.opened), self.place(path, qpn));
-        if let Some(outlet) = place.get() {
-            return Ok(outlet.clone());
-        }
-        let outlet = Arc::new(Outlet::open(path.source.ip().is_ipv6())?);
-        opened.push(outlet.clone());
-        Ok(place.get_or_init(|| outlet).clone())
+    /// Chooses whether our socket gets the host's multicast packets, if we have one.
+    pub fn overhear_multicast(&self, on: bool) -> std::io::Result<()> {
+        self.socket.get().map_or(Ok(()), |socket| os::multicast::overhear(socket, on))
     }
 
     pub fn window(&self, host: Gid) -> SharedWindow {
@@ -114,12 +109,26 @@ impl Engine {
     /// Makes ready to send packets along `path` to `qpn`. May wait for the broker.
     pub fn open_wire(&self, path: &Path, qpn: Qpn) -> Result<Arc<Outlet>> {
         self.check_wire(path)?;
-        self.network.open_outlet(path, qpn)
+        self.open_outlet(path, qpn)
+    }
+
+    pub(super) fn open_outlet(&self, path: &Path, qpn: Qpn) -> Result<Arc<Outlet>> {
+        let (mut opened, place) = (lock(&self.network.opened), self.network.place(path, qpn));
+        if let Some(outlet) = place.get() {
+            return Ok(outlet.clone());
+        }
+        let outlet = Arc::new(Outlet::open(path.source.ip().is_ipv6(), self.echoes_multicast())?);
+        opened.push(outlet.clone());
+        Ok(place.get_or_init(|| outlet).clone())
     }
 
     /// Refuses a path that no packet could take, naming a source GID that would work.
     pub fn check_wire(&self, path: &Path) -> Result<()> {
         let destination = path.vector.destination;
+        // A group needs no route, and has members on this host too.
+        if destination.is_multicast() {
+            return Ok(());
+        }
         if self.settings.local && path.interface.is_none() {
             return Err(Error::NotLocal(destination));
         }

@@ -31,12 +31,14 @@ struct Stage {
 }
 
 impl Outlet {
-    pub fn open(ipv6: bool) -> io::Result<Self> {
+    pub fn open(ipv6: bool, echoes_multicast: bool) -> io::Result<Self> {
+        let socket = udp::Sender::open(ipv6)?;
+        socket.echo_multicast(echoes_multicast)?;
         // A packet is written behind the others before we know whether it can go with them.
         let buffer = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
         let most_segments = udp::MAX_SEGMENTS;
         let stage = Stage { buffer, len: 0, segment: 0, count: 0, most_segments, last_error: None };
-        Ok(Self { socket: udp::Sender::open(ipv6)?, stage: Lock::new(stage) })
+        Ok(Self { socket, stage: Lock::new(stage) })
     }
 
     pub fn carrier(&self, way: &Addressing) -> Carrier {

@@ -1,0 +1,41 @@
+//! Receiving IP multicast.
+//!
+//! The sockets on the RoCEv2 port outlive their processes, so they join no group. A socket that
+//! dies with its process does that, and they overhear what it brings to the host.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::net::{AddressFamily, sockopt};
+
+use crate::fork::Private;
+use crate::udp;
+
+/// While it exists, an interface takes in a group's packets, and tells the network so by IGMP or MLD.
+pub struct Subscription {
+    _socket: Private<OwnedFd>,
+}
+
+impl Subscription {
+    pub fn new(group: IpAddr, interface: u32) -> io::Result<Self> {
+        let socket = udp::open(group.is_ipv6())?;
+        match group {
+            IpAddr::V4(group) => {
+                let any = Ipv4Addr::UNSPECIFIED;
+                sockopt::set_ip_add_membership_with_ifindex(&socket, &group, &any, interface)?
+            }
+            IpAddr::V6(group) => sockopt::set_ipv6_add_membership(&socket, &group, interface)?,
+        }
+        Ok(Self { _socket: Private::new(socket) })
+    }
+}
+
+/// Chooses whether a socket gets its port's packets for every group that the host subscribes to.
+pub fn overhear(socket: impl AsFd, on: bool) -> io::Result<()> {
+    let on = libc::c_int::from(on);
+    if sockopt::socket_domain(&socket)? == AddressFamily::INET6 {
+        udp::set(&socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_ALL, &on)?;
+    }
+    udp::set(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, &on)
+}
