@@ -4,13 +4,14 @@ CFLAGS ?= -O1 -g
 WARNINGS = -Wall -Wextra -Werror -Wno-override-init -Wno-missing-field-initializers
 
 objects = $(patsubst %.c,$(OUT)/%.o,$(sort $(wildcard harness/*.c $(1)/*.c)))
-PROGRAMS = $(OUT)/behaviour $(OUT)/wire-cases
+PROGRAMS = $(OUT)/behaviour $(OUT)/wire-cases $(OUT)/admin-cases
 
 .PHONY: all
 all: $(PROGRAMS)
 
 $(OUT)/behaviour: $(call objects,cases)
 $(OUT)/wire-cases: $(call objects,wire)
+$(OUT)/admin-cases: $(call objects,admin)
 $(PROGRAMS):
 	$(CC) -pthread -o $@ $^ -libverbs -lrdmacm -ldl
 

@@ -1,19 +1,32 @@
 //! The connections that the broker serves, and the processes behind them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use control::connection::{Connection, Delivery};
 use control::protocol::{Identity, MAX_CARD_FDS, Reach};
+use control::{MemberKey, Owner, RunId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use serde::Serialize;
 use wire::Slot;
 
 /// Never reused, so a late event for a client that has gone finds nobody.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ClientId(u64);
+
+impl From<ClientId> for MemberKey {
+    fn from(ClientId(id): ClientId) -> Self {
+        Self(id)
+    }
+}
+
+impl From<MemberKey> for ClientId {
+    fn from(MemberKey(id): MemberKey) -> Self {
+        Self(id)
+    }
+}
 
 /// What the poller reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +70,15 @@ pub struct Client {
     /// Whether versions have been exchanged.
     pub greeted: bool,
     pub slot: Option<Slot>,
-    pidfd: Option<OwnedFd>,
+}
+
+/// A client that is a process with a slot, or the keeper of a run.
+pub struct Member {
+    pub owner: Owner,
+    pub run: Option<RunId>,
+    /// A keeper has none.
+    pub ledger: Option<OwnedFd>,
+    pub pidfd: Option<OwnedFd>,
 }
 
 pub struct Card {
@@ -79,6 +100,7 @@ pub struct Clients {
     last_id: u64,
     by_id: HashMap<ClientId, Client>,
     pub processes: HashMap<Slot, Process>,
+    pub members: BTreeMap<ClientId, Rc<Member>>,
     /// Those whose connection has failed, to be removed after the current batch of events.
     pub failed: Vec<ClientId>,
 }
@@ -90,6 +112,7 @@ impl Clients {
             last_id: 0,
             by_id: HashMap::new(),
             processes: HashMap::new(),
+            members: BTreeMap::new(),
             failed: Vec::new(),
         })
     }
@@ -112,7 +135,7 @@ impl Clients {
         let id = ClientId(self.last_id);
         let mut connection = Connection::new(socket);
         if connection.watch(&self.poller, Source::Socket(id).token()).is_ok() {
-            self.by_id.insert(id, Client { connection, greeted: false, slot: None, pidfd: None });
+            self.by_id.insert(id, Client { connection, greeted: false, slot: None });
         }
     }
 
@@ -125,13 +148,18 @@ impl Clients {
         mut fds: Vec<OwnedFd>,
     ) -> io::Result<()> {
         let client = self.by_id.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
-        if client.slot.is_some() || identity.card_fds > fds.len().min(MAX_CARD_FDS) {
+        if self.members.contains_key(&id) || identity.card_fds > fds.len().min(MAX_CARD_FDS) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        client.pidfd = fds.split_off(identity.card_fds).pop();
-        if let Some(pidfd) = &client.pidfd {
+        let mut own_fds = fds.split_off(identity.card_fds).into_iter();
+        let (ledger, pidfd) = (own_fds.next().ok_or(io::ErrorKind::InvalidData)?, own_fds.next());
+        // Only a memfd has seals, and reading one never blocks.
+        rustix::fs::fcntl_get_seals(&ledger)?;
+        if let Some(pidfd) = &pidfd {
             Source::Exit(id).watch(&self.poller, pidfd)?;
         }
+        let Identity { owner, run, .. } = identity;
+        self.members.insert(id, Rc::new(Member { owner, run, ledger: Some(ledger), pidfd }));
         client.slot = Some(slot);
         let card = Rc::new(Card { bytes: identity.card, fds });
         self.processes.insert(
@@ -145,7 +173,7 @@ impl Clients {
     pub fn remove(&mut self, id: ClientId) -> Option<(Slot, Reach)> {
         let client = self.by_id.remove(&id)?;
         client.connection.close(&self.poller);
-        if let Some(pidfd) = client.pidfd {
+        if let Some(pidfd) = self.members.remove(&id).as_ref().and_then(|it| it.pidfd.as_ref()) {
             // Others may hold the same open file, which would keep it in the poller.
             let _ = epoll::delete(&self.poller, pidfd);
         }

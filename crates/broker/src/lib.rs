@@ -6,15 +6,18 @@
 #![forbid(unsafe_code)]
 
 mod clients;
+mod faults;
 mod group;
 mod multicast;
 mod peers;
 mod ports;
 mod qp1;
 mod requests;
+mod runs;
 mod server;
 mod slots;
 mod switchboard;
+mod tables;
 mod wills;
 
 use std::io;

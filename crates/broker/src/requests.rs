@@ -30,6 +30,12 @@ impl Broker {
 
         let fds = envelope.fds.ok_or_else(|| io::Error::from(Errno::MFILE));
         match (envelope.message, slot) {
+            (ToBroker::Call(call, Call::MemberAfter(key)), None) => {
+                self.show_member_after(id, call, key)
+            }
+            (ToBroker::Call(call, Call::Inject(scope, fault)), None) => {
+                self.inject(id, call, scope, fault)
+            }
             (ToBroker::Call(call_id, call), _) => {
                 let mut reply_fd = None;
                 let reply = match (call, slot) {
@@ -37,8 +43,19 @@ impl Broker {
                     (Call::Attach(identity), None) => {
                         self.attach(id, identity, fds).map(|(slot, lease)| {
                             reply_fd = Some(lease);
-                            Reply::Attached { slot, host: self.host.clone() }
+                            let (host, run) = (self.host.clone(), self.run_of(id));
+                            let faults = run.map(|run| run.faults.clone()).unwrap_or_default();
+                            let audited = run.is_some_and(|run| run.auditor.is_some());
+                            Reply::Attached { slot, host, faults, audited }
                         })
+                    }
+                    (Call::Report(findings), Some(_)) => {
+                        self.pass_on(id, findings);
+                        Ok(Reply::Done)
+                    }
+                    (Call::Settle, None) => {
+                        self.dismiss_the_dead();
+                        Ok(Reply::Done)
                     }
                     (Call::Introduce { slot: other, shared_len }, Some(slot)) => {
                         let found = self.clients.introduce(slot, other, shared_len);
@@ -69,6 +86,10 @@ impl Broker {
             (ToBroker::Resume { slot, identity, host }, None) => {
                 self.resume(id, slot, identity, fds?, &host)?
             }
+            (ToBroker::Keep { run, owner, audit }, None) => {
+                self.keep(id, (run, owner, audit), fds.unwrap_or_default().pop())?
+            }
+            (ToBroker::FaultTaken(at), Some(_)) => self.note_taken(id, at),
             (ToBroker::Parked, Some(_)) => self.adopt_group(fds?)?,
             (ToBroker::Resumed, Some(slot)) => {
                 self.recovery.as_mut().map(|recovery| recovery.absent.remove(&slot));
@@ -99,11 +120,29 @@ impl Broker {
         self.follow_changes();
         let in_use = |slot| self.clients.processes.contains_key(&slot);
         let (slot, lease) = self.slots.lease(Instant::now(), in_use)?;
-        self.clients.attach(id, slot, identity, fds?)?;
+        self.enrol(id, slot, identity, fds?)?;
         if let Some(group) = &self.switchboard.qp1.group {
             group.clear(slot);
         }
         Ok((slot, lease))
+    }
+
+    /// Makes a client the process in `slot`, and a member of its run.
+    fn enrol(
+        &mut self,
+        id: ClientId,
+        slot: Slot,
+        mut identity: Identity,
+        fds: Vec<OwnedFd>,
+    ) -> io::Result<()> {
+        let (run, faults) = (identity.run, std::mem::take(&mut identity.faults));
+        self.clients.attach(id, slot, identity, fds)?;
+        self.inherited.remove(&slot);
+        self.announce_stamp(id);
+        if let Some(run) = run {
+            self.runs.entry(run).or_default().faults.merge(&faults);
+        }
+        Ok(())
     }
 
     fn open_wire(&mut self, id: ClientId, slot: Slot) -> Result<Reply, Refusal> {
@@ -135,11 +174,11 @@ impl Broker {
         if let Some(earlier) = self.clients.processes.get(&slot) {
             self.dismiss(earlier.client);
         }
+        self.enrol(id, slot, identity, fds)?;
         // Its GID indices are in use, and nobody has seen ours yet.
-        if self.clients.processes.is_empty() {
+        if self.clients.processes.len() == 1 {
             self.refresh_host(host);
         }
-        self.clients.attach(id, slot, identity, fds)?;
         self.clients.send(id, &FromBroker::Host(self.host.clone()), &[], Delivery::Latest);
         Ok(())
     }

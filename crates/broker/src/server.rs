@@ -1,6 +1,6 @@
 //! The event loop: who comes, who goes, and when the broker itself does.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use control::connection::{Buffer, Delivery, Envelope};
 use control::protocol::{FromBroker, ToBroker, Version};
-use control::{Host, Settings};
+use control::{Host, RunId, Settings, Stamp};
 use os::netlink::Monitor;
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
@@ -16,8 +16,10 @@ use rustix::io::Errno;
 use wire::{Psn, Slot};
 
 use crate::clients::{ClientId, Clients, Source};
+use crate::faults::Underway;
 use crate::ports::Ports;
 use crate::qp1::Qp1;
+use crate::runs::Run;
 use crate::slots::Slots;
 use crate::switchboard::Switchboard;
 use crate::{Error, Result};
@@ -40,12 +42,16 @@ pub struct Broker {
     listener: OwnedFd,
     /// When to accept again, after running out of descriptors.
     paused_until: Option<Instant>,
-    monitor: Monitor,
+    pub monitor: Monitor,
     buffer: Buffer,
     pub clients: Clients,
     pub slots: Slots,
     pub host: Host,
     pub recovery: Option<Recovery>,
+    /// The slots of an earlier broker's processes that have not come back. One may be stopped.
+    pub inherited: HashSet<Slot>,
+    pub runs: HashMap<RunId, Run>,
+    pub faults: Vec<Underway>,
 }
 
 /// The wait for the processes of an earlier broker. Until they are back, this one would deny
@@ -60,18 +66,19 @@ impl Broker {
     pub fn new(settings: &Settings, listener: OwnedFd) -> Result<Self> {
         // Subscribed before the first look, so that no change falls between the two.
         let monitor = Monitor::new().map_err(Error::Interfaces)?;
-        let host = Host::default().following(os::netlink::links().map_err(Error::Interfaces)?);
+        let random = || RandomState::new().hash_one(());
+        let blank = Host { stamp: Stamp(random()), ..Host::default() };
+        let host = blank.following(os::netlink::links().map_err(Error::Interfaces)?);
         let clients = Clients::new()?;
         Source::Listener.watch(&clients.poller, &listener)?;
         Source::Netlink.watch(&clients.poller, &monitor)?;
 
         let slots = Slots::new(settings);
         let absent: HashSet<_> = Slots::all().filter(|slot| slots.is_leased(*slot)).collect();
-        let deadline = Instant::now() + RECOVERY;
+        let (inherited, deadline) = (absent.clone(), Instant::now() + RECOVERY);
         let recovery =
             (!absent.is_empty()).then(|| Recovery { deadline, absent, postponed: Vec::new() });
         let buffer = Buffer::default();
-        let random = || RandomState::new().hash_one(());
         let ports = Ports::new(os::route::ephemeral_ports(), random());
         let switchboard = Switchboard::new(ports, Qp1::new(Psn::new(random() as u32)));
         Ok(Self {
@@ -85,6 +92,9 @@ impl Broker {
             switchboard,
             host,
             recovery,
+            inherited,
+            runs: HashMap::new(),
+            faults: Vec::new(),
         })
     }
 
@@ -95,7 +105,8 @@ impl Broker {
             let timeout = if self.recovery.is_some() || self.paused_until.is_some() {
                 Some(TICK)
             } else {
-                let next = exit_at.into_iter().chain(self.switchboard.deadline()).min();
+                let faults = self.faults.iter().map(|fault| fault.deadline);
+                let next = faults.chain(exit_at).chain(self.switchboard.deadline()).min();
                 next.map(|at| at.saturating_duration_since(Instant::now()))
             };
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
@@ -112,6 +123,7 @@ impl Broker {
             while let Some(id) = self.clients.failed.pop() {
                 self.dismiss(id);
             }
+            self.conclude_faults();
             let now = Instant::now();
             if self.clients.is_empty() && now >= *exit_at.get_or_insert(now + LINGER) {
                 return Ok(());
@@ -214,26 +226,10 @@ impl Broker {
     }
 
     fn remove(&mut self, id: ClientId) {
+        self.leave_run(id);
         if let Some((slot, reach)) = self.clients.remove(id) {
             self.slots.release(slot, Instant::now());
             self.switchboard.settle_estate(&mut self.clients, &self.host, slot, reach);
-        }
-    }
-
-    pub fn follow_changes(&mut self) {
-        if self.monitor.changed() {
-            self.refresh_host(&self.host.clone());
-        }
-    }
-
-    /// Reads the interfaces afresh, keeping the GID indices of `earlier`, and announces any change.
-    pub fn refresh_host(&mut self, earlier: &Host) {
-        // If the kernel cannot list them now, the tables stand until its next announcement.
-        let Ok(links) = os::netlink::links() else { return };
-        let host = earlier.following(links);
-        if host != self.host {
-            self.clients.broadcast(&FromBroker::Host(host.clone()), Delivery::Latest);
-            self.host = host;
         }
     }
 }

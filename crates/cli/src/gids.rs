@@ -1,34 +1,63 @@
-//! `softverbs gids`: which GID index is which address.
+//! `softverbs gids`: which GID index is which address, and who keeps a deleted one's slot.
 
-use std::io::{self, Write};
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use comfy_table::{Table, presets};
-use control::Settings;
+use control::{Client, GidEntry, Name, Settings};
 
-use crate::session::{self, NO_DEVICES};
+use crate::session::NO_DEVICES;
+use crate::table;
+
+/// The holders that are named in each process. The rest are counted.
+const NAMED: usize = 4;
 
 pub fn print(settings: &Settings) -> Result<()> {
-    let host = session::host(settings)?;
+    let client = Client::connect(settings)?;
+    let host = client.host()?;
     let devices = host.devices(settings)?;
     ensure!(!devices.is_empty(), NO_DEVICES);
+    let is_any_deleted = host.interfaces.iter().any(|interface| !interface.deleted.is_empty());
+    let holders = if is_any_deleted { holders(&client)? } else { HashMap::new() };
 
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(["DEVICE", "INDEX", "ADDRESS", "INTERFACE"]);
+    let mut rows = Vec::new();
     for device in &devices {
         let interface = host.interface(device.interface).context("a device has no interface")?;
-        for (index, gid) in interface.gids.iter().enumerate() {
-            let Some(gid) = gid else { continue };
-            table.add_row([
-                &device.name,
-                &index.to_string(),
-                &gid.ip().to_string(),
-                &interface.name,
-            ]);
+        let valid = (0..=u8::MAX).filter_map(|index| Some((interface.entry(index)?, None)));
+        let pending = interface.deleted.iter().filter_map(|it| Some((*it, Some(holders.get(it)?))));
+        let mut entries: Vec<_> = valid.chain(pending).collect();
+        entries.sort_by_key(|(entry, _)| entry.index);
+        rows.extend(entries.into_iter().map(|(entry, holders)| {
+            let [device, interface] =
+                [&device.name, &interface.name].map(|it| Name::from(&**it).to_string());
+            let mut row =
+                vec![device, entry.index.to_string(), entry.gid.ip().to_string(), interface];
+            row.extend(holders.map(|holders| format!("pending: held by {}", holders.join("; "))));
+            row
+        }));
+    }
+    let header = ["DEVICE", "INDEX", "ADDRESS", "INTERFACE", "STATE"];
+    let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
+    Ok(table::print(&header[..columns], rows)?)
+}
+
+/// For each entry that is held, a phrase for each process that holds it.
+fn holders(client: &Client) -> Result<HashMap<GidEntry, Vec<String>>> {
+    let mut phrases: HashMap<_, Vec<_>> = HashMap::new();
+    client.for_each_member(|member| -> Result<()> {
+        let mut labels: HashMap<_, Vec<_>> = HashMap::new();
+        for hold in member.records()?.holds {
+            labels.entry(hold.entry).or_default().push(hold.holder);
         }
-    }
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
-    }
-    Ok(writeln!(io::stdout(), "{}", table.trim_fmt())?)
+        for (entry, labels) in labels {
+            let named: Vec<_> = labels.iter().take(NAMED).map(ToString::to_string).collect();
+            let rest = match labels.len() - named.len() {
+                0 => String::new(),
+                rest => format!(" and {rest} more"),
+            };
+            let phrase = format!("{}{rest} of {}", named.join(", "), member.owner());
+            phrases.entry(entry).or_default().push(phrase);
+        }
+        Ok(())
+    })?;
+    Ok(phrases)
 }

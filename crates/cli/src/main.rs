@@ -5,10 +5,12 @@
 mod demo;
 mod doctor;
 mod env;
+mod fault;
 mod gids;
 mod libraries;
 mod run;
 mod session;
+mod table;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -17,6 +19,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use control::{DeviceSpec, LinkChoice, Settings};
+
+/// The exit code that clap has for it too.
+const BAD_USAGE: u8 = 2;
 
 /// RDMA verbs and connection manager in userspace, for machines with no RDMA hardware
 #[derive(Parser)]
@@ -40,8 +45,10 @@ enum Action {
     Env(Options),
     /// Connect two processes, move and check data, and print latency and bandwidth
     Demo,
-    /// List each device's GID indices and addresses
+    /// List each device's GID indices and addresses, and who holds a deleted one
     Gids(Devices),
+    /// Make the devices of running programs fail, and return once they have
+    Fault(fault::Request),
     /// Say what works here, what is slower and why, and whether a program can be served
     Doctor {
         /// A program to examine, by path or by name
@@ -94,6 +101,11 @@ impl Options {
     }
 }
 
+/// The environment's settings, with the run that we are in.
+fn settings_in_run() -> Result<Settings> {
+    Ok(Settings { executable: Some(std::env::current_exe()?), ..Settings::from_env()? })
+}
+
 fn main() -> ExitCode {
     let action = Cli::parse().action;
     let failure = if matches!(action, Action::Run { .. }) { run::OWN_FAILURE } else { 1 };
@@ -117,6 +129,16 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Demo => demo::show(Options::default().settings()?)?,
         Action::Gids(devices) => {
             gids::print(&Options { devices, ..Options::default() }.settings()?)?
+        }
+        Action::Fault(request) => {
+            let settings = settings_in_run()?;
+            match request.check(&settings) {
+                Ok(fault) => request.inject(fault, &settings)?,
+                Err(mistake) => {
+                    complain(mistake);
+                    return Ok(ExitCode::from(BAD_USAGE));
+                }
+            }
         }
         Action::Broker => broker::serve(&Settings::from_env()?)?,
         Action::DemoPeer(peer) => peer.play()?,

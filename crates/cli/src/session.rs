@@ -25,12 +25,9 @@ pub struct Session {
 impl Session {
     pub fn start(settings: Settings) -> Result<Self> {
         let libraries = Libraries::unpack()?;
+        let settings = Settings { run: Some(RunId::random()?), ..settings };
         let keeper = Some(Keeper::hold(&settings)?);
-        Ok(Self {
-            settings: Settings { run: Some(RunId::random()?), ..settings },
-            libraries,
-            keeper,
-        })
+        Ok(Self { settings, libraries, keeper })
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {

@@ -12,6 +12,8 @@ pub enum Error {
     NoSuchId,
     #[error("the event channel has been destroyed")]
     NoSuchChannel,
+    #[error("the id's device has been removed, so it can only be destroyed")]
+    DeviceRemoved,
     #[error("cannot {action} an id in state {state}")]
     IdState { action: &'static str, state: IdState },
     #[error("cannot {action} a connection in state {state}")]

@@ -45,6 +45,7 @@ pub enum EventKind {
         status: i32,
         argument: u64,
     },
+    DeviceRemoval,
 }
 
 /// What the peer's request or reply says of its QP.
@@ -94,6 +95,7 @@ impl EventKind {
             Self::Addrinfo(Ok(())) => "ADDRINFO_RESOLVED",
             Self::Addrinfo(Err(_)) => "ADDRINFO_ERROR",
             Self::User { .. } => "USER",
+            Self::DeviceRemoval => "DEVICE_REMOVAL",
         }
     }
 }

@@ -23,6 +23,7 @@ pub enum IdState {
     Listen,
     Connect,
     Disconnect,
+    DeviceRemoval,
 }
 
 impl fmt::Display for IdState {
@@ -35,6 +36,7 @@ impl fmt::Display for IdState {
             Self::Listen => "LISTEN",
             Self::Connect => "CONNECT",
             Self::Disconnect => "DISCONNECT",
+            Self::DeviceRemoval => "DEVICE_REMOVAL",
         })
     }
 }

@@ -18,6 +18,7 @@ mod connection;
 mod error;
 mod event;
 mod id;
+mod ids;
 mod manager;
 mod queues;
 mod shared;

@@ -32,8 +32,10 @@ pub trait Tokens {
 }
 
 /// Everything else outside. All but `report` are called under the lock, and must not wait.
-pub trait World {
+pub trait World<D> {
     fn now(&self) -> Instant;
+    /// Ends each step, for keeping up with [`Manager::next_change`].
+    fn review(&self, _: &mut Manager<D>) {}
     /// Takes all of `outputs`, and carries out the sends and the wills among them.
     fn submit(&self, outputs: impl Iterator<Item = Output>);
     /// Has [`Shared::expire`] called at `to`, and no longer at `from`.
@@ -86,11 +88,12 @@ impl<D, T: Tokens> Shared<D, T> {
     }
 
     /// Runs `action` on the state, and carries out what follows before anybody else can see it.
-    pub fn step<R>(&self, world: &impl World, action: impl FnOnce(&mut State<D, T>) -> R) -> R {
+    pub fn step<R>(&self, world: &impl World<D>, action: impl FnOnce(&mut State<D, T>) -> R) -> R {
         let mut state = self.lock();
         let result = action(&mut state);
 
         let State { manager, tokens, alarm, .. } = &mut *state;
+        world.review(manager);
         world.submit(manager.outputs().inspect(|output| match output {
             Output::Queued(channel) => tokens.get(channel).into_iter().for_each(T::add),
             Output::Withdrawn(channel) => tokens.get(channel).into_iter().for_each(T::withdraw),
@@ -105,7 +108,7 @@ impl<D, T: Tokens> Shared<D, T> {
         result
     }
 
-    pub fn expire(&self, world: &impl World, now: Instant) {
+    pub fn expire(&self, world: &impl World<D>, now: Instant) {
         self.step(world, |state| {
             state.alarm.take_if(|alarm| *alarm <= now);
             state.manager.expire(now);
@@ -120,7 +123,7 @@ impl<D, T: Tokens> Shared<D, T> {
     }
 
     /// Destroys a channel and every id on it, and returns those ids.
-    pub fn destroy_channel(&self, world: &impl World, channel: ChannelKey) -> Vec<IdKey> {
+    pub fn destroy_channel(&self, world: &impl World<D>, channel: ChannelKey) -> Vec<IdKey> {
         self.step(world, |state| {
             state.tokens.remove(&channel);
             state.manager.destroy_channel(channel, world.now())
@@ -129,7 +132,11 @@ impl<D, T: Tokens> Shared<D, T> {
 
     /// The oldest unread event, with the handle of the id that it is charged to. There may be none
     /// even after a token, if the event was withdrawn.
-    pub fn fetch(&self, world: &impl World, from: ChannelKey) -> Option<(Handle, Event, Receipt)> {
+    pub fn fetch(
+        &self,
+        world: &impl World<D>,
+        from: ChannelKey,
+    ) -> Option<(Handle, Event, Receipt)> {
         self.step(world, |state| {
             let (event, receipt) = state.manager.fetch(from)?;
             Some((state.handles[&event.charged_to()], event, receipt))
@@ -147,7 +154,7 @@ impl<D, T: Tokens> Shared<D, T> {
     /// Queues an event of the application's own.
     pub fn write_event(
         &self,
-        world: &impl World,
+        world: &impl World<D>,
         id: IdKey,
         status: i32,
         argument: u64,
@@ -158,7 +165,7 @@ impl<D, T: Tokens> Shared<D, T> {
     /// `moved` runs before anybody can fetch the id's events from the new channel.
     pub fn migrate(
         &self,
-        world: &impl World,
+        world: &impl World<D>,
         id: IdKey,
         to: ChannelKey,
         moved: impl FnOnce(),
@@ -170,14 +177,19 @@ impl<D, T: Tokens> Shared<D, T> {
         })
     }
 
-    pub fn leave(&self, world: &impl World, id: IdKey, group: Gid) -> Result<(Membership, Wait)> {
+    pub fn leave(
+        &self,
+        world: &impl World<D>,
+        id: IdKey,
+        group: Gid,
+    ) -> Result<(Membership, Wait)> {
         self.step(world, |State { manager, .. }| {
             let membership = manager.leave(id, group)?;
             Ok((membership, Wait { id, mark: manager.mark(), call: Call::Leave(membership) }))
         })
     }
 
-    pub fn destroy_id(&self, world: &impl World, id: IdKey) -> Wait {
+    pub fn destroy_id(&self, world: &impl World<D>, id: IdKey) -> Wait {
         self.step(world, |state| {
             state.handles.remove(&id);
             let call = Call::Destroy(state.manager.destroy_id(id, world.now()));
@@ -186,7 +198,7 @@ impl<D, T: Tokens> Shared<D, T> {
     }
 
     /// The caller holds no lock that an application needs in order to acknowledge an event.
-    pub fn wait(&self, world: &impl World, wait: Wait) {
+    pub fn wait(&self, world: &impl World<D>, wait: Wait) {
         let (start, mut report_after) = (world.now(), FIRST_REPORT);
         let mut state = self.lock();
         while !wait.outstanding(&state.manager).is_empty() {

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use os::fork::Private;
 use os::parking::Parking;
 use rustix::event::epoll;
 use rustix::io::Errno;
-use rustix::process::PidfdFlags;
 use wire::Slot;
 use wire::cm::Datagram;
 
@@ -20,9 +19,11 @@ use crate::patience::Patience;
 use crate::protocol::{
     Call, CallId, FromBroker, Identity, MAX_CARD_FDS, PortStatus, Reach, Refusal, Reply, ToBroker,
 };
+use crate::records::Ledger;
 use crate::rendezvous::{self, lost_or_io};
 use crate::{
-    CmAction, Error, Host, Members, MulticastGroup, PortClaim, PortHolder, Result, Settings,
+    CmAction, Effect, Error, Fault, Finding, Host, Injection, Member, MemberKey, Members,
+    MulticastGroup, Owner, PortClaim, PortHolder, Result, Scope, Settings, Standing, owner,
 };
 
 /// How long a process leaves it to its run to start a broker. The run may have ended.
@@ -32,6 +33,8 @@ const HANDOVER: Duration = Duration::from_millis(400);
 const HANDOVER_LOOK: Duration = Duration::from_millis(10);
 /// The most messages in one `receive`, so that a flood cannot starve the caller's other work.
 const RECEIVE_BATCH: usize = 64;
+/// The most findings in one message.
+const FINDINGS_BATCH: usize = 128;
 
 /// What a process shows its peers. The broker only keeps it and hands it on.
 #[derive(Debug, Default)]
@@ -41,10 +44,15 @@ pub struct Card {
     pub fds: Vec<OwnedFd>,
 }
 
-#[derive(Debug)]
 pub struct Welcome {
     pub slot: Slot,
     pub host: Host,
+    pub owner: Owner,
+    pub ledger: Arc<Ledger>,
+    /// Those of the process's run.
+    pub faults: Standing,
+    /// Whether the run wants [`Client::report`] to be called.
+    pub audited: bool,
 }
 
 /// What the broker tells a process unasked.
@@ -64,6 +72,8 @@ pub enum Notice {
     Cm { datagram: Box<Datagram>, listener: Option<PortHolder> },
     /// The slots that outlived the earlier broker. The wills of any others were lost with it.
     Survivors(Vec<Slot>),
+    /// Whoever asked for it is told that it has taken effect once this notice has been handled.
+    Fault(Injection),
 }
 
 /// A connection to the broker.
@@ -148,16 +158,27 @@ impl Client {
     pub fn attach(&self, card: Card) -> Result<Welcome> {
         assert!(card.fds.len() <= MAX_CARD_FDS);
         let reach = Reach { link: self.settings.link, local: self.settings.local };
-        let identity = Identity { card: card.bytes, card_fds: card.fds.len(), reach };
+        let (owner, ledger) = (Owner::this_process(), Ledger::new()?);
+        let mut identity = Identity {
+            card: card.bytes,
+            card_fds: card.fds.len(),
+            reach,
+            owner: owner.clone(),
+            run: self.settings.run,
+            faults: Standing::default(),
+        };
         // Without a pidfd, the closing of the socket is the only sign of our death.
-        let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty());
-        let identity_fds: Vec<_> = card.fds.into_iter().chain(pidfd).map(Private::new).collect();
+        let own_fds = [ledger.as_fd().try_clone_to_owned()?].into_iter().chain(owner::own_pidfd());
+        let identity_fds: Vec<_> = card.fds.into_iter().chain(own_fds).map(Private::new).collect();
 
         let mut state = self.lock();
         let attach = || Call::Attach(identity.clone());
         let reply = self.call_as_reader(&mut state, attach, &borrowed(&identity_fds))?;
-        let Reply::Attached { slot, host } = reply.message else { return Err(Error::Unexpected) };
+        let Reply::Attached { slot, host, faults, audited } = reply.message else {
+            return Err(Error::Unexpected);
+        };
         let _lease = Private::new(reply.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?);
+        identity.faults.merge(&faults);
         state.attachment = Some(Attachment {
             slot,
             parking: None,
@@ -166,7 +187,36 @@ impl Client {
             identity_fds,
             host: host.clone(),
         });
-        Ok(Welcome { slot, host })
+        Ok(Welcome { slot, host, owner, ledger, faults, audited })
+    }
+
+    /// Shows `visit` each process and run that the broker knows. Not for an attached process.
+    pub fn for_each_member<E: From<Error>>(
+        &self,
+        mut visit: impl FnMut(Member) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut last = MemberKey::default();
+        loop {
+            let reply = self.call_as_reader(&mut self.lock(), || Call::MemberAfter(last), &[])?;
+            let Reply::Member(found) = reply.message else { return Err(Error::Unexpected.into()) };
+            let Some(profile) = found else { return Ok(()) };
+            last = profile.key;
+            visit(Member::new(profile, reply.fds.ok_or(Error::from(Errno::MFILE))?))?;
+        }
+    }
+
+    /// Returns once each process in `scope` has taken the fault, has ended or is late.
+    pub fn inject(&self, scope: Scope, fault: Fault) -> Result<Effect> {
+        match self.ask(|| Call::Inject(scope, fault))? {
+            Reply::Injected(effect) => Ok(effect),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Passes findings to this process's run. They are with the broker when this returns.
+    pub fn report(&self, findings: &[Finding]) -> Result<()> {
+        let mut batches = findings.chunks(FINDINGS_BATCH);
+        batches.try_for_each(|batch| self.call(|| Call::Report(batch.to_vec())).map(drop))
     }
 
     /// Has the broker send [`Notice::Peer`] to this process and the one in `slot`, unless it has
@@ -236,7 +286,13 @@ impl Client {
                 }
             };
             drop(state);
-            notice.into_iter().for_each(&mut handle);
+            match notice {
+                Some(Notice::Fault(injection)) => {
+                    handle(Notice::Fault(injection));
+                    self.post(&mut self.lock(), &ToBroker::FaultTaken(injection.at));
+                }
+                notice => notice.into_iter().for_each(&mut handle),
+            }
         }
         Ok(())
     }
@@ -323,6 +379,13 @@ impl Client {
                 None
             }
             FromBroker::Survivors(slots) => Some(Notice::Survivors(slots)),
+            FromBroker::Fault(injection) => {
+                if injection.run_wide {
+                    state.attachment.as_mut()?.identity.faults.add(injection);
+                }
+                Some(Notice::Fault(injection))
+            }
+            FromBroker::Findings(_) | FromBroker::Departed(_) => None,
             FromBroker::Peer { slot, first, card } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();
                 let (Some(socket), Some(shared)) = (fds.next(), fds.next()) else {

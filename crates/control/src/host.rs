@@ -15,6 +15,20 @@ pub const GID_TABLE_LEN: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Host {
     pub interfaces: Vec<Interface>,
+    pub stamp: Stamp,
+}
+
+/// Changes whenever the broker looks for the holders of deleted entries, to reuse their slots.
+/// A reference that is taken under an older stamp may have come too late for that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp(pub u64);
+
+/// An address in a slot of an interface's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct GidEntry {
+    pub interface: u32,
+    pub index: u8,
+    pub gid: Gid,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +44,9 @@ pub struct Interface {
     pub addressed: bool,
     /// The GID table up to its last entry. Slot 0 is the default GID, and entries never move.
     pub gids: Vec<Option<Gid>>,
+    /// What the empty slots last held. Such a slot is pending, and is not reused, for as long as
+    /// any process has a reference to that entry.
+    pub deleted: Vec<GidEntry>,
 }
 
 /// A device as one process sees it.
@@ -55,17 +72,8 @@ impl Host {
 
     /// The devices of a process with these settings, in the order in which it lists them.
     pub fn devices(&self, settings: &Settings) -> Result<Vec<DeviceName>> {
-        if settings.devices.is_empty() {
-            let addressed = self.interfaces.iter().filter(|interface| interface.addressed);
-            let device = |interface: &Interface| DeviceName {
-                name: format!("sv_{}", interface.name),
-                interface: interface.index,
-            };
-            return Ok(addressed.map(device).collect());
-        }
-        let mut devices: Vec<DeviceName> = Vec::new();
-        for spec in &settings.devices {
-            if devices.iter().any(|device| device.name == spec.name) {
+        for (at, spec) in settings.devices.iter().enumerate() {
+            if settings.devices[..at].iter().any(|earlier| earlier.name == spec.name) {
                 let reason = format!("there is already a device named {}", spec.name);
                 return Err(Error::Setting {
                     variable: "--device",
@@ -73,24 +81,46 @@ impl Host {
                     reason,
                 });
             }
-            let interface =
-                self.interfaces.iter().find(|interface| interface.name == spec.interface);
-            let interface = interface.ok_or_else(|| Error::NoSuchInterface {
+            self.named(&spec.interface).ok_or_else(|| Error::NoSuchInterface {
                 device: spec.name.clone(),
                 interface: spec.interface.clone(),
                 known: self.interfaces.iter().map(|it| &*it.name).collect::<Vec<_>>().join(", "),
             })?;
-            devices.push(DeviceName { name: spec.name.clone(), interface: interface.index });
         }
-        Ok(devices)
+        Ok(self.remaining_devices(settings))
     }
 
-    /// What this host becomes now that the kernel reports `links`.
-    pub fn following(&self, mut links: Vec<Link>) -> Self {
+    /// Like [`Self::devices`], but leaves out those whose interface is gone.
+    pub fn remaining_devices(&self, settings: &Settings) -> Vec<DeviceName> {
+        let device = |name, interface: &Interface| DeviceName { name, interface: interface.index };
+        if settings.devices.is_empty() {
+            let addressed = self.interfaces.iter().filter(|interface| interface.addressed);
+            return addressed.map(|it| device(format!("sv_{}", it.name), it)).collect();
+        }
+        let specs = settings.devices.iter();
+        specs.filter_map(|it| Some(device(it.name.clone(), self.named(&it.interface)?))).collect()
+    }
+
+    fn named(&self, name: &str) -> Option<&Interface> {
+        self.interfaces.iter().find(|interface| interface.name == name)
+    }
+
+    /// What this host becomes now that the kernel reports `links`, if nobody holds a GID.
+    pub fn following(&self, links: Vec<Link>) -> Self {
+        self.following_around(links, &|_| false)
+    }
+
+    /// Like [`Self::following`]. `is_held` is asked only about slots that an address could use.
+    pub fn following_around(
+        &self,
+        mut links: Vec<Link>,
+        is_held: &dyn Fn(&GidEntry) -> bool,
+    ) -> Self {
         links.sort_by_key(|link| (link.loopback, !link.default_route, link.index));
-        let follow =
-            |link: Link| self.interface(link.index).cloned().unwrap_or_default().following(link);
-        Self { interfaces: links.into_iter().map(follow).collect() }
+        let follow = |link: Link| {
+            self.interface(link.index).cloned().unwrap_or_default().following(link, is_held)
+        };
+        Self { interfaces: links.into_iter().map(follow).collect(), stamp: self.stamp }
     }
 }
 
@@ -110,7 +140,12 @@ impl Interface {
         self.gids.iter().position(|entry| *entry == Some(gid))
     }
 
-    fn following(self, link: Link) -> Self {
+    /// Like [`Self::gid`], with the slot.
+    pub fn entry(&self, index: u8) -> Option<GidEntry> {
+        self.gid(index.into()).map(|gid| GidEntry { interface: self.index, index, gid })
+    }
+
+    fn following(self, link: Link, is_held: &dyn Fn(&GidEntry) -> bool) -> Self {
         let [a, b, c, d] = link.index.to_be_bytes();
         let mut interface = Self {
             index: link.index,
@@ -121,23 +156,30 @@ impl Interface {
             loopback: link.loopback,
             addressed: self.addressed || !link.addresses.iter().all(is_link_local),
             gids: self.gids,
+            deleted: self.deleted,
         };
-        interface.set_addresses(link.addresses.into_iter().map(Gid::from).collect());
+        interface.set_addresses(link.addresses.into_iter().map(Gid::from).collect(), is_held);
         interface
     }
 
-    fn set_addresses(&mut self, addresses: Vec<Gid>) {
+    fn set_addresses(&mut self, addresses: Vec<Gid>, is_held: &dyn Fn(&GidEntry) -> bool) {
         let default = Gid((0xfe80 << 112 | u128::from(self.guid())).to_be_bytes());
         self.gids.resize(GID_TABLE_LEN, None);
-        for entry in &mut self.gids {
-            entry.take_if(|gid| *gid == default || !addresses.contains(gid));
-        }
         self.gids[0] = Some(default);
+        for (index, slot) in (0..).zip(&mut self.gids).skip(1) {
+            let gone = slot.take_if(|gid| *gid == default || !addresses.contains(gid));
+            self.deleted.extend(gone.map(|gid| GidEntry { interface: self.index, index, gid }));
+        }
         for gid in addresses {
+            let is_free = |index: &u8| {
+                self.gid((*index).into()).is_none()
+                    && !self.deleted.iter().any(|entry| entry.index == *index && is_held(entry))
+            };
             if self.gid_index(gid).is_none()
-                && let Some(free) = self.gids.iter_mut().find(|entry| entry.is_none())
+                && let Some(index) = (1..GID_TABLE_LEN as u8).find(is_free)
             {
-                *free = Some(gid);
+                self.deleted.retain(|entry| entry.index != index);
+                self.gids[usize::from(index)] = Some(gid);
             }
         }
         while self.gids.pop_if(|entry| entry.is_none()).is_some() {}
@@ -187,6 +229,21 @@ mod tests {
         assert_eq!(table(&host), ["fe80::fc:ff:fe00:2", "", "fd00::1"]);
         let host = follow(&host, &["10.0.0.2", "10.0.0.3", "fd00::1"]);
         assert_eq!(table(&host), ["fe80::fc:ff:fe00:2", "10.0.0.2", "fd00::1", "10.0.0.3"]);
+    }
+
+    #[test]
+    fn a_slot_is_reused_exactly_when_it_is_deleted_and_not_held() {
+        let follow = |host: &Host, addresses, held: bool| {
+            host.following_around(vec![link(2, "eth0", addresses)], &|entry| {
+                held && entry.index == 1
+            })
+        };
+        let host = follow(&Host::default(), &["10.0.0.1", "10.0.0.2"], true);
+        let host = follow(&follow(&host, &[], true), &["10.0.0.1"], true);
+        assert_eq!(table(&host)[1..], ["", "10.0.0.1"]);
+        let host = follow(&host, &["10.0.0.1", "10.0.0.3"], false);
+        assert_eq!(table(&host)[1..], ["10.0.0.3", "10.0.0.1"]);
+        assert_eq!(host.interfaces[0].deleted, []);
     }
 
     #[test]

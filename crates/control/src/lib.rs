@@ -1,4 +1,4 @@
-//! What processes share: broker messages, the GID table and settings.
+//! What processes share: broker messages, the GID table, records, faults and settings.
 //!
 //! A process talks to the broker through a [`Client`]. `softverbs run` holds a [`Keeper`] instead.
 //! The broker itself builds on [`protocol`] and [`connection`].
@@ -9,18 +9,43 @@ mod client;
 mod cm;
 pub mod connection;
 mod error;
+mod fault;
+mod finding;
 mod host;
 mod keeper;
+mod member;
 mod multicast;
+mod owner;
 mod patience;
 pub mod protocol;
+pub mod records;
 mod rendezvous;
 mod settings;
 
 pub use client::{Card, Client, Notice, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};
 pub use error::{Error, Result};
-pub use host::{DeviceName, GID_TABLE_LEN, Host, Interface};
-pub use keeper::Keeper;
+pub use fault::{Fault, Injection, Moment, Scope, Standing};
+pub use finding::{Finding, FindingKind};
+pub use host::{DeviceName, GID_TABLE_LEN, GidEntry, Host, Interface, Stamp};
+pub use keeper::{Keeper, Tidings};
+pub use member::{Effect, Member, MemberKey, Profile, Role};
 pub use multicast::{Members, MulticastGroup, Reception};
+pub use owner::{Name, Owner};
 pub use settings::{DeviceSpec, LinkChoice, RunId, Settings};
+
+/// The one of `choices` that the user means, whatever its case, spaces, `-` and `_`.
+pub fn choose<T: Copy>(
+    text: &str,
+    choices: &[T],
+    name: fn(T) -> &'static str,
+) -> Result<T, String> {
+    let letters = |text: &str| {
+        text.to_lowercase().replace(|c: char| c.is_whitespace() || "-_".contains(c), "")
+    };
+    let found = choices.iter().copied().find(|choice| letters(name(*choice)) == letters(text));
+    found.ok_or_else(|| {
+        let names: Vec<_> = choices.iter().copied().map(name).collect();
+        format!("expected one of: {}", names.join(", "))
+    })
+}

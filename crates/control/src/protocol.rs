@@ -12,7 +12,10 @@ use serde::{Deserialize, Serialize};
 use wire::Slot;
 use wire::cm::Datagram;
 
-use crate::{CmAction, Host, LinkChoice, MulticastGroup, PortClaim, PortHolder, Reception};
+use crate::{
+    CmAction, Effect, Fault, Finding, Host, Injection, LinkChoice, MemberKey, Moment,
+    MulticastGroup, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope, Standing,
+};
 
 /// The most descriptors on a card.
 pub const MAX_CARD_FDS: usize = 4;
@@ -27,7 +30,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 2, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 3, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -41,12 +44,17 @@ impl fmt::Display for Version {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CallId(pub u64);
 
-/// Who a process is. Its descriptors are the card's, then a pidfd if the kernel gave one.
+/// Who a process is. Its descriptors are the card's, its ledger, then a pidfd if the kernel gave
+/// one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub card: Vec<u8>,
     pub card_fds: usize,
     pub reach: Reach,
+    pub owner: Owner,
+    pub run: Option<RunId>,
+    /// What it has heard of its run's faults, from earlier brokers.
+    pub faults: Standing,
 }
 
 /// Where a process's CM messages may go and come from, as its settings say.
@@ -73,6 +81,14 @@ pub enum ToBroker {
     /// The descriptors of an introduction did not arrive, so the pair may be introduced again.
     Forget(Slot),
     Cm(Vec<CmAction>),
+    /// The first message of `softverbs run`. Its descriptor is a pidfd, if the kernel gave one.
+    Keep {
+        run: RunId,
+        owner: Owner,
+        /// Whether it wants the run's findings, and the ledger of each process that ends.
+        audit: bool,
+    },
+    FaultTaken(Moment),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -89,6 +105,13 @@ pub enum Call {
     Claim(PortHolder, PortClaim),
     /// The next change to any group then brings [`FromBroker::GroupsChanged`].
     Members(MulticastGroup),
+    MemberAfter(MemberKey),
+    /// The reply comes once the fault has been taken.
+    Inject(Scope, Fault),
+    /// For the keeper of the process's run.
+    Report(Vec<Finding>),
+    /// The reply follows all that there is to tell of the run's processes that have ended.
+    Settle,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -109,6 +132,10 @@ pub enum FromBroker {
     },
     Survivors(Vec<Slot>),
     GroupsChanged,
+    Fault(Injection),
+    Findings(Vec<Finding>),
+    /// A process of an audited run has ended or detached. Its descriptor is the ledger.
+    Departed(Owner),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -119,7 +146,12 @@ pub enum Reply {
     Attached {
         slot: Slot,
         host: Host,
+        faults: Standing,
+        audited: bool,
     },
+    Member(Option<Profile>),
+    Injected(Effect),
+    Done,
     Introduced(bool),
     WireOpened,
     Claimed(PortHolder, PortClaim),

@@ -141,7 +141,7 @@ impl FromStr for LinkChoice {
 }
 
 /// Tells the processes of one `softverbs run` from all others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RunId(u64);
 
 impl RunId {

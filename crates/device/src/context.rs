@@ -3,49 +3,90 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use crate::engine::Health;
 use crate::events::EventQueue;
 use crate::numbers::Number;
 use crate::{AsyncEvent, Cookie, Device, Error, Kind, Result};
 
 #[derive(Clone)]
-pub struct Context {
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    number: Number,
+    events: Arc<EventQueue<AsyncEvent>>,
+    health: Arc<Health>,
     device: Device,
-    pub(crate) events: Arc<EventQueue<AsyncEvent>>,
 }
 
 impl Context {
     pub fn open(device: &Device) -> Result<Self> {
-        Ok(Self { device: device.for_this_process()?, events: Arc::new(EventQueue::new()?) })
+        let device = device.for_this_process()?;
+        let number = Number::new(device.engine(), Kind::Context, Some(&device), None)?;
+        let events = Arc::new(EventQueue::new()?);
+        let health = device.engine().watch_context(number.get(), &device, &events)?;
+        Ok(Self(Arc::new(Shared { number, events, health, device })))
     }
 
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.0.device
+    }
+
+    /// Refuses if the context has had `DEVICE_FATAL`.
+    pub fn check_working(&self) -> Result<()> {
+        self.check_present()?;
+        if self.0.health.has_failed() { Err(Error::DeviceFailed) } else { Ok(()) }
+    }
+
+    /// Refuses if the device has been removed.
+    pub fn check_present(&self) -> Result<()> {
+        match self.0.health.is_removed() {
+            true => Err(Error::DeviceGone(self.device().name().to_owned())),
+            false => Ok(()),
+        }
     }
 
     /// Read 8 bytes from this before each [`Self::fetch_event`].
     pub fn event_fd(&self) -> RawFd {
-        self.events.fd()
+        self.events().fd()
+    }
+
+    /// Whether the device has been removed, and its last event has been fetched.
+    pub fn events_have_ended(&self) -> bool {
+        self.events().has_ended()
     }
 
     /// `None` if the event has been withdrawn since.
     pub fn fetch_event(&self) -> Option<(Cookie, AsyncEvent)> {
-        self.events.fetch()
+        self.events().fetch()
     }
 
-    pub fn acknowledge_event(&self, source: Cookie) {
-        self.events.acknowledge(source, 1);
+    pub fn acknowledge_event(&self, source: Cookie, event: AsyncEvent) {
+        self.events().acknowledge(source, event, 1);
     }
 
+    /// Names each of the application's objects that is left, from its record alone.
+    pub fn report_leaks(&self) {
+        self.0.number.engine.report_leaks(self.0.number.get());
+    }
+
+    pub(crate) fn events(&self) -> &Arc<EventQueue<AsyncEvent>> {
+        &self.0.events
+    }
+
+    /// The number and the record for a new object, which a failed context refuses.
     pub(crate) fn number(&self, kind: Kind) -> Result<Number> {
-        Number::new(self.device.engine(), kind)
+        self.check_working()?;
+        Number::new(self.device().engine(), kind, Some(self.device()), Some(self.0.number.get()))
     }
 
-    /// Refuses an object of `kind` whose context has these `events`, unless that is this one.
-    pub(crate) fn check_owns(
-        &self,
-        kind: Kind,
-        events: &Arc<EventQueue<AsyncEvent>>,
-    ) -> Result<()> {
-        Arc::ptr_eq(&self.events, events).then_some(()).ok_or(Error::OtherContext(kind))
+    /// Refuses an object of `kind` that is in `other`, unless that is this context.
+    pub(crate) fn check_owns(&self, kind: Kind, other: &Self) -> Result<()> {
+        Arc::ptr_eq(&self.0, &other.0).then_some(()).ok_or(Error::OtherContext(kind))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.number.engine.forget_context(self.number.get());
     }
 }

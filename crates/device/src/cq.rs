@@ -5,23 +5,25 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use control::records::Detail;
+use control::{Finding, FindingKind};
 use os::lock::Lock;
 use queue::{Arm, Completion, CompletionQueue, Occupancy, Outcome, Pushed, Seat};
 
-use crate::events::EventQueue;
-use crate::numbers::Number;
+use crate::events::{CqEvent, EventQueue, explain};
+use crate::numbers::{Number, check_unused};
 use crate::{AsyncEvent, Context, Cookie, Kind, Result};
 
 /// Each clone counts as a user.
 #[derive(Clone)]
-pub struct Channel(Arc<(EventQueue<()>, Context, Number)>);
+pub struct Channel(Arc<(EventQueue<CqEvent>, Context, Number)>);
 
 impl Channel {
     pub fn new(context: &Context) -> Result<Self> {
         Ok(Self(Arc::new((EventQueue::new()?, context.clone(), context.number(Kind::Channel)?))))
     }
 
-    fn events(&self) -> &EventQueue<()> {
+    fn events(&self) -> &EventQueue<CqEvent> {
         &self.0.0
     }
 
@@ -32,11 +34,11 @@ impl Channel {
 
     /// The CQ that has an event, or `None` if that has been destroyed since.
     pub fn fetch(&self) -> Option<Cookie> {
-        self.events().fetch().map(|(cq, ())| cq)
+        self.events().fetch().map(|(cq, CqEvent)| cq)
     }
 
     pub fn retire(&self) -> Result<()> {
-        Kind::Channel.check_unused(&self.0)
+        check_unused(Kind::Channel, &self.0)
     }
 }
 
@@ -49,7 +51,7 @@ struct Shared {
     number: Number,
     cookie: Cookie,
     channel: Option<Channel>,
-    async_events: Arc<EventQueue<AsyncEvent>>,
+    context: Context,
 }
 
 impl Cq {
@@ -60,15 +62,18 @@ impl Cq {
         cookie: Cookie,
     ) -> Result<Self> {
         if let Some(channel) = channel {
-            context.check_owns(Kind::Channel, &channel.0.1.events)?;
+            context.check_owns(Kind::Channel, &channel.0.1)?;
         }
+        let (queue, number) = (CompletionQueue::new(cqe)?, context.number(Kind::Cq)?);
+        let channel_id = channel.map(|channel| channel.0.2.get());
+        number.record.describe(Detail::Cq { entries: queue.capacity(), channel: channel_id });
         Ok(Self(Arc::new(Shared {
-            queue: Lock::new(CompletionQueue::new(cqe)?),
+            queue: Lock::new(queue),
             waiting: AtomicUsize::new(0),
-            number: context.number(Kind::Cq)?,
+            number,
             cookie,
             channel: channel.cloned(),
-            async_events: context.events.clone(),
+            context: context.clone(),
         })))
     }
 
@@ -106,25 +111,44 @@ impl Cq {
     }
 
     pub fn acknowledge(&self, events: u32) {
-        if let Some(channel) = &self.0.channel {
-            channel.events().acknowledge(self.0.cookie, events);
+        let Some(channel) = &self.0.channel else { return };
+        let owed = channel.events().acknowledge(self.0.cookie, CqEvent, events);
+        if (-i64::from(events)..0).contains(&owed) {
+            let (engine, name, cause) =
+                (&self.0.number.engine, self.name(), explain((CqEvent, owed)));
+            engine.report(&[Finding {
+                kind: FindingKind::ExcessAck,
+                device: Some(self.0.context.device().name().into()),
+                subject: Kind::Cq.to_string(),
+                owner: engine.owner.clone(),
+                message: format!("{name}: {cause}, so ibv_destroy_cq will hang"),
+            }]);
         }
     }
 
     pub fn retire(&self) -> Result<()> {
-        Kind::Cq.check_unused(&self.0)?;
-        let name = format!("cq {}", self.id());
-        self.0.async_events.withdraw(self.0.cookie);
+        check_unused(Kind::Cq, &self.0)?;
+        let (cookie, async_events) = (self.0.cookie, self.0.context.events());
+        let on_entry = self.0.waiting.load(Relaxed);
+        let object = || {
+            let (name, now) = (self.name(), self.0.waiting.load(Relaxed));
+            format!("{name} ({on_entry} completions to poll on entry, now {now})")
+        };
+        async_events.withdraw(cookie);
         if let Some(channel) = &self.0.channel {
-            channel.events().settle(self.0.cookie, &name);
+            channel.events().settle(cookie, object);
         }
-        self.0.async_events.settle(self.0.cookie, &name);
+        async_events.settle(cookie, object);
         Ok(())
+    }
+
+    fn name(&self) -> String {
+        self.0.context.device().name_of(self.0.number.record.label)
     }
 
     /// Makes this the CQ of a work queue in `context`.
     pub(crate) fn attach(&self, context: &Context, queue: Arc<Occupancy>) -> Result<Outlet> {
-        context.check_owns(Kind::Cq, &self.0.async_events)?;
+        context.check_owns(Kind::Cq, &self.0.context)?;
         Ok(Outlet { cq: self.0.clone(), seat: self.0.queue.lock().attach(queue) })
     }
 }
@@ -152,8 +176,8 @@ impl Outlet {
     fn announce(&self, pushed: Pushed) -> bool {
         let cq = &*self.cq;
         match (pushed, &cq.channel) {
-            (Pushed::Notify, Some(channel)) => channel.events().push(cq.cookie, ()),
-            (Pushed::Overrun, _) => cq.async_events.push(cq.cookie, AsyncEvent::CqOverrun),
+            (Pushed::Notify, Some(channel)) => channel.events().push(cq.cookie, CqEvent),
+            (Pushed::Overrun, _) => cq.context.events().push(cq.cookie, AsyncEvent::CqOverrun),
             _ => {}
         }
         pushed == Pushed::Notify

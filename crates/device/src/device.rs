@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
-use control::Interface;
+use control::records::Label;
+use control::{Interface, Name};
 use queue::{AddressVector, Path, limits};
 use wire::{Gid, Grh, Mtu};
 
 use crate::engine::{Attachment, Engine};
+use crate::records::GidRef;
 use crate::{Error, GID_TABLE_LEN, Result};
+
+/// How often to try for a GID reference while the broker keeps changing the tables.
+const TRIES: usize = 4;
 
 /// Keeps the process attached to the broker, and its background thread running.
 #[derive(Clone)]
@@ -18,17 +23,26 @@ pub struct Device {
     guid: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Port {
     pub active: bool,
     pub mtu: Mtu,
 }
 
+impl Port {
+    pub(crate) fn of(interface: &Interface) -> Self {
+        Self { active: interface.up, mtu: Mtu::for_interface(interface.mtu).unwrap_or_default() }
+    }
+}
+
 impl Device {
     pub fn list() -> Result<Vec<Self>> {
         let attachment = Attachment::acquire()?;
-        let host = attachment.engine.host();
-        let devices = host.devices(&attachment.engine.settings)?.into_iter().map(|device| Self {
+        let engine = &attachment.engine;
+        // For an interface that has only just come. Without a broker, its last word stands.
+        let _ = engine.client.host();
+        let host = engine.host();
+        let devices = engine.devices().into_iter().map(|device| Self {
             attachment: attachment.clone(),
             guid: host.interface(device.interface).map_or(0, Interface::guid),
             name: device.name,
@@ -59,9 +73,15 @@ impl Device {
         self.guid
     }
 
+    /// How messages name an object on this device.
+    pub(crate) fn name_of(&self, label: Label) -> String {
+        format!("{label} on {}", Name::from(&*self.name))
+    }
+
     fn inspect<T>(&self, look: impl FnOnce(&Interface) -> T) -> Result<T> {
-        let host = self.engine().host();
-        host.interface(self.interface).map(look).ok_or_else(|| Error::DeviceGone(self.name.clone()))
+        let (engine, host) = (self.engine(), self.engine().host());
+        let interface = host.interface(self.interface).filter(|_| !engine.is_unplugged());
+        interface.map(look).ok_or_else(|| Error::DeviceGone(self.name.clone()))
     }
 
     pub fn check_port(number: u32) -> Result<()> {
@@ -70,10 +90,7 @@ impl Device {
     }
 
     pub fn port(&self) -> Result<Port> {
-        self.inspect(|interface| Port {
-            active: interface.up,
-            mtu: Mtu::for_interface(interface.mtu).unwrap_or_default(),
-        })
+        self.inspect(Port::of)
     }
 
     /// The entry in a slot of the GID table, or `None` if the slot is empty.
@@ -101,13 +118,33 @@ impl Device {
         })
     }
 
-    pub(crate) fn resolve(&self, vector: &AddressVector) -> Result<Path> {
+    /// A reference to what a slot holds now. Only if the broker is just then giving away slots
+    /// does this wait for it.
+    pub(crate) fn hold_gid(&self, index: u8, holder: Label) -> Result<GidRef> {
+        let engine = self.engine();
+        self.gid(index.into())?;
+        let hold = || {
+            let entry = self.inspect(|interface| interface.entry(index))?;
+            GidRef::new(engine, &self.name, entry.ok_or(Error::EmptyGid(index.into()))?, holder)
+        };
+        for _ in 1..TRIES {
+            let (stamp, held) = (engine.host().stamp, hold());
+            if engine.ledger.announced() == stamp {
+                return held;
+            }
+            engine.client.host()?;
+        }
+        hold()
+    }
+
+    /// The path for an address vector, and the reference to its source that `holder` must keep.
+    pub(crate) fn resolve(&self, vector: &AddressVector, holder: Label) -> Result<(Path, GidRef)> {
         Self::check_port(vector.port.into())?;
         if !vector.is_global {
             return Err(Error::NoGid);
         }
-        let (index, destination) = (vector.source_index.into(), vector.destination);
-        let source = self.gid(index)?.ok_or(Error::EmptyGid(index))?;
+        let held = self.hold_gid(vector.source_index, holder)?;
+        let (source, destination) = (held.entry.gid, vector.destination);
         if destination.ip().is_unspecified() || source.ip().is_ipv4() != destination.ip().is_ipv4()
         {
             let advice = self.engine().advise(self.interface, destination);
@@ -119,6 +156,6 @@ impl Device {
             None if destination.is_multicast() => Some(self.interface),
             None => self.engine().host().owner(destination).map(|interface| interface.index),
         };
-        Ok(Path { vector: *vector, source, source_interface: self.interface, interface })
+        Ok((Path { vector: *vector, source, source_interface: self.interface, interface }, held))
     }
 }

@@ -34,10 +34,12 @@ pub enum Error {
     Inherited,
     #[error("the {kind} is still used by {users} other object(s)")]
     Busy { kind: Kind, users: usize },
-    #[error("this process has reached the limit of {} of kind {}", .0.limit(), .0)]
+    #[error("this process has reached the limit of {} of kind {}", crate::limit(*.0), .0)]
     TooMany(Kind),
-    #[error("the interface of device {0} is gone")]
+    #[error("device {} is gone", control::Name::from(&**.0))]
     DeviceGone(String),
+    #[error("the context has had DEVICE_FATAL: destroy its objects, and open the device again")]
+    DeviceFailed,
     #[error("{len} bytes at {start:#x} are not all mapped for {}", if *.write { "writing" } else { "reading" })]
     Inaccessible { start: u64, len: u64, write: bool },
     #[error("a Q_Key with its top bit set needs CAP_NET_RAW")]
@@ -84,7 +86,7 @@ impl Error {
             | Self::NotOurGid(_)
             | Self::GidMismatch { .. } => Errno::INVAL,
             Self::Unsupported(_) => Errno::OPNOTSUPP,
-            Self::Inherited | Self::DeviceGone(_) | Self::Panic => Errno::IO,
+            Self::Inherited | Self::DeviceGone(_) | Self::DeviceFailed | Self::Panic => Errno::IO,
             Self::Busy { .. } => Errno::BUSY,
             Self::TooMany(_) => Errno::NOMEM,
             Self::Inaccessible { .. } => Errno::FAULT,

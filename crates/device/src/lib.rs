@@ -19,6 +19,7 @@ mod memory;
 mod numbers;
 mod pd;
 mod qp;
+mod records;
 mod report;
 mod srq;
 
@@ -26,14 +27,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use context::Context;
 pub use control::GID_TABLE_LEN;
+pub use control::records::Kind;
 pub use cq::{Channel, Cq};
 pub use device::{Device, Port};
 pub use engine::multicast::{MAX_GROUPS, MAX_QPS_PER_GROUP};
 pub use error::{Error, Result};
 pub use events::{AsyncEvent, Cookie};
-pub use numbers::Kind;
+pub use numbers::limit;
 pub use pd::{Ah, Mr, Pd};
 pub use qp::{Qp, QpSetup, ReceiveBatch, SendBatch};
+pub use records::for_library;
 pub use report::say;
 pub use srq::Srq;
 

@@ -1,56 +1,36 @@
 //! The numbers of a process's objects, which also limit how many there are.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::Arc;
 
+use control::records::{Kind, Label};
 use shm::Grants;
 use wire::Qpn;
 
 use crate::engine::Engine;
-use crate::{Error, Result, lock};
+use crate::records::Record;
+use crate::{Device, Error, Result, lock};
 
 /// A freed number rests behind this many others, so that a stale key or QPN misses.
 const RESTING: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Pd,
-    Mr,
-    Cq,
-    Qp,
-    Srq,
-    Ah,
-    Channel,
-}
-
-impl Kind {
-    pub(crate) const COUNT: usize = Self::Channel as usize + 1;
-
-    /// How many a process can have, on all its devices together.
-    pub const fn limit(self) -> u32 {
-        match self {
-            Self::Pd => Grants::PDS as u32 - 1,
-            Self::Mr => Grants::REGIONS as u32 - 1,
-            // The last number of the last slot is the multicast QPN.
-            Self::Qp => Qpn::PER_SLOT as u32 - 1,
-            Self::Cq | Self::Srq | Self::Channel => 1 << 16,
-            Self::Ah => 1 << 20,
-        }
-    }
-
-    /// Refuses to let an object go while any but its own handle holds `shared`.
-    pub(crate) fn check_unused<T>(self, shared: &Arc<T>) -> Result<()> {
-        match Arc::strong_count(shared) - 1 {
-            0 => Ok(()),
-            users => Err(Error::Busy { kind: self, users }),
-        }
+/// How many objects of a kind a process can have, on all its devices together.
+pub const fn limit(kind: Kind) -> u32 {
+    match kind {
+        Kind::Pd => Grants::PDS as u32 - 1,
+        Kind::Mr => Grants::REGIONS as u32 - 1,
+        // The last number of the last slot is the multicast QPN.
+        Kind::Qp => Qpn::PER_SLOT as u32 - 1,
+        Kind::Context | Kind::Cq | Kind::Srq | Kind::Channel | Kind::CmChannel => 1 << 16,
+        Kind::Ah | Kind::CmId => 1 << 20,
     }
 }
 
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+/// Refuses to let an object go while any but its own handle holds `shared`.
+pub(crate) fn check_unused<T>(kind: Kind, shared: &Arc<T>) -> Result<()> {
+    match Arc::strong_count(shared) - 1 {
+        0 => Ok(()),
+        users => Err(Error::Busy { kind, users }),
     }
 }
 
@@ -70,17 +50,29 @@ impl Numbers {
     }
 }
 
-/// An object's number, from 1 to the limit of its kind. Dropping it frees it.
+/// An object's number, from 1 to the limit of its kind, and its record. There is no way to have
+/// one without the other, and dropping it frees both.
 pub(crate) struct Number {
     pub engine: Arc<Engine>,
-    kind: Kind,
+    pub record: Arc<Record>,
     value: u32,
 }
 
 impl Number {
-    pub fn new(engine: &Arc<Engine>, kind: Kind) -> Result<Self> {
-        let value = lock(&engine.numbers[kind as usize]).take(kind.limit());
-        Ok(Self { value: value.ok_or(Error::TooMany(kind))?, engine: engine.clone(), kind })
+    /// `context` is the number of the context that the object is in.
+    pub fn new(
+        engine: &Arc<Engine>,
+        kind: Kind,
+        device: Option<&Device>,
+        context: Option<u32>,
+    ) -> Result<Self> {
+        let numbers = &engine.numbers[kind as usize];
+        let value = lock(numbers).take(limit(kind)).ok_or(Error::TooMany(kind))?;
+        let id = if kind == Kind::Qp { engine.qpn(value).get() } else { value };
+        let label = Label { kind, id: id.into() };
+        let record = Record::new(engine, label, device.map(Device::name), context)
+            .inspect_err(|_| lock(numbers).freed.push_back(value))?;
+        Ok(Self { engine: engine.clone(), record: record.into(), value })
     }
 
     pub fn get(&self) -> u32 {
@@ -90,7 +82,7 @@ impl Number {
 
 impl Drop for Number {
     fn drop(&mut self) {
-        lock(&self.engine.numbers[self.kind as usize]).freed.push_back(self.value);
+        lock(&self.engine.numbers[self.record.label.kind as usize]).freed.push_back(self.value);
     }
 }
 

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use control::records::Detail;
 use queue::{Access, Address, AddressVector, Destination, Key, Path, PdId, Region};
 use shm::{Grants, Revoked};
 use wire::Qpn;
 
-use crate::numbers::Number;
+use crate::numbers::{Number, check_unused};
+use crate::records::GidRef;
 use crate::{Context, Error, Kind, Result};
 
 /// Each clone counts as a user.
@@ -27,7 +29,7 @@ impl Pd {
     }
 
     pub fn retire(&self) -> Result<()> {
-        Kind::Pd.check_unused(&self.0)
+        check_unused(Kind::Pd, &self.0)
     }
 }
 
@@ -56,6 +58,7 @@ impl Mr {
         let number = pd.context().number(Kind::Mr)?;
         let tag = number.engine.random() % (1 << Grants::KEY_TAG_BITS);
         let key = Key(number.get() << Grants::KEY_TAG_BITS | tag);
+        number.record.describe(Detail::Mr { pd: pd.id().0, key: key.0, start: start.0, len });
         number.engine.endpoint.grants.publish_region(key, &region);
         Ok(Self { number, key, _pd: pd.clone() })
     }
@@ -82,6 +85,7 @@ impl Drop for Mr {
 }
 
 pub struct Ah {
+    _source: GidRef,
     number: Number,
     path: Path,
     _pd: Pd,
@@ -89,12 +93,13 @@ pub struct Ah {
 
 impl Ah {
     pub fn new(pd: &Pd, vector: &AddressVector) -> Result<Self> {
-        let device = pd.context().device();
-        let path = device.resolve(vector)?;
+        let (device, number) = (pd.context().device(), pd.context().number(Kind::Ah)?);
+        let (path, _source) = device.resolve(vector, number.record.label)?;
+        number.record.describe(Detail::Ah { pd: pd.id().0, destination: vector.destination });
         if device.engine().always_needs_packets(&path) {
             device.engine().check_wire(&path)?;
         }
-        Ok(Self { number: pd.context().number(Kind::Ah)?, path, _pd: pd.clone() })
+        Ok(Self { _source, number, path, _pd: pd.clone() })
     }
 
     pub fn id(&self) -> u32 {

@@ -24,9 +24,16 @@ pub fn say(message: impl Display) {
         }
         *lines += 1;
     }
+    say_each([message]);
+}
+
+/// Like [`say`], with no limit: for lines that the program can cause only once each.
+pub(crate) fn say_each(messages: impl IntoIterator<Item = impl Display>) {
     if !Settings::from_env().is_ok_and(|settings| settings.quiet) {
-        // One write keeps the line whole, and this one is not a cancellation point.
-        let line = format!("softverbs: {message}\n");
-        let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+        for message in messages {
+            // One write keeps the line whole, and this one is not a cancellation point.
+            let line = format!("softverbs: {message}\n");
+            let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+        }
     }
 }

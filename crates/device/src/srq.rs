@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use control::records::Detail;
 use os::lock::Lock;
 use queue::{Claim, Occupancy, Sge, SharedReceives};
 
-use crate::numbers::Number;
+use crate::numbers::{Number, check_unused};
 use crate::{AsyncEvent, Cookie, Kind, Pd, Result};
 
 pub struct Srq(pub(crate) Arc<Shared>);
@@ -22,6 +23,7 @@ impl Srq {
     pub fn new(pd: &Pd, max_wr: u32, max_sge: u32, cookie: Cookie) -> Result<Self> {
         let state = Lock::new(queue::Srq::new(pd.id(), max_wr, max_sge)?);
         let number = pd.context().number(Kind::Srq)?;
+        number.record.describe(Detail::Srq { pd: pd.id().0, depth: state.lock().queue.max_wr() });
         Ok(Self(Arc::new(Shared { number, pd: pd.clone(), cookie, state })))
     }
 
@@ -36,6 +38,7 @@ impl Srq {
     }
 
     pub fn set_limit(&self, limit: u32) -> Result<()> {
+        self.0.pd.context().check_working()?;
         Ok(self.0.state.lock().set_limit(limit)?)
     }
 
@@ -45,8 +48,13 @@ impl Srq {
     }
 
     pub fn retire(&self) -> Result<()> {
-        Kind::Srq.check_unused(&self.0)?;
-        self.0.pd.context().events.settle(self.0.cookie, format_args!("srq {}", self.id()));
+        check_unused(Kind::Srq, &self.0)?;
+        let (context, limit) = (self.0.pd.context(), || self.0.state.lock().limit());
+        let on_entry = limit();
+        context.events().settle(self.0.cookie, || {
+            let name = context.device().name_of(self.0.number.record.label);
+            format!("{name} (limit {on_entry} on entry, now {})", limit())
+        });
         Ok(())
     }
 }
@@ -54,7 +62,7 @@ impl Srq {
 impl SharedReceives for Shared {
     fn claim(&self, claim: &mut Claim) -> bool {
         let limit_reached =
-            || self.pd.context().events.push(self.cookie, AsyncEvent::SrqLimitReached);
+            || self.pd.context().events().push(self.cookie, AsyncEvent::SrqLimitReached);
         self.state.lock().claim(claim, limit_reached)
     }
 

@@ -50,6 +50,20 @@ impl Mapping {
             let cause = format!("shared memory is not sealed at {len} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         }
+        Self::map(file, 0, len, sharing)
+    }
+
+    /// Maps `len` bytes from `offset` on, of a file that is sealed against shrinking and is
+    /// lengthened to hold them.
+    pub fn extend(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        fs::ftruncate(&file, offset + len as u64)?;
+        Self::map(file, offset, len, Sharing::Writable)
+    }
+
+    fn map(file: impl AsFd, offset: u64, len: usize, sharing: Sharing) -> io::Result<Self> {
         // A private mapping that is never written shows the file's pages, and older kernels
         // refuse even a read-only shared mapping of a file that is sealed against writing.
         let (protection, flags) = match sharing {
@@ -57,7 +71,7 @@ impl Mapping {
             Sharing::Writable => (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED),
         };
         // SAFETY: the kernel picks the address, so no existing memory is affected.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, protection, flags, file, 0)? };
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, protection, flags, file, offset)? };
         let mapping = Self {
             start: NonNull::new(start.cast()).expect("mmap never picks address 0"),
             len,

@@ -75,7 +75,7 @@ pub struct Outcome {
 }
 
 /// An asynchronous event of a QP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Event {
     Fatal,
     InvalidRequest,

@@ -1,5 +1,6 @@
 /* What becomes of posted work in ERR, in RESET and at destroy. */
 #include "end.h"
+#include "outside.h"
 
 CASE(err_flushes_everything_in_order, EVERYWHERE)
 {
@@ -142,7 +143,11 @@ static void check_retirement(struct ibv_cq *cq, int batch, uint64_t next, uint64
     CHECK(stays_empty(cq));
 }
 
-CASE(each_send_retires_once_with_its_own_id, EVERYWHERE)
+static void fail_qp(struct end *e) { move_to(e, IBV_QPS_ERR); }
+
+static void fail_device(__attribute__((unused)) struct end *e) { inject("fatal"); }
+
+static void check_sends_retire(struct side *s, void (*fail)(struct end *))
 {
     for (int batch = 1; batch <= 64; batch *= 8) {
         note("polling %d at a time", batch);
@@ -159,12 +164,19 @@ CASE(each_send_retires_once_with_its_own_id, EVERYWHERE)
         for (; id <= last; id++)
             POST(e, varied(e, id == stalled ? IBV_WR_SEND : IBV_WR_RDMA_WRITE, id));
         EXPECT(e->send_cq, first + 2, SUCCESS);
-        move_to(e, IBV_QPS_ERR);
+        fail(e);
         check_retirement(e->send_cq, batch, first + 3, stalled, last);
     }
 }
 
-CASE(each_receive_retires_once_with_two_qps_on_a_cq, ALONE)
+CASE(each_send_retires_once_with_its_own_id, EVERYWHERE) { check_sends_retire(s, fail_qp); }
+
+CASE(each_send_retires_once_when_the_device_fails, PROCESSES | ALONE, NEEDS_FAULTS)
+{
+    check_sends_retire(s, fail_device);
+}
+
+static void check_receives_retire(struct side *s, void (*fail)(struct end *))
 {
     struct end *e = connect_ends(s, OPTIONS());
     struct end sibling = sibling_of(e), *ends[] = {e, &sibling};
@@ -182,8 +194,8 @@ CASE(each_receive_retires_once_with_two_qps_on_a_cq, ALONE)
             EXPECT(e->recv_cq, base[q] + n - spare, SUCCESS);
         }
     }
-    move_to(e, IBV_QPS_ERR);
-    move_to(&sibling, IBV_QPS_ERR);
+    fail(e);
+    fail(&sibling);
     uint64_t next[] = {sent, sent};
     for (uint64_t n = 0; n < 2 * spare; n++) {
         struct ibv_wc wc = NEXT_COMPLETION(e->recv_cq);
@@ -193,4 +205,11 @@ CASE(each_receive_retires_once_with_two_qps_on_a_cq, ALONE)
     }
     CHECK(next[0] == next[1] && stays_empty(e->recv_cq));
     CHECK_EQ(ibv_destroy_qp(sibling.qp), 0);
+}
+
+CASE(each_receive_retires_once_with_two_qps_on_a_cq, ALONE) { check_receives_retire(s, fail_qp); }
+
+CASE(each_receive_retires_once_when_the_device_fails, ALONE, NEEDS_FAULTS)
+{
+    check_receives_retire(s, fail_device);
 }

@@ -1,11 +1,12 @@
-//! The context and the default PD that all ids on a device share. Both last as long as the process.
+//! The context and the default PD that all ids on a device share. Both last as long as the process,
+//! though once they have failed, new ids get others.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::io;
 use std::sync::Mutex;
 
-use device::{Device, Error, Result, lock};
+use device::{Device, Error, Result, for_library, lock};
 use os::fork::PerProcess;
 
 use crate::edge::{Output, call};
@@ -29,16 +30,19 @@ static OPENED: PerProcess<Mutex<HashMap<(String, u32), Shared>>> = PerProcess::n
 /// Opens the device on first use.
 pub fn shared(name: &str, interface: u32) -> Result<Shared> {
     let (mut opened, key) = (lock(OPENED.get()), (name.to_owned(), interface));
-    if let Some(shared) = opened.get(&key) {
+    if let Some(shared) = opened.get(&key)
+        // SAFETY: the context is never closed.
+        && unsafe { context::get(shared.context) }?.context.check_working().is_ok()
+    {
         return Ok(*shared);
     }
     let mut devices = Device::list()?.into_iter().enumerate();
     let found =
         devices.find(|(_, device)| (device.name(), device.interface()) == (name, interface));
     let (position, device) = found.ok_or_else(|| Error::DeviceGone(name.to_owned()))?;
-    let context = context::open(Listed::new(device, position))?;
+    let context = for_library(|| context::open(Listed::new(device, position)))?;
     // SAFETY: the context is open.
-    let pd = made(unsafe { ibv_alloc_pd(context) }).inspect_err(|_| {
+    let pd = made(for_library(|| unsafe { ibv_alloc_pd(context) })).inspect_err(|_| {
         // SAFETY: nobody else has seen the context.
         unsafe { context::ibv_close_device(context) };
     })?;

@@ -173,6 +173,7 @@ fn describe(kind: EventKind, id: &CmId, param: &mut rdma_cm_event_param) -> Resu
         EventKind::Disconnected { timed_out: true } => {
             (RDMA_CM_EVENT_DISCONNECTED, -libc::ETIMEDOUT)
         }
+        EventKind::DeviceRemoval => (RDMA_CM_EVENT_DEVICE_REMOVAL, 0),
         EventKind::TimewaitExit => (RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
         EventKind::Joined(membership) => {
             param.ud = rdma_ud_param {

@@ -187,7 +187,7 @@ unsafe fn on_channel<T>(
     if !channel.is_null() {
         return place(channel);
     }
-    let own = channel::create()?;
+    let own = device::for_library(channel::create)?;
     // SAFETY: it was just made, and nothing has come to use it.
     place(own).inspect_err(|_| _ = unsafe { channel::destroy(own) })
 }

@@ -66,7 +66,7 @@ impl OwnCq<'_> {
             }
             (false, _) => Ok(given),
             (true, false) => Ok(self.cq.get()),
-            (true, true) => {
+            (true, true) => device::for_library(|| {
                 let (context, entries) =
                     (self.id.verbs().get(), depth.max(1).try_into().unwrap_or(c_int::MAX));
                 // SAFETY: the id's context is open.
@@ -78,7 +78,7 @@ impl OwnCq<'_> {
                     ibv_create_cq(context, entries, cookie, self.channel.get(), 0)
                 })?);
                 Ok(self.cq.get())
-            }
+            }),
         }
     }
 

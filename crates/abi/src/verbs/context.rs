@@ -15,7 +15,7 @@ use queue::Event;
 
 use super::device_list::Listed;
 use super::{cq, object, post, query};
-use crate::edge::{Output, call, input, take_token};
+use crate::edge::{Output, call, input, set_errno, take_token};
 use crate::sys::*;
 
 #[repr(C)]
@@ -64,7 +64,11 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        std::mem::take(&mut *lock(&self.objects)).into_values().rev().for_each(drop);
+        let objects = std::mem::take(&mut *lock(&self.objects));
+        if !objects.is_empty() {
+            self.context.report_leaks();
+        }
+        objects.into_values().rev().for_each(drop);
     }
 }
 
@@ -139,7 +143,7 @@ unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_contex
     call("ibv_open_device", || open(unsafe { Listed::get(device) }?)).pointer()
 }
 
-/// Destroys what is left in the context, without waiting for acknowledgements.
+/// Reports and then destroys what is left in the context, without waiting for acknowledgements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     call("ibv_close_device", || {
@@ -166,28 +170,38 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
     let checked =
         call(NAME, || unsafe { Ok((&get(context)?.context, Output::new(event, "event")?)) });
     let Ok((context, event)) = checked.0 else { return -1 };
-    while take_token(context.event_fd()) {
+    while !context.events_have_ended() {
+        if !take_token(context.event_fd()) {
+            return -1;
+        }
         if let Ok(Some((source, what))) = call(NAME, || Ok(context.fetch_event())).0 {
             // Each member of the union that names an object is a pointer.
-            let element = ibv_async_event_element { qp: object::from_cookie(source) };
-            event.set(ibv_async_event { element, event_type: event_type(what) });
+            let mut element = ibv_async_event_element { qp: object::from_cookie(source) };
+            if source == Cookie::NONE && what != AsyncEvent::DeviceFatal {
+                element.port_num = queue::limits::PORT.into();
+            }
+            let known = EVENTS.iter().find(|(known, _)| *known == what);
+            event.set(ibv_async_event { element, event_type: known.map_or(!0, |(_, code)| *code) });
             return 0;
         }
     }
+    set_errno(libc::EIO);
     -1
 }
 
-fn event_type(event: AsyncEvent) -> u32 {
-    match event {
-        AsyncEvent::CqOverrun => IBV_EVENT_CQ_ERR,
-        AsyncEvent::SrqLimitReached => IBV_EVENT_SRQ_LIMIT_REACHED,
-        AsyncEvent::Qp(Event::Fatal) => IBV_EVENT_QP_FATAL,
-        AsyncEvent::Qp(Event::InvalidRequest) => IBV_EVENT_QP_REQ_ERR,
-        AsyncEvent::Qp(Event::AccessViolation) => IBV_EVENT_QP_ACCESS_ERR,
-        AsyncEvent::Qp(Event::CommunicationEstablished) => IBV_EVENT_COMM_EST,
-        AsyncEvent::Qp(Event::LastReceiveReached) => IBV_EVENT_QP_LAST_WQE_REACHED,
-    }
-}
+const EVENTS: [(AsyncEvent, u32); 11] = [
+    (AsyncEvent::CqOverrun, IBV_EVENT_CQ_ERR),
+    (AsyncEvent::SrqLimitReached, IBV_EVENT_SRQ_LIMIT_REACHED),
+    (AsyncEvent::Qp(Event::Fatal), IBV_EVENT_QP_FATAL),
+    (AsyncEvent::Qp(Event::InvalidRequest), IBV_EVENT_QP_REQ_ERR),
+    (AsyncEvent::Qp(Event::AccessViolation), IBV_EVENT_QP_ACCESS_ERR),
+    (AsyncEvent::Qp(Event::CommunicationEstablished), IBV_EVENT_COMM_EST),
+    (AsyncEvent::Qp(Event::LastReceiveReached), IBV_EVENT_QP_LAST_WQE_REACHED),
+    (AsyncEvent::PortActive, IBV_EVENT_PORT_ACTIVE),
+    (AsyncEvent::PortError, IBV_EVENT_PORT_ERR),
+    (AsyncEvent::GidChange, IBV_EVENT_GID_CHANGE),
+    (AsyncEvent::DeviceFatal, IBV_EVENT_DEVICE_FATAL),
+];
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
@@ -195,15 +209,16 @@ unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
     // object waits for this acknowledgement before it goes.
     let _ = call("ibv_ack_async_event", || unsafe {
         let ibv_async_event { element, event_type } = *input(event, "event")?;
-        let context = match event_type {
-            IBV_EVENT_CQ_ERR => object::with_context(element.cq)?.1,
-            IBV_EVENT_SRQ_LIMIT_REACHED => object::with_context(element.srq)?.1,
-            IBV_EVENT_QP_FATAL..=IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => {
-                object::with_context(element.qp)?.1
-            }
+        let Some(&(what, _)) = EVENTS.iter().find(|(_, code)| *code == event_type) else {
+            return Ok(());
+        };
+        let context = match what {
+            AsyncEvent::CqOverrun => object::with_context(element.cq)?.1,
+            AsyncEvent::SrqLimitReached => object::with_context(element.srq)?.1,
+            AsyncEvent::Qp(_) => object::with_context(element.qp)?.1,
             _ => return Ok(()),
         };
-        get(context)?.context.acknowledge_event(Cookie(element.qp.addr()));
+        get(context)?.context.acknowledge_event(Cookie(element.qp.addr()), what);
         Ok(())
     });
 }

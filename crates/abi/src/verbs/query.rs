@@ -26,6 +26,7 @@ const PHYSICAL_LINK_UP: u8 = 5;
 unsafe fn port_of<'a>(context: *mut ibv_context, port: u32) -> Result<&'a Device> {
     // SAFETY: the caller's promise.
     let open = unsafe { context::get(context) }?;
+    open.context.check_present()?;
     Device::check_port(port)?;
     Ok(open.context.device())
 }
@@ -45,7 +46,7 @@ unsafe fn write_sized<T>(to: *mut T, size: usize, value: &T) -> Result<()> {
 }
 
 fn device_attributes(device: &Device) -> ibv_device_attr {
-    let most = |kind: Kind| kind.limit() as c_int;
+    let most = |kind: Kind| device::limit(kind) as c_int;
     let (max_wr, max_sge) = (limits::MAX_WR as c_int, limits::MAX_SGE as c_int);
     let reads = c_int::from(limits::MAX_RD_ATOMIC);
     let mut attributes = ibv_device_attr {
@@ -102,7 +103,9 @@ pub unsafe extern "C" fn query_device_ex(
 ) -> c_int {
     call("ibv_query_device", || {
         // SAFETY: see the module's comment.
-        let orig_attr = device_attributes(unsafe { context::get(context) }?.context.device());
+        let context = &unsafe { context::get(context) }?.context;
+        context.check_present()?;
+        let orig_attr = device_attributes(context.device());
         let device_cap_flags_ex = orig_attr.device_cap_flags.into();
         let all = ibv_device_attr_ex {
             orig_attr,

@@ -10,6 +10,7 @@ mod command;
 mod control_plane;
 mod doctor;
 mod libraries;
+mod life_cycle;
 mod port;
 mod remote_cm;
 mod run;

@@ -5,8 +5,9 @@
 mod arrivals;
 mod calls;
 mod multicast;
+mod removal;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Instant;
 
@@ -16,6 +17,7 @@ use wire::cm::{CommId, Datagram, EndKey, PortSpace};
 pub use self::arrivals::Arrival;
 pub use self::calls::Proposal;
 use crate::connection::{Connection, Connections, Step};
+use crate::ids::Ids;
 use crate::queues::Queues;
 use crate::{
     ChannelKey, ConnectionState, Error, Event, EventKind, Id, IdKey, IdState, Mark, QpType,
@@ -55,7 +57,7 @@ impl fmt::Display for EntryState {
 /// for as long as it is bound to it.
 pub struct Manager<D> {
     last_id: IdKey,
-    ids: HashMap<IdKey, Id<D>>,
+    ids: Ids<D>,
     /// The ids on each channel.
     members: BTreeSet<(ChannelKey, IdKey)>,
     queues: Queues,
@@ -70,7 +72,7 @@ impl<D> Manager<D> {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
             last_id: IdKey(0),
-            ids: HashMap::new(),
+            ids: Ids::new(),
             members: BTreeSet::new(),
             queues: Queues::default(),
             connections: Connections::new(slot, random.u32(..)),
@@ -81,6 +83,11 @@ impl<D> Manager<D> {
 
     pub fn outputs(&mut self) -> impl Iterator<Item = Output> {
         self.outputs.drain(..)
+    }
+
+    /// An id that has been made, changed or destroyed since this last returned it.
+    pub fn next_change(&mut self) -> Option<(IdKey, Option<&Id<D>>)> {
+        self.ids.next_change()
     }
 
     /// When [`Self::expire`] next has work.
@@ -130,7 +137,8 @@ impl<D> Manager<D> {
     }
 
     pub fn id(&self, key: IdKey) -> Result<&Id<D>> {
-        self.ids.get(&key).ok_or(Error::NoSuchId)
+        let id = self.ids.get(&key).ok_or(Error::NoSuchId)?;
+        if id.state == IdState::DeviceRemoval { Err(Error::DeviceRemoved) } else { Ok(id) }
     }
 
     /// Tells the peer, drops the id's unread events and rejects the requests among them. What is
@@ -214,6 +222,7 @@ impl<D> Manager<D> {
     }
 
     fn id_mut(&mut self, key: IdKey) -> Result<&mut Id<D>> {
+        self.id(key)?;
         self.ids.get_mut(&key).ok_or(Error::NoSuchId)
     }
 

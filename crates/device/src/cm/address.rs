@@ -124,6 +124,9 @@ impl Id {
         let (mut source, route) = find_way(&engine.host(), chosen, peer)?;
         source.set_port(wanted.port());
         let ends = locate(engine, source).and_then(|mut port| {
+            if engine.is_cut_off(source.ip().into()) {
+                return Err(Refusal::PortDown(source.ip()).into());
+            }
             if let Some(Route { mtu, hop_limit, .. }) = route {
                 (port.interface_mtu, port.hop_limit) = (port.interface_mtu.min(mtu), hop_limit);
             }
@@ -147,7 +150,7 @@ impl Id {
         };
         say(format_args!("rdma_resolve_addr: {error}"));
         let failure = match error {
-            Error::Cm(Refusal::NoLink(_)) => AddrFailure::NoLink,
+            Error::Cm(Refusal::NoLink(_) | Refusal::PortDown(_)) => AddrFailure::NoLink,
             _ => AddrFailure::NoDevice,
         };
         self.service.with(|state| Ok(state.manager.fail_addr(self.key, failure)?))
@@ -232,7 +235,7 @@ fn peer_gid(engine: &Engine, peer: SocketAddr) -> Result<Gid> {
 /// The device and GID for an address of this host.
 pub(super) fn locate(engine: &Engine, address: SocketAddr) -> Result<Port<Location>> {
     let host = engine.host();
-    Ok(locate_among(&host, &host.devices(&engine.settings)?, address)?)
+    Ok(locate_among(&host, &engine.devices(), address)?)
 }
 
 fn locate_among(

@@ -7,7 +7,8 @@ use control::{CmAction, PortHolder};
 use os::tokens::Tokens;
 
 use super::{Handle, Id, Service};
-use crate::Result;
+use crate::numbers::Number;
+use crate::{Kind, Result};
 
 /// A channel's descriptor.
 pub(super) struct Descriptor(Tokens);
@@ -27,6 +28,7 @@ pub struct Channel {
     pub(super) service: Service,
     pub(super) key: ChannelKey,
     fd: RawFd,
+    _number: Number,
 }
 
 pub struct Fetched {
@@ -48,10 +50,11 @@ pub struct Acknowledgement {
 impl Channel {
     pub fn new() -> Result<Self> {
         let service = Service::current()?;
+        let _number = Number::new(&service.attachment.engine, Kind::CmChannel, None, None)?;
         let tokens = Tokens::new()?;
         let fd = tokens.fd();
         let key = service.engine()?.cm.shared.create_channel(Descriptor(tokens));
-        Ok(Self { service, key, fd })
+        Ok(Self { service, key, fd, _number })
     }
 
     /// Holds a token for each unread event. Take one before each [`Self::fetch`].

@@ -165,6 +165,7 @@ impl Id {
 
     pub fn disconnect(&self, qp: Option<&dyn ManagedQp>) -> Result<()> {
         let _local = self.lock()?;
+        self.inspect(|_| Ok(()))?;
         self.service
             .with(|state| Ok(state.manager.connection(self.key).ok_or(Refusal::NotConnected)?))?;
         self.service.catch_up();

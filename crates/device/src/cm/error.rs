@@ -15,6 +15,8 @@ pub enum Refusal {
     NotLocal(IpAddr),
     #[error("{0} is not an address of this host, and --local keeps other hosts out")]
     NoLink(IpAddr),
+    #[error("the port that has {0} is down")]
+    PortDown(IpAddr),
     #[error("{address} is on {interface}, which is not one of this process's devices")]
     NoDevice { address: IpAddr, interface: Box<str> },
     #[error("the link-local address {0} needs a scope id")]
@@ -56,6 +58,7 @@ impl Refusal {
         match self {
             Self::State(cm::Error::AlreadyEstablished) => Errno::ISCONN,
             Self::NotLocal(_) | Self::State(cm::Error::NotJoined(_)) => Errno::ADDRNOTAVAIL,
+            Self::State(cm::Error::DeviceRemoved) => Errno::NXIO,
             Self::NoLink(_) => Errno::HOSTUNREACH,
             Self::NoDevice { .. } => Errno::NODEV,
             Self::PrivilegedPort(_) => Errno::ACCESS,

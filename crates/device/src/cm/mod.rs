@@ -11,11 +11,13 @@ mod error;
 mod id;
 mod multicast;
 mod qp;
+mod records;
+mod removal;
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 pub use cm::Handle;
@@ -32,12 +34,15 @@ pub use self::connect::{Delivery, Parameters};
 pub use self::error::Refusal;
 pub use self::id::{Addresses, Id, Lookup};
 pub use self::qp::ManagedQp;
+use self::records::Records;
 use crate::engine::{Alarm, Attachment, Engine};
-use crate::{Error, Result, say};
+use crate::{Error, Result, lock, say};
 
 /// Its hooks run on the background thread, which must not wait for the broker's replies.
 pub(crate) struct Agent {
     shared: Shared<Location, Descriptor>,
+    /// Taken after the manager's lock.
+    records: Mutex<Records>,
     /// Whether the user has been told that other hosts cannot reach our listeners.
     warned_of_port: AtomicBool,
 }
@@ -46,10 +51,14 @@ type State = cm::State<Location, Descriptor>;
 
 impl Agent {
     pub fn new(slot: Slot, seed: u64) -> Self {
-        Self { shared: Shared::new(Manager::new(slot, seed)), warned_of_port: false.into() }
+        let shared = Shared::new(Manager::new(slot, seed));
+        Self { shared, records: Mutex::default(), warned_of_port: false.into() }
     }
 
     pub fn on_datagram(&self, engine: &Engine, datagram: Datagram, listener: Option<PortHolder>) {
+        if engine.is_cut_off(datagram.destination) {
+            return;
+        }
         let local = engine.host().owner(datagram.source).is_some();
         let arrival = Arrival { datagram, listener: listener.map(|holder| IdKey(holder.0)), local };
         // A local requester's scope is its own interface, which need not be the listener's.
@@ -76,13 +85,18 @@ impl Agent {
     }
 }
 
-impl cm::World for Engine {
+impl cm::World<Location> for Engine {
     fn now(&self) -> Instant {
         Instant::now()
     }
 
+    fn review(&self, manager: &mut Manager<Location>) {
+        lock(&self.cm.records).follow(self, manager);
+    }
+
     fn submit(&self, outputs: impl Iterator<Item = Output>) {
         let for_broker = |output| match output {
+            Output::Send(datagram) if self.is_cut_off(datagram.source) => None,
             Output::Send(datagram) => Some(CmAction::Send(datagram)),
             Output::Will(end, will) => Some(CmAction::Will(end, will)),
             Output::Queued(_) | Output::Withdrawn(_) => None,

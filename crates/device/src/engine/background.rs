@@ -24,7 +24,7 @@ use super::drain::Budget;
 use super::network::{self, Acks};
 use super::peers::Inlet;
 use super::{Alarm, Engine};
-use crate::{Result, lock, say};
+use crate::{Result, say};
 
 const LEASE: Duration = Duration::from_millis(1);
 /// How long to stay awake for a peer's next request, while the application is away.
@@ -220,7 +220,8 @@ impl Background {
 
     fn on_notice(&mut self, notice: Notice) {
         match notice {
-            Notice::Host(host) => *lock(&self.engine.host) = Arc::new(host),
+            Notice::Host(host) => self.engine.on_host(host),
+            Notice::Fault(injection) => self.engine.on_fault(injection),
             Notice::Peer { slot, first, card, socket, shared } => {
                 if let Err(error) = self.add_link(slot, first, card, socket, shared, None) {
                     say(format_args!("cannot share memory with a peer process: {error}"));

@@ -2,6 +2,7 @@
 
 mod background;
 mod drain;
+mod life_cycle;
 pub(crate) mod multicast;
 pub(crate) mod network;
 mod peers;
@@ -15,7 +16,9 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use control::{Card, Client, Host, LinkChoice, Settings};
+use control::records::Ledger;
+use control::{Card, Client, LinkChoice, Owner, Settings};
+pub(crate) use life_cycle::Health;
 use os::fork::{Generation, PerProcess, Private};
 use os::thread::Tid;
 use queue::Path;
@@ -27,11 +30,12 @@ pub(crate) use timers::Alarm;
 use wire::{Qpn, Slot};
 
 use self::background::Background;
+use self::life_cycle::LifeCycle;
 use self::network::{Network, Outlet};
 use self::peers::Peers;
 use self::polling::Activity;
 use self::timers::Timers;
-use crate::numbers::Numbers;
+use crate::numbers::{Numbers, limit};
 use crate::qp::QpTable;
 use crate::{Error, Kind, Result, cm, lock};
 
@@ -39,18 +43,22 @@ pub(crate) struct Engine {
     pub settings: Settings,
     pub client: Client,
     pub slot: Slot,
+    pub owner: Owner,
+    pub ledger: Arc<Ledger>,
+    /// Whether the run wants to hear of findings.
+    pub audited: bool,
     pub endpoint: Endpoint,
     pub peers: Peers,
     pub network: Network,
     groups: multicast::Groups,
     pub qps: QpTable,
     pub timers: Timers,
-    pub numbers: [Mutex<Numbers>; Kind::COUNT],
+    pub numbers: [Mutex<Numbers>; Kind::ALL.len()],
     pub cm: cm::Agent,
     /// What the background thread sleeps on.
     poller: Private<OwnedFd>,
     activity: Activity,
-    host: Mutex<Arc<Host>>,
+    life_cycle: LifeCycle,
     random: Mutex<fastrand::Rng>,
     /// Random, so that the next process in this slot does not use the same QPNs.
     first_qp_index: u32,
@@ -66,17 +74,12 @@ pub(crate) enum Way {
 }
 
 impl Engine {
-    /// The interfaces and GID tables, as the broker last told them.
-    pub fn host(&self) -> Arc<Host> {
-        lock(&self.host).clone()
-    }
-
     pub fn random(&self) -> u32 {
         lock(&self.random).u32(..)
     }
 
     pub fn qpn(&self, number: u32) -> Qpn {
-        Qpn::in_slot(self.slot, ((self.first_qp_index + number) % Kind::Qp.limit()) as usize)
+        Qpn::in_slot(self.slot, ((self.first_qp_index + number) % limit(Kind::Qp)) as usize)
     }
 
     pub fn next_epoch(&self) -> Epoch {
@@ -186,6 +189,11 @@ fn attach(thread: Tid) -> Result<Background> {
     fds.extend(pidfd);
     let welcome = client.attach(Card { bytes: card.bytes.clone(), fds })?;
 
+    // A run has checked its devices, so one that is missing there has been removed since.
+    if settings.run.is_none() {
+        welcome.host.devices(&settings)?;
+    }
+
     let mut seed = [0; 8];
     rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
     let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(seed));
@@ -193,6 +201,9 @@ fn attach(thread: Tid) -> Result<Background> {
         settings,
         client,
         slot: welcome.slot,
+        owner: welcome.owner,
+        ledger: welcome.ledger,
+        audited: welcome.audited,
         endpoint,
         peers: Peers::default(),
         network: Network::default(),
@@ -203,12 +214,13 @@ fn attach(thread: Tid) -> Result<Background> {
         numbers: Default::default(),
         cm: cm::Agent::new(welcome.slot, random.u64(..)),
         activity: Activity::default(),
-        host: Mutex::new(Arc::new(welcome.host)),
-        first_qp_index: random.u32(..Kind::Qp.limit()),
+        life_cycle: LifeCycle::default(),
+        first_qp_index: random.u32(..limit(Kind::Qp)),
         epochs: AtomicU32::new(random.u32(..)),
         random: Mutex::new(random),
         stopping: AtomicBool::new(false),
     };
+    engine.start_with(welcome.host, &welcome.faults);
     Background::new(Arc::new(engine), card)
 }
 

@@ -10,9 +10,11 @@ use wire::{Mtu, Slot};
 use super::datagrams::Datagrams;
 use super::local::LocalRoute;
 use super::roce::WireRoute;
+use super::upkeep::Void;
 use crate::cq::Outlet;
 use crate::engine::{Alarm, Engine, Way};
 use crate::events::EventQueue;
+use crate::records::Record;
 use crate::{AsyncEvent, Context, Cookie, Result};
 
 /// The way to the peer of a connected QP, from RTR on.
@@ -46,10 +48,14 @@ pub(crate) struct Live {
     alarm: Option<Instant>,
     /// By [`queue::Side`].
     pub(super) outlets: [Outlet; 2],
-    events: Arc<EventQueue<AsyncEvent>>,
+    pub(super) events: Arc<EventQueue<AsyncEvent>>,
     cookie: Cookie,
     pub(super) interface: u32,
     pub(super) port_mtu: Mtu,
+    pub(super) port_up: bool,
+    pub(super) record: Arc<Record>,
+    /// The state that the record shows.
+    pub(super) recorded: QpState,
 }
 
 impl Live {
@@ -58,6 +64,7 @@ impl Live {
         outlets: [Outlet; 2],
         context: &Context,
         cookie: Cookie,
+        record: Arc<Record>,
     ) -> Result<Self> {
         Ok(Self {
             qp,
@@ -67,10 +74,13 @@ impl Live {
             behind_since: None,
             alarm: None,
             outlets,
-            events: context.events.clone(),
+            events: context.events().clone(),
             cookie,
             interface: context.device().interface(),
             port_mtu: context.device().port()?.mtu,
+            port_up: true,
+            record,
+            recorded: QpState::Reset,
         })
     }
 
@@ -109,6 +119,9 @@ impl Live {
             }
             None => {}
         }
+        if !self.port_up {
+            self.connect_route(engine);
+        }
         if (before, self.qp.state()) == (QpState::Rtr, QpState::Rts)
             && let Some((requester, _)) = self.route.transport()
         {
@@ -144,6 +157,10 @@ impl Live {
             Route::Local(route) => route.transmit(engine, qp, &mut self.waiting),
             Route::Wire(route) => {
                 route.act(engine, qp, |connection, qp, world| connection.transmit(qp, world))
+            }
+            Route::None if qp.config().qp_type == QpType::Ud && !self.port_up => {
+                self.datagrams.resumption = None;
+                transport::send_datagrams(qp, self.port_mtu, &mut Void, engine);
             }
             Route::None if qp.config().qp_type == QpType::Ud => {
                 self.datagrams.transmit(engine, qp, self.port_mtu, &mut self.waiting);
@@ -198,6 +215,7 @@ impl Live {
             // A flush hands buffers back, so the peer must be out of them first.
             if self.qp.state() == QpState::Err {
                 self.revoke(engine);
+                self.record_failure();
             }
             let mut delivered = true;
             for run in self.qp.outcomes.chunk_by(|one, next| one.side == next.side) {

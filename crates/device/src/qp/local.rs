@@ -76,6 +76,14 @@ impl LocalRoute {
         }
     }
 
+    /// While the port is down, the peer is as good as gone.
+    pub fn follow_port(&mut self, engine: &Engine, qp: &QueuePair, up: bool) {
+        self.revoke(engine);
+        let slot = self.envelope.destination.slot();
+        self.link = engine.peers.with_link(slot, Arc::clone).filter(|_| up);
+        self.requester.expect_silence(qp, engine);
+    }
+
     #[inline]
     pub fn uses(&self, link: &Link) -> bool {
         self.link.as_deref().is_some_and(|own| std::ptr::eq(own, link))
@@ -135,7 +143,7 @@ impl Live {
     #[inline(never)]
     fn on_local_datagram(&mut self, engine: &Engine, incoming: &Incoming) {
         let (Postmark { interface, qkey, origin, ending, grh }, payload) = incoming.datagram();
-        if interface == self.interface {
+        if interface == self.interface && self.port_up {
             self.qp.receive_datagram(&grh, &payload, qkey, origin, ending, engine);
         }
     }

@@ -7,9 +7,11 @@ mod live;
 mod local;
 mod roce;
 mod table;
+mod upkeep;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use control::records::{Detail, QpDetail};
 pub(crate) use live::Live;
 use os::lock::Guard;
 use os::thread::NoCancel;
@@ -23,7 +25,8 @@ use wire::Qpn;
 
 use crate::engine::Engine;
 use crate::numbers::Number;
-use crate::{Cookie, Cq, Error, Kind, Pd, Result, Srq};
+use crate::records::GidRef;
+use crate::{Cookie, Cq, Error, Kind, Pd, Result, Srq, lock};
 
 pub struct QpSetup<'a> {
     pub qp_type: QpType,
@@ -38,6 +41,8 @@ pub struct QpSetup<'a> {
 /// The QP's state is in the engine's table, where arriving requests find it by number.
 pub struct Qp {
     seats: groups::Seats,
+    /// That of its last address vector. As on Linux, RESET does not release it.
+    source: Mutex<Option<GidRef>>,
     number: Number,
     qpn: Qpn,
     cell: Arc<table::Cell>,
@@ -51,7 +56,7 @@ impl Qp {
         let QpSetup { qp_type, capacity, signal_all, send_cq, recv_cq, srq, cookie } = setup;
         let context = pd.context();
         if let Some(srq) = srq {
-            context.check_owns(Kind::Srq, &srq.0.pd.context().events)?;
+            context.check_owns(Kind::Srq, srq.0.pd.context())?;
         }
         let number = context.number(Kind::Qp)?;
         let qpn = number.engine.qpn(number.get());
@@ -63,10 +68,27 @@ impl Qp {
             send_cq.attach(context, qp.occupancy(Side::Send))?,
             recv_cq.attach(context, qp.occupancy(Side::Receive))?,
         ];
-        let live = Live::new(qp, outlets, context, cookie)?;
+        number.record.describe(Detail::Qp(QpDetail {
+            pd: pd.id().0,
+            send_cq: send_cq.id(),
+            recv_cq: recv_cq.id(),
+            srq: srq.map(Srq::id),
+            qp_type: qp_type.to_string(),
+            state: qp.state().to_string(),
+            send_depth: config.capacity.send_wr,
+            recv_depth: config.capacity.recv_wr,
+            sq_psn: 0,
+            rq_psn: 0,
+            peer: None,
+        }));
+        let live = Live::new(qp, outlets, context, cookie, number.record.clone())?;
         let cell = number.engine.qps.cell(qpn).clone();
         *cell.lock() = Some(Box::new(live));
-        Ok(Self { seats: Default::default(), number, qpn, cell, config, pd: pd.clone(), cookie })
+        let (seats, source) = Default::default();
+        let qp = Self { seats, source, number, qpn, cell, config, pd: pd.clone(), cookie };
+        // Now that it is in the table, it misses no later change.
+        qp.lock().live()?.follow_port(qp.engine(), context.device().port()?);
+        Ok(qp)
     }
 
     pub fn qpn(&self) -> Qpn {
@@ -89,6 +111,7 @@ impl Qp {
     }
 
     pub fn query(&self) -> Result<Attributes> {
+        self.pd.context().check_present()?;
         self.engine().catch_up();
         Ok(self.lock().live()?.attributes())
     }
@@ -96,13 +119,15 @@ impl Qp {
     pub fn modify(&self, mask: Mask, change: &Attributes) -> Result<()> {
         let engine = self.engine();
         // Resolving and the broker may take time, so they come between a check and the change.
-        self.lock().live()?.qp.check_modify(mask, change)?;
+        self.check_modify(self.lock().live()?, mask, change)?;
         if mask.contains(Mask::QKEY) && change.qkey >> 31 != 0 && !has_raw_network_access() {
             return Err(Error::ControlledQkey);
         }
-        let mut peer = None;
+        let (mut peer, mut source) = (None, None);
         if mask.contains(Mask::AV) {
-            let path = self.pd.context().device().resolve(&change.vector)?;
+            let device = self.pd.context().device();
+            let (path, held) = device.resolve(&change.vector, self.number.record.label)?;
+            source = Some(held);
             peer = Some((path, engine.choose_way(&path, change.destination)?));
         }
         // A UD QP listens for anybody. If the port is taken it still hears this host, and the
@@ -113,7 +138,25 @@ impl Qp {
         }
         // A NIC would have dealt with what the peer has sent so far in the old state.
         engine.catch_up();
-        self.lock().live()?.modify(engine, mask, change, peer)
+        let mut locked = self.lock();
+        let live = locked.live()?;
+        self.check_modify(live, mask, change)?;
+        live.modify(engine, mask, change, peer)?;
+        live.update_record();
+        if source.is_some() {
+            *lock(&self.source) = source;
+        }
+        Ok(())
+    }
+
+    /// On a failed device a QP can only be put out of service. Its lock is held, so that it either
+    /// sees the failure or is flushed by it.
+    fn check_modify(&self, live: &Live, mask: Mask, change: &Attributes) -> Result<()> {
+        let is_teardown = matches!(change.state, QpState::Err | QpState::Reset);
+        if !(mask.contains(Mask::STATE) && is_teardown) {
+            self.pd.context().check_working()?;
+        }
+        Ok(live.qp.check_modify(mask, change).map(drop)?)
     }
 
     /// Posts a SEND with one buffer, or returns false and leaves it to [`Self::sends`].
@@ -140,9 +183,11 @@ impl Qp {
     }
 
     pub fn retire(&self) {
-        let state = self.shut_down();
-        let name = format_args!("qp {} (in {} on entry)", self.qpn, state.unwrap_or_default());
-        self.pd.context().events.settle(self.cookie, name);
+        let (on_entry, context) = (self.shut_down().unwrap_or_default(), self.pd.context());
+        context.events().settle(self.cookie, || {
+            let name = context.device().name_of(self.number.record.label);
+            format!("{name} (in {on_entry} on entry, now in {})", QpState::Reset)
+        });
     }
 
     /// Returns the state that the QP was in, unless it has been shut down before.
@@ -152,6 +197,7 @@ impl Qp {
         let mut live = self.lock().0.take()?;
         let state = live.qp.state();
         live.reset(self.engine());
+        live.update_record();
         Some(state)
     }
 }

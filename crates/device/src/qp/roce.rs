@@ -30,13 +30,14 @@ pub(super) struct WireRoute {
     held: Option<(Instant, u32)>,
     /// Whether the engine knows that we may be holding one.
     listed: bool,
+    pub port_up: bool,
 }
 
 impl WireRoute {
     pub fn new(engine: &Engine, qp: &QueuePair, path: &Path, outlet: Arc<Outlet>) -> Self {
         let (way, window) = (addressing(path), engine.network.window(path.vector.destination));
         let (connection, carrier) = (Connection::new(qp), outlet.carrier(&way));
-        Self { connection, outlet, window, way, carrier, held: None, listed: false }
+        Self { connection, outlet, window, way, carrier, held: None, listed: false, port_up: true }
     }
 
     /// Does `work`, and sends its packets. Returns whether other QPs are then due for the window.
@@ -45,6 +46,7 @@ impl WireRoute {
     fn work(&mut self, engine: &Engine, work: impl FnOnce(&mut Connection, &mut World)) -> bool {
         let mut window = self.window.lock();
         let link = &mut self.outlet.batch(&self.way, &self.carrier);
+        link.port_up = self.port_up;
         work(
             &mut self.connection,
             &mut Surroundings { link, window: &mut window, memory: engine, clock: engine },
@@ -125,6 +127,7 @@ impl Live {
     ) -> Option<SharedWindow> {
         let mut window = None;
         match &mut self.route {
+            _ if !self.port_up => packets.for_each(drop),
             Route::Wire(route)
                 if (way.source, way.destination) == (route.way.destination, route.way.source) =>
             {

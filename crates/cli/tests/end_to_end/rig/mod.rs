@@ -20,7 +20,7 @@ use tempfile::TempDir;
 pub use self::linux::Linux;
 use self::network::Network;
 pub use self::process::{Finished, Process, Start, state_of, wait_until};
-pub use self::programs::{behaviour_suite, new_rdma_core, repository, wire_cases};
+pub use self::programs::{admin_cases, behaviour_suite, new_rdma_core, repository, wire_cases};
 pub use self::setting::*;
 
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";

@@ -25,6 +25,10 @@ pub fn wire_cases() -> PathBuf {
     make("wire-cases")
 }
 
+pub fn admin_cases() -> PathBuf {
+    make("admin-cases")
+}
+
 /// Builds a program of `tests/behaviour`, unless it is up to date.
 fn make(program: &str) -> PathBuf {
     let out = Path::new(env!("CARGO_TARGET_TMPDIR")).join("behaviour");

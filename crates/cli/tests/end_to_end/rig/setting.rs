@@ -11,7 +11,7 @@ pub struct Setting {
     /// Servers get a second network namespace, joined to the clients' by a veth.
     pub(super) two_hosts: bool,
     /// For `softverbs run`.
-    pub(super) options: &'static str,
+    pub options: &'static str,
     pub(super) direct_copies: bool,
     /// Each command is PID 1 of its own pid namespace, with 64 KiB of lockable memory.
     pub(super) contained: bool,

@@ -143,7 +143,7 @@ impl Engine {
     /// Which GID to use instead, for an error message.
     pub fn advise(&self, interface: u32, destination: Gid) -> String {
         let host = self.host();
-        let devices = host.devices(&self.settings).unwrap_or_default();
+        let devices = self.devices();
         let mut candidates: Vec<_> = devices
             .iter()
             .filter_map(|device| Some((device, host.interface(device.interface)?)))

@@ -48,7 +48,7 @@ impl Outlet {
     /// `carrier` is [`Self::carrier`] of `way`.
     #[inline]
     pub fn batch<'a>(&'a self, way: &'a Addressing, carrier: &'a Carrier) -> Batch<'a> {
-        Batch { outlet: self, way, carrier, stage: self.stage.lock() }
+        Batch { outlet: self, way, carrier, stage: self.stage.lock(), port_up: true }
     }
 
     pub(super) fn finish_batch(&self) {
@@ -62,6 +62,8 @@ pub(crate) struct Batch<'a> {
     way: &'a Addressing,
     carrier: &'a Carrier,
     stage: Guard<'a, Stage>,
+    /// If not, the packets are lost.
+    pub port_up: bool,
 }
 
 impl Batch<'_> {
@@ -74,6 +76,9 @@ impl Batch<'_> {
 impl PacketLink for Batch<'_> {
     #[inline]
     fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Fault> {
+        if !self.port_up {
+            return payload.pieces(|_| Ok(()));
+        }
         let stage = &mut *self.stage;
         let size = payload.size() as usize;
         if stage.len + size > udp::MAX_BYTES {

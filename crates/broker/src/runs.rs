@@ -1,0 +1,93 @@
+//! Runs: who belongs to each, and what its keeper hears of them.
+
+use std::io;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+
+use control::connection::Delivery;
+use control::protocol::{CallId, FromBroker, Reply};
+use control::{Finding, MemberKey, Owner, Profile, Role, RunId, Standing};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use crate::clients::{ClientId, Member};
+use crate::server::Broker;
+
+/// It lasts while it has a member.
+#[derive(Default)]
+pub struct Run {
+    /// Its keeper, if that asked for findings.
+    pub auditor: Option<ClientId>,
+    pub faults: Standing,
+}
+
+impl Broker {
+    pub fn keep(
+        &mut self,
+        id: ClientId,
+        (run, owner, audit): (RunId, Owner, bool),
+        pidfd: Option<OwnedFd>,
+    ) -> io::Result<()> {
+        if self.clients.members.contains_key(&id) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let member = Member { owner, run: Some(run), ledger: None, pidfd };
+        self.clients.members.insert(id, member.into());
+        self.runs.entry(run).or_default().auditor = audit.then_some(id);
+        Ok(())
+    }
+
+    pub fn run_of(&self, id: ClientId) -> Option<&Run> {
+        self.runs.get(&self.clients.members.get(&id)?.run?)
+    }
+
+    pub fn show_member_after(&mut self, asker: ClientId, call: CallId, key: MemberKey) {
+        let next = self.clients.members.range((Excluded(ClientId::from(key)), Unbounded)).next();
+        let next = next.map(|(id, member)| (*id, Rc::clone(member)));
+        let profile = next.as_ref().map(|(id, member)| Profile {
+            key: (*id).into(),
+            role: if member.ledger.is_some() { Role::Process } else { Role::Keeper },
+            owner: member.owner.clone(),
+            run: member.run,
+            faults: self.run_of(*id).map(|run| run.faults.clone()).unwrap_or_default(),
+        });
+        let fds = next.iter().flat_map(|(_, member)| member.ledger.iter().chain(&member.pidfd));
+        let fds: Vec<_> = fds.map(AsFd::as_fd).collect();
+        let reply = FromBroker::Reply(call, Ok(Reply::Member(profile)));
+        self.clients.send(asker, &reply, &fds, Delivery::Reliable);
+    }
+
+    pub fn pass_on(&mut self, from: ClientId, findings: Vec<Finding>) {
+        if let Some(auditor) = self.run_of(from).and_then(|run| run.auditor) {
+            self.clients.send(auditor, &FromBroker::Findings(findings), &[], Delivery::Reliable);
+        }
+    }
+
+    /// Deals now with the processes that have ended, ahead of their events.
+    pub fn dismiss_the_dead(&mut self) {
+        let ids: Vec<_> = self.clients.processes.values().map(|process| process.client).collect();
+        for id in ids {
+            let Some(client) = self.clients.get(id) else { continue };
+            let mut socket = [PollFd::new(&client.connection, PollFlags::empty())];
+            if rustix::event::poll(&mut socket, Some(&Timespec::default())) == Ok(1) {
+                self.dismiss(id);
+            }
+        }
+    }
+
+    /// Takes a client that is about to be removed out of its run.
+    pub fn leave_run(&mut self, id: ClientId) {
+        let Some(member) = self.clients.members.get(&id).cloned() else { return };
+        if let (Some(auditor), Some(ledger)) =
+            (self.run_of(id).and_then(|run| run.auditor), &member.ledger)
+        {
+            let departed = FromBroker::Departed(member.owner.clone());
+            self.clients.send(auditor, &departed, &[ledger.as_fd()], Delivery::Reliable);
+        }
+        if let Some(run) = member.run
+            && !self.clients.members.iter().any(|(other, it)| *other != id && it.run == Some(run))
+        {
+            self.runs.remove(&run);
+        }
+    }
+}

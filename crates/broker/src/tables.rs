@@ -1,0 +1,62 @@
+//! Keeping the GID tables in step with the kernel's addresses.
+//!
+//! References are counted where they cost no message: in each process's ledger. The broker reads
+//! those only when an address could take a deleted entry's slot. So a slot is free the moment
+//! that its last holder lets go or dies, and a new broker has nothing to be told.
+
+use std::cell::LazyCell;
+use std::collections::HashSet;
+
+use control::connection::Delivery;
+use control::protocol::FromBroker;
+use control::records::{self, Snapshot};
+use control::{GidEntry, Host, Stamp};
+
+use crate::clients::ClientId;
+use crate::server::Broker;
+
+impl Broker {
+    pub fn follow_changes(&mut self) {
+        if self.monitor.changed() {
+            self.refresh_host(&self.host.clone());
+        }
+    }
+
+    /// Reads the interfaces afresh, keeping the GID indices of `earlier`, and announces any change.
+    pub fn refresh_host(&mut self, earlier: &Host) {
+        // If the kernel cannot list them now, the tables stand until its next announcement.
+        let Ok(links) = os::netlink::links() else { return };
+        let next = Stamp(self.host.stamp.0.wrapping_add(1));
+        let held = LazyCell::new(|| self.held_entries(next));
+        let is_held = |entry: &GidEntry| held.as_ref().is_none_or(|held| held.contains(entry));
+        let mut host = earlier.following_around(links, &is_held);
+        host.stamp = if LazyCell::get(&held).is_some() { next } else { self.host.stamp };
+        if host != self.host {
+            self.clients.broadcast(&FromBroker::Host(host.clone()), Delivery::Latest);
+            self.host = host;
+        }
+    }
+
+    /// Tells a process that has just come which tables are current.
+    pub fn announce_stamp(&self, id: ClientId) {
+        if let Some(ledger) = self.clients.members.get(&id).and_then(|it| it.ledger.as_ref()) {
+            let _ = records::announce(ledger, self.host.stamp);
+        }
+    }
+
+    /// `None` if that cannot be known. Whoever takes a reference too late for this sees `stamp`.
+    fn held_entries(&self, stamp: Stamp) -> Option<HashSet<GidEntry>> {
+        let ledgers = || self.clients.members.values().filter_map(|it| it.ledger.as_ref());
+        ledgers().for_each(|ledger| drop(records::announce(ledger, stamp)));
+        let is_away =
+            |slot| !self.clients.processes.contains_key(slot) && self.slots.is_leased(*slot);
+        if self.inherited.iter().any(is_away) {
+            return None;
+        }
+        let mut held = HashSet::new();
+        for ledger in ledgers() {
+            held.extend(Snapshot::take(ledger).ok()?.holds.iter().map(|hold| hold.entry));
+        }
+        Some(held)
+    }
+}

@@ -1,0 +1,119 @@
+//! Devices that change or fail, and teardown that goes wrong.
+
+use std::process::Stdio;
+
+use crate::control_plane::kill_brokers;
+use crate::rig::{HOST, Process, Rig, Start, admin_cases};
+
+/// `tests/programs/stuck.c`, once it has got stuck.
+pub struct Stuck {
+    pub process: Process,
+    pub pid: i32,
+}
+
+impl Stuck {
+    pub fn start(rig: &Rig, options: &str, way: &str) -> Self {
+        Self::install(rig);
+        let line = format!("softverbs run {options} -- stuck {way}");
+        let mut process = rig.command(&line).start_with_input(Stdio::piped());
+        process.wait_for_output("stuck ");
+        let pid = process.stdout().trim_start_matches("stuck ").trim().parse().unwrap();
+        Self { process, pid }
+    }
+
+    pub fn install(rig: &Rig) {
+        if !rig.path("stuck").exists() {
+            rig.compile("stuck", &["-pthread", "-libverbs"]);
+        }
+    }
+
+    fn events(self) -> Vec<String> {
+        self.process.finish().success().stdout.lines().skip(1).map(str::to_owned).collect()
+    }
+}
+
+pub fn install_leaks(rig: &Rig) {
+    rig.compile("leaks", &["-g", "-pthread", "-ldl", "-libverbs", "-lrdmacm"]);
+    rig.compile("leaky-library", &["-g", "-shared", "-fPIC", "-libverbs"]);
+    std::fs::rename(rig.path("leaky-library"), rig.path("libleaky.so")).unwrap();
+}
+
+in_settings! {
+    [host: HOST, link_udp: LINK_UDP]
+    interfaces_and_addresses_change => |rig| {
+        rig.install(admin_cases());
+        let line = format!("softverbs run {} -- admin-cases", rig.setting.options);
+        let cases = rig.privileged(&line).finish().success().prints(" 0 failed");
+        assert!(!cases.stderr.contains("leaked"));
+    };
+}
+
+#[test]
+fn closing_a_device_names_each_object_that_is_left() {
+    let rig = Rig::new(HOST);
+    install_leaks(&rig);
+    let leaky = rig.run("leaks close").finish().success();
+    let owner = format!("softverbs: pid {} (leaks) leaked ", leaky.stdout.trim());
+    let object = |line: &str| {
+        let place = " on sv_eth0: it was still there at ibv_close_device";
+        let object = line.strip_prefix(&owner).unwrap().strip_suffix(place).unwrap();
+        object.split(' ').next().unwrap().to_owned()
+    };
+    let objects: Vec<_> = leaky.stderr.lines().map(object).collect();
+    assert_eq!(objects, ["pd", "mr", "cq", "qp", "srq", "ah", "comp_channel"]);
+    leaky.complains("mr 1 (100 bytes at 0x").complains("cq 1 (7 entries)");
+
+    assert!(!rig.run("leaks busy").finish().success().stderr.contains("leaked"));
+}
+
+#[test]
+fn stuck_destroys_and_excess_acknowledgements_are_explained() {
+    let rig = Rig::new(HOST);
+    let mut stuck = Stuck::start(&rig, "", "destroys").process;
+    stuck.wait_for_output(
+        "on sv_eth0 (in ERR on entry, now in RESET) has waited 10s: \
+         ibv_ack_async_event is missing for 1 QP_LAST_WQE_REACHED\n",
+    );
+    stuck.wait_for_output(
+        "destroying cq 2 on sv_eth0 (0 completions to poll on entry, now 0) has waited 10s: \
+         ibv_ack_cq_events is missing for 1 completion event\n",
+    );
+    stuck.finish().success();
+
+    rig.run("stuck excess-ack").finish().success().complains(
+        "cq 1 on sv_eth0: ibv_ack_cq_events has acknowledged 2 completion events more than were \
+         fetched, so ibv_destroy_cq will hang",
+    );
+}
+
+#[test]
+fn a_fault_reaches_only_those_it_is_for() {
+    let rig = Rig::new(HOST);
+    let [first, second, third] = [(); 3].map(|()| Stuck::start(&rig, "", "idle"));
+    let fault = |words: &str| rig.command(&format!("softverbs fault {words}")).finish();
+    fault("fatal").exits_with(2).complains("--pid PID or --all");
+    fault("unplug --all").exits_with(2).complains("fatal, remove, port-down, port-up");
+    fault("fatal --pid 1").exits_with(1).complains("pid 1 has no softverbs device open");
+
+    // From inside a run, it also holds for the processes that start later.
+    let script = "softverbs fault Port Down && ibv_devinfo -d sv_eth0";
+    rig.run_script(script).finish().success().prints("PORT_DOWN");
+    fault(&format!("port-down --pid {}", first.pid)).success();
+    fault(&format!("fatal --pid {}", second.process.pid())).success();
+    assert_eq!(first.events(), ["port error"]);
+    assert_eq!(second.events(), ["local catastrophic error"]);
+    fault("port-down --all").success();
+    kill_brokers(&rig);
+    fault("port-up --all").success();
+    assert_eq!(third.events(), ["port error", "port active"]);
+}
+
+#[test]
+fn a_device_that_goes_names_the_holders_of_its_gids() {
+    let rig = Rig::new(HOST);
+    let stuck = Stuck::start(&rig, "", "idle");
+    rig.command("softverbs fault remove --all").finish().success();
+    let holder = format!("sv_eth0 is gone, and pid {} (stuck) still has qp ", stuck.pid);
+    let ended = stuck.process.finish().success().complains(&holder);
+    assert_eq!(ended.stderr.matches("'s reference to GID index 1 (10.99.0.1)").count(), 2);
+}

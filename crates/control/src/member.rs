@@ -1,0 +1,67 @@
+//! The processes and runs that the broker knows, as the command sees them.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use serde::{Deserialize, Serialize};
+
+use crate::records::Snapshot;
+use crate::{Owner, RunId, Standing, owner};
+
+/// A broker's name for one of its clients. It is never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct MemberKey(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// It uses the libraries.
+    Process,
+    /// It is `softverbs run`.
+    Keeper,
+}
+
+/// Its descriptors are a process's ledger, then a pidfd if there is one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Profile {
+    pub key: MemberKey,
+    pub role: Role,
+    pub owner: Owner,
+    pub run: Option<RunId>,
+    /// Those of its run.
+    pub faults: Standing,
+}
+
+#[derive(Debug)]
+pub struct Member {
+    pub profile: Profile,
+    /// In our pid namespace. `None` if it is in one that we cannot see.
+    pub pid: Option<u32>,
+    ledger: Option<OwnedFd>,
+}
+
+impl Member {
+    pub(crate) fn new(profile: Profile, fds: Vec<OwnedFd>) -> Self {
+        let mut fds = fds.into_iter();
+        let ledger = (profile.role == Role::Process).then(|| fds.next()).flatten();
+        let pid = fds.next().and_then(owner::pid_of).unwrap_or(profile.owner.pid);
+        Self { pid: (pid != 0).then_some(pid), ledger, profile }
+    }
+
+    /// With its pid as we see it, or else 0.
+    pub fn owner(&self) -> Owner {
+        Owner { pid: self.pid.unwrap_or(0), ..self.profile.owner.clone() }
+    }
+
+    pub fn records(&self) -> io::Result<Snapshot> {
+        self.ledger.as_ref().map_or_else(|| Ok(Snapshot::default()), Snapshot::take)
+    }
+}
+
+/// What came of a fault.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Effect {
+    /// The processes and runs that it is for.
+    pub reached: usize,
+    /// Those that did not take it in time. They will when they run again.
+    pub late: Vec<Owner>,
+}

@@ -1,0 +1,145 @@
+//! Writing records.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use os::fork::{Generation, Private};
+use os::mapping::Mapping;
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::Errno;
+
+use super::{DeviceKey, Record, cell};
+use crate::Stamp;
+
+/// The file grows by this many cells at a time. They take up memory only once they are used.
+const CHUNK_CELLS: u32 = 4096;
+const CHUNK_LEN: usize = CHUNK_CELLS as usize * cell::LEN;
+
+/// One process's records, in a file that others can read.
+pub struct Ledger {
+    file: Private<OwnedFd>,
+    header: Arc<Mapping>,
+    generation: Generation,
+    cells: Mutex<Cells>,
+}
+
+struct Cells {
+    chunks: Vec<Arc<Mapping>>,
+    used: u32,
+    free: Vec<u32>,
+    devices: HashMap<String, DeviceKey>,
+}
+
+/// A record, for as long as this lives.
+pub struct Entry {
+    ledger: Arc<Ledger>,
+    place: Place,
+}
+
+struct Place {
+    chunk: Arc<Mapping>,
+    number: u32,
+}
+
+impl Ledger {
+    pub fn new() -> io::Result<Arc<Self>> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Private::new(rustix::fs::memfd_create(c"softverbs-records", flags)?);
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        let header = Arc::new(Mapping::extend(&file, 0, CHUNK_LEN)?);
+        let chunks = vec![header.clone()];
+        let cells = Cells { chunks, used: 1, free: Vec::new(), devices: HashMap::new() };
+        Ok(Arc::new(Self { file, header, generation: Generation::current(), cells: cells.into() }))
+    }
+
+    pub fn add(self: &Arc<Self>, record: &Record) -> io::Result<Entry> {
+        let place = self.take_cell(&mut self.lock())?;
+        place.write(record);
+        Ok(Entry { ledger: self.clone(), place })
+    }
+
+    /// The key for a device's name, whose record lasts as long as the ledger.
+    pub fn device(&self, name: &str) -> io::Result<DeviceKey> {
+        let mut cells = self.lock();
+        if let Some(key) = cells.devices.get(name) {
+            return Ok(*key);
+        }
+        let place = self.take_cell(&mut cells)?;
+        place.write(&Record::Device(name.into()));
+        cells.devices.insert(name.to_owned(), DeviceKey(place.number));
+        Ok(DeviceKey(place.number))
+    }
+
+    /// What the broker last [announced](announce). Whenever it announces another, it sees every
+    /// record that was added before this call.
+    pub fn announced(&self) -> Stamp {
+        fence(SeqCst);
+        Stamp(self.header.words()[cell::STAMP].load(Relaxed))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Cells> {
+        self.cells.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_cell(&self, cells: &mut Cells) -> io::Result<Place> {
+        let number = match cells.free.pop() {
+            Some(number) => number,
+            None if cells.used == cell::MAX_CELLS => return Err(Errno::NOMEM.into()),
+            None => {
+                if cells.used.is_multiple_of(CHUNK_CELLS) {
+                    let offset = (cells.chunks.len() * CHUNK_LEN) as u64;
+                    cells.chunks.push(Mapping::extend(&self.file, offset, CHUNK_LEN)?.into());
+                }
+                cells.used += 1;
+                self.header.words()[cell::USED].store(cells.used.into(), Relaxed);
+                cells.used - 1
+            }
+        };
+        Ok(Place { chunk: cells.chunks[(number / CHUNK_CELLS) as usize].clone(), number })
+    }
+}
+
+impl AsFd for Ledger {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// Tells the process that writes `ledger` that GID tables with another stamp are out of date.
+pub fn announce(ledger: impl AsFd, stamp: Stamp) -> io::Result<()> {
+    rustix::io::pwrite(ledger, &stamp.0.to_ne_bytes(), 8 * cell::STAMP as u64)?;
+    fence(SeqCst);
+    Ok(())
+}
+
+impl Place {
+    fn words(&self) -> &[AtomicU64] {
+        &self.chunk.words()[(self.number % CHUNK_CELLS) as usize * cell::WORDS..][..cell::WORDS]
+    }
+
+    /// The checksum goes last.
+    fn write(&self, record: &Record) {
+        for (word, value) in self.words().iter().zip(cell::encode(record)).rev() {
+            word.store(value, Release);
+        }
+    }
+}
+
+impl Entry {
+    pub fn rewrite(&mut self, record: &Record) {
+        self.place.write(record);
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        if !self.ledger.generation.is_inherited() {
+            self.place.words()[0].store(0, Release);
+            self.ledger.lock().free.push(self.place.number);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The record that a process keeps of each of its objects and GID references.
+//!
+//! The process writes them to a [`Ledger`], whose file the broker holds too. So anybody can take a
+//! [`Snapshot`] without the process's help, even once it is dead. A record is a copy of all that
+//! it says, and refers to nothing in the process's memory.
+
+mod cell;
+mod ledger;
+mod snapshot;
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use wire::cm::PortSpace;
+
+pub use self::ledger::{Entry, Ledger, announce};
+pub use self::snapshot::Snapshot;
+use crate::{GidEntry, Name};
+
+/// The types of object, which are spelled as `rdma res` does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Context,
+    Pd,
+    Mr,
+    Cq,
+    Qp,
+    Srq,
+    Ah,
+    Channel,
+    CmId,
+    CmChannel,
+}
+
+impl Kind {
+    pub const ALL: [Self; 10] = {
+        use Kind::*;
+        [Context, Pd, Mr, Cq, Qp, Srq, Ah, Channel, CmId, CmChannel]
+    };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Context => "ctx",
+            Self::Pd => "pd",
+            Self::Mr => "mr",
+            Self::Cq => "cq",
+            Self::Qp => "qp",
+            Self::Srq => "srq",
+            Self::Ah => "ah",
+            Self::Channel => "comp_channel",
+            Self::CmId => "cm_id",
+            Self::CmChannel => "cm_channel",
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Names an object within its process. A QP goes by its QPN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Label {
+    pub kind: Kind,
+    pub id: u64,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.id)
+    }
+}
+
+/// Stands for a device's name, which a ledger holds only once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DeviceKey(u32);
+
+/// For whom an object was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Origin {
+    #[default]
+    Application,
+    /// librdmacm made it for itself, so it is never the application's leak.
+    Library,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Object {
+    pub label: Label,
+    pub origin: Origin,
+    /// An event channel has none, nor has a CM id before it has an address.
+    pub device: Option<DeviceKey>,
+    /// The id of its context. The connection manager's objects have none.
+    pub context: Option<u32>,
+    pub detail: Detail,
+}
+
+/// What only some kinds of object have. Other objects are given by their ids.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Detail {
+    #[default]
+    None,
+    Mr {
+        pd: u32,
+        key: u32,
+        start: u64,
+        len: u64,
+    },
+    Cq {
+        entries: u32,
+        channel: Option<u32>,
+    },
+    Qp(QpDetail),
+    Srq {
+        pd: u32,
+        depth: u32,
+    },
+    Ah {
+        pd: u32,
+        destination: wire::Gid,
+    },
+    CmId(CmIdDetail),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QpDetail {
+    pub pd: u32,
+    pub send_cq: u32,
+    pub recv_cq: u32,
+    pub srq: Option<u32>,
+    pub qp_type: String,
+    pub state: String,
+    pub send_depth: u32,
+    pub recv_depth: u32,
+    /// The PSNs as the application set them, since the data path keeps no record.
+    pub sq_psn: u32,
+    pub rq_psn: u32,
+    pub peer: Option<Peer>,
+}
+
+/// The other end of a connected QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub qpn: u32,
+    pub gid: wire::Gid,
+    pub by_packets: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CmIdDetail {
+    pub state: String,
+    pub space: PortSpace,
+    pub qp_type: String,
+    pub source: Option<SocketAddr>,
+    pub destination: Option<SocketAddr>,
+}
+
+/// A reference to an entry of a GID table, which keeps its slot from being reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    pub device: DeviceKey,
+    pub entry: GidEntry,
+    pub holder: Label,
+}
+
+impl fmt::Display for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let GidEntry { index, gid, .. } = self.entry;
+        write!(f, "{}'s reference to GID index {index} ({})", self.holder, gid.ip())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Record {
+    Device(Name),
+    Object(Object),
+    Hold(Hold),
+}
+
+/// The label, and what helps a programmer to recognise the object.
+impl fmt::Display for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.label.fmt(f)?;
+        match &self.detail {
+            Detail::None => Ok(()),
+            Detail::Mr { start, len, .. } => write!(f, " ({len} bytes at {start:#x})"),
+            Detail::Cq { entries, .. } => write!(f, " ({entries} entries)"),
+            Detail::Srq { depth, .. } => write!(f, " ({depth} receives)"),
+            Detail::Ah { destination, .. } => write!(f, " (to {})", destination.ip()),
+            Detail::Qp(QpDetail { qp_type, state, .. })
+            | Detail::CmId(CmIdDetail { qp_type, state, .. }) => {
+                write!(f, " ({}, in {})", Name::from(&**qp_type), Name::from(&**state))
+            }
+        }
+    }
+}

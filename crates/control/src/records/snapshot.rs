@@ -1,0 +1,183 @@
+//! Reading records, which are input like any shared memory.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::AsFd;
+
+use super::cell::{self, Content};
+use super::{DeviceKey, Hold, Object, Origin, Record};
+use crate::{Finding, FindingKind, Name, Owner};
+
+/// The cells in one read.
+const BATCH: u32 = 2048;
+/// A running process finishes a record long before it has been read again this often.
+const REREADS: usize = 8;
+
+/// The records of one process at about one moment.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    devices: HashMap<DeviceKey, Name>,
+    /// By label.
+    pub objects: Vec<Object>,
+    pub holds: Vec<Hold>,
+    /// Records that are damaged, or that the process was writing when it stopped.
+    pub unreadable: usize,
+}
+
+impl Snapshot {
+    pub fn take(ledger: impl AsFd) -> io::Result<Self> {
+        let read = |first: u32, count: u32| {
+            let mut cells = vec![[0; cell::LEN]; count as usize];
+            let offset = u64::from(first) * cell::LEN as u64;
+            let len = rustix::io::pread(&ledger, cells.as_flattened_mut(), offset)?;
+            cells.truncate(len / cell::LEN);
+            Ok::<_, io::Error>(cells)
+        };
+        let used = read(0, 1)?.first().map_or(0, |header| cell::word(header, cell::USED));
+        let used = used.min(cell::MAX_CELLS.into()) as u32;
+
+        let mut snapshot = Self::default();
+        for first in (1..used).step_by(BATCH as usize) {
+            for (number, bytes) in (first..).zip(read(first, BATCH.min(used - first))?) {
+                let mut content = cell::decode(&bytes);
+                for _ in 0..REREADS {
+                    let Content::Torn = content else { break };
+                    content = read(number, 1)?.first().map_or(Content::Free, cell::decode);
+                }
+                snapshot.add(number, content);
+            }
+        }
+        snapshot.objects.sort_by_key(|object| object.label);
+        snapshot.holds.sort_by_key(|hold| hold.holder);
+        Ok(snapshot)
+    }
+
+    fn add(&mut self, number: u32, content: Content) {
+        match content {
+            Content::Free => {}
+            Content::Torn => self.unreadable += 1,
+            Content::Whole(Record::Object(object)) => self.objects.push(object),
+            Content::Whole(Record::Hold(hold)) => self.holds.push(hold),
+            Content::Whole(Record::Device(name)) => {
+                self.devices.insert(DeviceKey(number), name);
+            }
+        }
+    }
+
+    pub fn device(&self, key: Option<DeviceKey>) -> Option<&Name> {
+        self.devices.get(&key?)
+    }
+
+    /// The application's objects among those `chosen`, as leaks that `occasion` has revealed.
+    pub fn leaks(
+        &self,
+        owner: &Owner,
+        occasion: &str,
+        chosen: impl Fn(&Object) -> bool,
+    ) -> Vec<Finding> {
+        let leaked =
+            self.objects.iter().filter(|it| it.origin == Origin::Application && chosen(it));
+        let leak = |it: &Object| self.leak(owner, occasion, it.device, it.label.kind.name(), it);
+        leaked.map(leak).collect()
+    }
+
+    /// The GID references that have outlived their holders, whatever state their entries are in.
+    pub fn stray_holds(&self, owner: &Owner, occasion: &str) -> Vec<Finding> {
+        let alive: HashSet<_> = self.objects.iter().map(|object| object.label).collect();
+        let stray = self.holds.iter().filter(|hold| !alive.contains(&hold.holder));
+        stray.map(|hold| self.leak(owner, occasion, Some(hold.device), "gid", hold)).collect()
+    }
+
+    fn leak(
+        &self,
+        owner: &Owner,
+        occasion: &str,
+        device: Option<DeviceKey>,
+        subject: &str,
+        what: impl std::fmt::Display,
+    ) -> Finding {
+        let device = self.device(device).cloned();
+        let place = device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
+        Finding {
+            kind: FindingKind::Leak,
+            message: format!("{owner} leaked {what}{place}: it was still there at {occasion}"),
+            device,
+            subject: subject.to_owned(),
+            owner: owner.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv6Addr, SocketAddr};
+
+    use wire::Gid;
+    use wire::cm::PortSpace;
+
+    use super::*;
+    use crate::records::{CmIdDetail, Detail, Kind, Label, Ledger, Peer, QpDetail};
+
+    fn object(id: u64, detail: Detail) -> Record {
+        let (device, context) = (Some(DeviceKey(u32::MAX)), Some(u32::MAX));
+        let label = Label { kind: Kind::Pd, id };
+        Record::Object(Object { label, origin: Origin::Application, device, context, detail })
+    }
+
+    fn ids(ledger: &Ledger) -> Vec<u64> {
+        Snapshot::take(ledger).unwrap().objects.iter().map(|object| object.label.id).collect()
+    }
+
+    #[test]
+    fn a_record_lasts_as_long_as_its_entry() {
+        let ledger = Ledger::new().unwrap();
+        let add = |id| ledger.add(&object(id, Detail::None)).unwrap();
+        let mut entries: Vec<_> = (0..10_000).map(add).collect();
+        assert!(ids(&ledger).into_iter().eq(0..10_000));
+        entries.drain(1..9_999);
+        entries[0].rewrite(&object(7, Detail::None));
+        assert_eq!(ids(&ledger), [7, 9_999]);
+
+        let size = || rustix::fs::fstat(&ledger).unwrap().st_size;
+        let before = size();
+        entries.extend((0..9_998).map(add));
+        assert_eq!(size(), before);
+    }
+
+    #[test]
+    fn the_largest_records_fit() {
+        let (most, state) = (u32::MAX, "DEVICE_REMOVAL".to_owned());
+        let address = Some(SocketAddr::new(Ipv6Addr::LOCALHOST.into(), u16::MAX));
+        let qp = QpDetail {
+            pd: most,
+            send_cq: most,
+            recv_cq: most,
+            srq: Some(most),
+            qp_type: "XRC_SEND".into(),
+            state: state.clone(),
+            send_depth: most,
+            recv_depth: most,
+            sq_psn: most,
+            rq_psn: most,
+            peer: Some(Peer { qpn: most, gid: Gid::default(), by_packets: true }),
+        };
+        let (space, qp_type) = (PortSpace::Tcp, "RC".into());
+        let id = CmIdDetail { state, space, qp_type, source: address, destination: address };
+        let ledger = Ledger::new().unwrap();
+        let key = ledger.device(&"n".repeat(63)).unwrap();
+        let _entries = [Detail::Qp(qp), Detail::CmId(id)]
+            .map(|detail| ledger.add(&object(u64::MAX, detail)).unwrap());
+        let snapshot = Snapshot::take(&ledger).unwrap();
+        assert_eq!((snapshot.objects.len(), snapshot.device(Some(key)).is_some()), (2, true));
+    }
+
+    #[test]
+    fn damage_costs_only_the_records_that_it_hits() {
+        let ledger = Ledger::new().unwrap();
+        let _entries = [1, 2, 3].map(|id| ledger.add(&object(id, Detail::None)).unwrap());
+        let scribble = |offset: usize| rustix::io::pwrite(&ledger, &[0xff; 8], offset as u64);
+        scribble(2 * cell::LEN + 16).unwrap();
+        scribble(8 * cell::USED).unwrap();
+        assert_eq!((ids(&ledger), Snapshot::take(&ledger).unwrap().unreadable), (vec![1, 3], 1));
+    }
+}
