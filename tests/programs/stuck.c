@@ -65,6 +65,16 @@ static void take_completions(int count)
         count -= ibv_poll_cq(cq, 1, &(struct ibv_wc){0});
 }
 
+static void *chatter(void *argument)
+{
+    for (struct ibv_qp **pair = argument; !usleep(1000);) {
+        post_receive(pair[1]);
+        post_send(pair[0], 7, IBV_SEND_INLINE | IBV_SEND_SIGNALED);
+        take_completions(2);
+    }
+    return NULL;
+}
+
 static void *destroy_qp(void *qp) { return ibv_destroy_qp(qp) ? NULL : qp; }
 static void *destroy_cq(void *it) { return ibv_destroy_cq(it) ? NULL : it; }
 
@@ -110,6 +120,7 @@ int main(int argc, char **argv)
     struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
     assert((pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, 15, NULL, channel, 0)));
     struct ibv_qp *qp = new_qp(NULL), *peer = new_qp(NULL);
+    struct ibv_qp *pair[] = {qp, peer};
     connect_to(qp, peer);
     if (strcmp(way, "peer-not-ready"))
         connect_to(peer, qp);
@@ -133,6 +144,10 @@ int main(int argc, char **argv)
         take_completions(1);
     } else if (!strcmp(way, "excess-ack")) {
         ibv_ack_cq_events(cq, 2);
+    } else if (!strcmp(way, "crowd")) {
+        for (int count = 2; count < 1000; count++)
+            new_qp(NULL);
+        assert(!pthread_create(&(pthread_t){0}, NULL, chatter, pair));
     } else if (!strcmp(way, "destroys")) {
         wait_in_destroys(channel);
     } else {
@@ -142,4 +157,5 @@ int main(int argc, char **argv)
     fcntl(context->async_fd, F_SETFL, O_NONBLOCK);
     for (struct ibv_async_event event; !ibv_get_async_event(context, &event);)
         puts(ibv_event_type_str(event.event_type));
+    exit(0);
 }

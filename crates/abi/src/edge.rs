@@ -46,9 +46,7 @@ pub fn hot_call<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Ended<T> {
 
 #[cold]
 fn fail(name: &str, error: Error) -> c_int {
-    if !error.is_routine() {
-        device::say(format_args!("{name}: {error}"));
-    }
+    device::explain_failure(name, &error);
     set_errno(error.errno())
 }
 

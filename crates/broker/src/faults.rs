@@ -7,7 +7,7 @@ use control::connection::Delivery;
 use control::protocol::{CallId, FromBroker, Reply};
 use control::{Effect, Fault, Injection, Moment, Scope};
 
-use crate::clients::{ClientId, Member};
+use crate::clients::ClientId;
 use crate::server::Broker;
 
 /// How long a process gets, which may be stopped. The asker waits a little longer for us.
@@ -27,13 +27,9 @@ impl Broker {
     pub fn inject(&mut self, asker: ClientId, call: CallId, scope: Scope, fault: Fault) {
         let run_wide = !matches!(scope, Scope::Process(_));
         let injection = Injection { fault, at: Moment::now(), run_wide };
-        let is_meant = |(id, member): &(&ClientId, &std::rc::Rc<Member>)| match scope {
-            Scope::Process(key) => **id == key.into(),
-            Scope::Run(run) => member.run == Some(run),
-            Scope::All => true,
-        };
         let (mut reached, mut waiting) = (0, BTreeSet::new());
-        for (id, member) in self.clients.members.iter().filter(is_meant) {
+        let members = self.clients.members.iter();
+        for (id, member) in members.filter(|(id, it)| scope.includes((**id).into(), it.run)) {
             reached += 1;
             waiting.extend(member.ledger.is_some().then_some(*id));
             if run_wide && let Some(run) = member.run.and_then(|run| self.runs.get_mut(&run)) {

@@ -89,6 +89,8 @@ impl Broker {
             (ToBroker::Keep { run, owner, audit }, None) => {
                 self.keep(id, (run, owner, audit), fds.unwrap_or_default().pop())?
             }
+            (ToBroker::Mention(finding), Some(_)) => self.pass_on(id, vec![finding]),
+            (ToBroker::Survey(key), None) => self.pass_form(key.into(), &fds?),
             (ToBroker::FaultTaken(at), Some(_)) => self.note_taken(id, at),
             (ToBroker::Parked, Some(_)) => self.adopt_group(fds?)?,
             (ToBroker::Resumed, Some(slot)) => {

@@ -57,6 +57,13 @@ impl Broker {
         self.clients.send(asker, &reply, &fds, Delivery::Reliable);
     }
 
+    pub fn pass_form(&mut self, to: ClientId, form: &[OwnedFd]) {
+        if self.clients.get(to).is_some_and(|client| client.slot.is_some()) {
+            let fds: Vec<_> = form.iter().map(AsFd::as_fd).collect();
+            self.clients.send(to, &FromBroker::Survey, &fds, Delivery::Lossy);
+        }
+    }
+
     pub fn pass_on(&mut self, from: ClientId, findings: Vec<Finding>) {
         if let Some(auditor) = self.run_of(from).and_then(|run| run.auditor) {
             self.clients.send(auditor, &FromBroker::Findings(findings), &[], Delivery::Reliable);

@@ -1,8 +1,10 @@
 //! `softverbs fault`: makes devices fail under running programs.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
-use control::{Client, Fault, Role, Scope, Settings};
+use control::{Client, Fault, Scope, Settings};
+
+use crate::members::scope_of;
 
 #[derive(Args)]
 pub struct Request {
@@ -48,20 +50,4 @@ impl Request {
         }
         Ok(())
     }
-}
-
-fn scope_of(client: &Client, pid: u32) -> Result<Scope> {
-    let mut scope = None;
-    client.for_each_member(|member| -> Result<()> {
-        if member.pid == Some(pid) {
-            scope = match member.profile.role {
-                Role::Process => Some(Scope::Process(member.profile.key)),
-                Role::Keeper => member.profile.run.map(Scope::Run),
-            };
-        }
-        Ok(())
-    })?;
-    scope.with_context(|| {
-        format!("pid {pid} has no softverbs device open, and is not a `softverbs run`")
-    })
 }

@@ -4,10 +4,14 @@
 
 mod demo;
 mod doctor;
+mod duration;
 mod env;
 mod fault;
 mod gids;
+mod inspect;
+mod json;
 mod libraries;
+mod members;
 mod run;
 mod session;
 mod table;
@@ -37,9 +41,8 @@ enum Action {
     Run {
         #[command(flatten)]
         options: Options,
-        /// The command and its arguments
-        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-        command: Vec<OsString>,
+        #[command(flatten)]
+        request: run::Request,
     },
     /// Print the same set-up as shell exports, for: eval "$(softverbs env)"
     Env(Options),
@@ -47,6 +50,21 @@ enum Action {
     Demo,
     /// List each device's GID indices and addresses, and who holds a deleted one
     Gids(Devices),
+    /// Count or list the objects of running programs, as `rdma res` does
+    Res(inspect::res::Request),
+    /// Show each device's port
+    Link(inspect::Format),
+    /// Show each port's counters, summed over the running programs
+    Stat {
+        #[command(flatten)]
+        whom: inspect::Whom,
+        #[command(flatten)]
+        format: inspect::Format,
+    },
+    /// Watch the rates, retries and errors of each process and QP
+    Top(inspect::top::Request),
+    /// Say what looks stuck in running programs
+    Why(inspect::Whom),
     /// Make the devices of running programs fail, and return once they have
     Fault(fault::Request),
     /// Say what works here, what is slower and why, and whether a program can be served
@@ -95,7 +113,7 @@ impl Options {
         settings.quiet |= self.quiet;
         settings.link = self.link.unwrap_or(settings.link);
         settings.local |= self.local;
-        settings.run = None;
+        (settings.run, settings.backtrace) = (None, false);
         settings.executable = Some(std::env::current_exe()?);
         Ok(settings)
     }
@@ -121,7 +139,7 @@ fn main() -> ExitCode {
 
 fn perform(action: Action) -> Result<ExitCode> {
     match action {
-        Action::Run { options, command } => return run::run(options.settings()?, &command),
+        Action::Run { options, request } => return run::run(options.settings()?, request),
         Action::Doctor { program } => {
             return doctor::examine(Options::default().settings()?, program.as_deref());
         }
@@ -130,6 +148,11 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Gids(devices) => {
             gids::print(&Options { devices, ..Options::default() }.settings()?)?
         }
+        Action::Res(request) => request.print(&settings_in_run()?)?,
+        Action::Link(format) => inspect::link::print(&settings_in_run()?, &format)?,
+        Action::Stat { whom, format } => inspect::stat::print(&settings_in_run()?, &whom, &format)?,
+        Action::Top(request) => request.show(&settings_in_run()?)?,
+        Action::Why(whom) => inspect::why::print(&settings_in_run()?, &whom)?,
         Action::Fault(request) => {
             let settings = settings_in_run()?;
             match request.check(&settings) {

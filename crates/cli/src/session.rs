@@ -15,6 +15,9 @@ pub const NO_DEVICES: &str = "there are no devices, because no network interface
 /// AddressSanitizer otherwise refuses to start behind any preloaded library.
 const ASAN_OPTION: &str = "verify_asan_link_order=0";
 
+/// [`Keeper::hold`] or [`Keeper::audit`].
+pub type Keep = fn(&Settings) -> control::Result<Keeper>;
+
 /// One run. There is a broker for as long as this lives.
 pub struct Session {
     pub settings: Settings,
@@ -24,9 +27,13 @@ pub struct Session {
 
 impl Session {
     pub fn start(settings: Settings) -> Result<Self> {
+        Self::start_with(settings, Keeper::hold)
+    }
+
+    pub fn start_with(settings: Settings, keep: Keep) -> Result<Self> {
         let libraries = Libraries::unpack()?;
         let settings = Settings { run: Some(RunId::random()?), ..settings };
-        let keeper = Some(Keeper::hold(&settings)?);
+        let keeper = Some(keep(&settings)?);
         Ok(Self { settings, libraries, keeper })
     }
 

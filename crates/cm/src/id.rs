@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use wire::cm::{CommId, Ece, Path, PortSpace, TimeCode};
-use wire::{Gid, Mtu};
+use wire::{Gid, Mtu, Qpn};
 
 use crate::{ChannelKey, Error, Event, EventKind, Mark, Result};
 
@@ -104,6 +104,8 @@ pub struct Id<D> {
     pub port: Option<Port<D>>,
     pub peer_gid: Option<Gid>,
     pub route: Option<Route>,
+    /// The QP with which it has connected or accepted.
+    pub qpn: Option<Qpn>,
     /// What the application offers its peer.
     pub ece: Ece,
     /// Oldest first.
@@ -140,6 +142,7 @@ impl<D> Id<D> {
             overflow: VecDeque::new(),
             looking_up: false,
             muted: false,
+            qpn: None,
         }
     }
 

@@ -92,6 +92,13 @@ impl Queues {
     }
 
     /// Whether no event is unread or unacknowledged.
+    /// Each event with the id that it is charged to, and whether it has been fetched.
+    pub fn pending(&self) -> impl Iterator<Item = (IdKey, EventKind, bool)> {
+        let unread = self.channels.values().flat_map(BTreeMap::values);
+        let fetched = self.unacknowledged.iter().map(|((id, _), kind)| (*id, *kind, true));
+        unread.map(|event| (event.charged_to(), event.kind, false)).chain(fetched)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.unread.is_empty() && self.unacknowledged.is_empty()
     }

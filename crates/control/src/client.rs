@@ -21,6 +21,7 @@ use crate::protocol::{
 };
 use crate::records::Ledger;
 use crate::rendezvous::{self, lost_or_io};
+use crate::survey::{Form, Survey};
 use crate::{
     CmAction, Effect, Error, Fault, Finding, Host, Injection, Member, MemberKey, Members,
     MulticastGroup, Owner, PortClaim, PortHolder, Result, Scope, Settings, Standing, owner,
@@ -34,7 +35,7 @@ const HANDOVER_LOOK: Duration = Duration::from_millis(10);
 /// The most messages in one `receive`, so that a flood cannot starve the caller's other work.
 const RECEIVE_BATCH: usize = 64;
 /// The most findings in one message.
-const FINDINGS_BATCH: usize = 128;
+const FINDINGS_BATCH: usize = 16;
 
 /// What a process shows its peers. The broker only keeps it and hands it on.
 #[derive(Debug, Default)]
@@ -63,17 +64,29 @@ pub enum Notice {
     /// An introduction to the process in `slot`. `first` is true on exactly one of the two sides.
     ///
     /// A pair is introduced once by each broker, and only when one of the two asks.
-    Peer { slot: Slot, first: bool, card: Card, socket: OwnedFd, shared: OwnedFd },
+    Peer {
+        slot: Slot,
+        first: bool,
+        card: Card,
+        socket: OwnedFd,
+        shared: OwnedFd,
+    },
     /// An introduction was lost, because this process is at its limit on descriptors.
-    MissedPeer { slot: Slot },
+    MissedPeer {
+        slot: Slot,
+    },
     /// The socket on which the packets for this process's QPs arrive.
     Wire(OwnedFd),
     /// A CM message. If it is a request, `listener` holds the port that it asks for.
-    Cm { datagram: Box<Datagram>, listener: Option<PortHolder> },
+    Cm {
+        datagram: Box<Datagram>,
+        listener: Option<PortHolder>,
+    },
     /// The slots that outlived the earlier broker. The wills of any others were lost with it.
     Survivors(Vec<Slot>),
     /// Whoever asked for it is told that it has taken effect once this notice has been handled.
     Fault(Injection),
+    Survey(Form),
 }
 
 /// A connection to the broker.
@@ -211,6 +224,21 @@ impl Client {
             Reply::Injected(effect) => Ok(effect),
             _ => Err(Error::Unexpected),
         }
+    }
+
+    /// Asks a process for what its records lack. `None` if it has ended or does not answer.
+    pub fn survey(&self, process: MemberKey) -> Result<Option<Survey>> {
+        let [ours, theirs] = Form::pair()?;
+        let mut state = self.lock();
+        let connection = state.connection.as_mut().ok_or(Error::Lost)?;
+        let sent = connection.send(&ToBroker::Survey(process), &theirs.fds(), Delivery::Reliable);
+        drop((state, theirs));
+        Ok(if sent.is_ok() { ours.collect()? } else { None })
+    }
+
+    /// Like [`Self::report`], without waiting.
+    pub fn mention(&self, finding: Finding) {
+        self.post(&mut self.lock(), &ToBroker::Mention(finding));
     }
 
     /// Passes findings to this process's run. They are with the broker when this returns.
@@ -385,6 +413,7 @@ impl Client {
                 }
                 Some(Notice::Fault(injection))
             }
+            FromBroker::Survey => Form::from_fds(envelope.fds?).map(Notice::Survey),
             FromBroker::Findings(_) | FromBroker::Departed(_) => None,
             FromBroker::Peer { slot, first, card } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();

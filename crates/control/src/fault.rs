@@ -55,7 +55,7 @@ impl FromStr for Fault {
     }
 }
 
-/// Whom a fault is for.
+/// Whom a fault or a question is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scope {
     Process(MemberKey),
@@ -63,6 +63,16 @@ pub enum Scope {
     Run(RunId),
     /// Every run and every process that there is now.
     All,
+}
+
+impl Scope {
+    pub fn includes(self, key: MemberKey, run: Option<RunId>) -> bool {
+        match self {
+            Self::Process(meant) => key == meant,
+            Self::Run(meant) => run == Some(meant),
+            Self::All => true,
+        }
+    }
 }
 
 /// When a fault was asked for. It orders faults, whichever broker took them.

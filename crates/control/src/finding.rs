@@ -14,23 +14,34 @@ pub struct Finding {
     /// The type of the object.
     pub subject: String,
     pub owner: Owner,
-    /// One line, which repeats all the rest.
     pub message: String,
+    /// Where a leaked object was created, innermost first, under `--backtrace`.
+    pub stack: Vec<Frame>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A call, by its address in a program's or library's file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Frame {
+    pub module: String,
+    pub address: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum FindingKind {
     Leak,
     /// More events were acknowledged than fetched.
     ExcessAck,
+    /// A call or a request that only a mistake of the program can make fail.
+    Misuse,
 }
 
 impl FindingKind {
-    const ALL: [Self; 2] = [Self::Leak, Self::ExcessAck];
+    const ALL: [Self; 3] = [Self::Leak, Self::Misuse, Self::ExcessAck];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Leak => "leak",
+            Self::Misuse => "misuse",
             Self::ExcessAck => "excess-ack",
         }
     }

@@ -26,7 +26,7 @@ pub struct Keeper {
 pub enum Tidings {
     Findings(Vec<Finding>),
     /// A process has ended or closed its last device, and left these records.
-    Departed(Owner, Snapshot),
+    Departed(Owner, Box<Snapshot>),
 }
 
 impl Keeper {
@@ -77,7 +77,7 @@ fn interpret(envelope: Envelope<FromBroker>) -> Result<Option<Tidings>> {
         FromBroker::Findings(findings) => Some(Tidings::Findings(findings)),
         FromBroker::Departed(owner) => {
             let ledger = envelope.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?;
-            Some(Tidings::Departed(owner, Snapshot::take(ledger)?))
+            Some(Tidings::Departed(owner, Snapshot::take(ledger)?.into()))
         }
         _ => None,
     })

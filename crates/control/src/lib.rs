@@ -21,12 +21,13 @@ pub mod protocol;
 pub mod records;
 mod rendezvous;
 mod settings;
+pub mod survey;
 
 pub use client::{Card, Client, Notice, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};
 pub use error::{Error, Result};
 pub use fault::{Fault, Injection, Moment, Scope, Standing};
-pub use finding::{Finding, FindingKind};
+pub use finding::{Finding, FindingKind, Frame};
 pub use host::{DeviceName, GID_TABLE_LEN, GidEntry, Host, Interface, Stamp};
 pub use keeper::{Keeper, Tidings};
 pub use member::{Effect, Member, MemberKey, Profile, Role};

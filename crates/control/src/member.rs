@@ -36,6 +36,7 @@ pub struct Member {
     pub profile: Profile,
     /// In our pid namespace. `None` if it is in one that we cannot see.
     pub pid: Option<u32>,
+    pub pidfd: Option<OwnedFd>,
     ledger: Option<OwnedFd>,
 }
 
@@ -43,8 +44,9 @@ impl Member {
     pub(crate) fn new(profile: Profile, fds: Vec<OwnedFd>) -> Self {
         let mut fds = fds.into_iter();
         let ledger = (profile.role == Role::Process).then(|| fds.next()).flatten();
-        let pid = fds.next().and_then(owner::pid_of).unwrap_or(profile.owner.pid);
-        Self { pid: (pid != 0).then_some(pid), ledger, profile }
+        let pidfd = fds.next();
+        let pid = pidfd.as_ref().and_then(owner::pid_of).unwrap_or(profile.owner.pid);
+        Self { pid: (pid != 0).then_some(pid), pidfd, ledger, profile }
     }
 
     /// With its pid as we see it, or else 0.

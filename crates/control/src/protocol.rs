@@ -30,7 +30,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 3, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 4, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -89,6 +89,10 @@ pub enum ToBroker {
         audit: bool,
     },
     FaultTaken(Moment),
+    /// Like [`Call::Report`], for one who cannot wait.
+    Mention(Finding),
+    /// Its descriptors are a form, for the broker to pass to that process.
+    Survey(MemberKey),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -133,6 +137,8 @@ pub enum FromBroker {
     Survivors(Vec<Slot>),
     GroupsChanged,
     Fault(Injection),
+    /// Its descriptors are a form to fill.
+    Survey,
     Findings(Vec<Finding>),
     /// A process of an audited run has ended or detached. Its descriptor is the ledger.
     Departed(Owner),

@@ -17,6 +17,7 @@ const DEVICES: &str = "SOFTVERBS_DEVICES";
 const QUIET: &str = "SOFTVERBS_QUIET";
 const LINK: &str = "SOFTVERBS_LINK";
 const LOCAL: &str = "SOFTVERBS_LOCAL";
+const BACKTRACE: &str = "SOFTVERBS_BACKTRACE";
 const EXECUTABLE: &str = "SOFTVERBS_EXE";
 
 /// A device's name must fit `ibv_device.name`, and an instance's a socket address.
@@ -35,13 +36,16 @@ pub struct Settings {
     pub link: LinkChoice,
     /// Keeps other hosts out.
     pub local: bool,
+    /// Records where each object is created, for a run to show.
+    pub backtrace: bool,
     /// The `softverbs` command, which is also the broker.
     pub executable: Option<PathBuf>,
 }
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 7] = [INSTANCE, RUN, DEVICES, QUIET, LINK, LOCAL, EXECUTABLE];
+    pub const VARIABLES: [&str; 8] =
+        [INSTANCE, RUN, DEVICES, QUIET, LINK, LOCAL, BACKTRACE, EXECUTABLE];
 
     pub fn from_env() -> Result<Self> {
         Self::from_lookup(|variable| std::env::var_os(variable))
@@ -57,6 +61,7 @@ impl Settings {
             self.quiet.then(|| "1".into()),
             (self.link == LinkChoice::Udp).then(|| "udp".into()),
             self.local.then(|| "1".into()),
+            self.backtrace.then(|| "1".into()),
             self.executable.clone().map(OsString::from),
         ];
         Self::VARIABLES
@@ -86,6 +91,7 @@ impl Settings {
             quiet: get(QUIET).is_some_and(|value| value != "0"),
             link: parse(LINK, get(LINK), str::parse)?.unwrap_or_default(),
             local: get(LOCAL).is_some_and(|value| value != "0"),
+            backtrace: get(BACKTRACE).is_some_and(|value| value != "0"),
             executable: get(EXECUTABLE).map(PathBuf::from),
         })
     }
@@ -213,6 +219,7 @@ mod tests {
             quiet: true,
             link: LinkChoice::Udp,
             local: true,
+            backtrace: true,
             executable: Some("/opt/soft verbs".into()),
         };
         assert_eq!(read(&settings.to_env()).unwrap(), settings);

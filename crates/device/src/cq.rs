@@ -6,13 +6,15 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use control::records::Detail;
+use control::survey::{Arming, CqGauge, Survey};
 use control::{Finding, FindingKind};
 use os::lock::Lock;
 use queue::{Arm, Completion, CompletionQueue, Occupancy, Outcome, Pushed, Seat};
 
+use crate::engine::survey::{Gauged, Surveyed};
 use crate::events::{CqEvent, EventQueue, explain};
 use crate::numbers::{Number, check_unused};
-use crate::{AsyncEvent, Context, Cookie, Kind, Result};
+use crate::{AsyncEvent, Context, Cookie, Device, Kind, Result};
 
 /// Each clone counts as a user.
 #[derive(Clone)]
@@ -42,7 +44,7 @@ impl Channel {
     }
 }
 
-pub struct Cq(Arc<Shared>);
+pub struct Cq(Surveyed<Shared>);
 
 struct Shared {
     queue: Lock<CompletionQueue>,
@@ -67,7 +69,7 @@ impl Cq {
         let (queue, number) = (CompletionQueue::new(cqe)?, context.number(Kind::Cq)?);
         let channel_id = channel.map(|channel| channel.0.2.get());
         number.record.describe(Detail::Cq { entries: queue.capacity(), channel: channel_id });
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Surveyed::new(Shared {
             queue: Lock::new(queue),
             waiting: AtomicUsize::new(0),
             number,
@@ -88,7 +90,7 @@ impl Cq {
     /// Advances every QP of the process, then takes up to `most` completions.
     #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
-        let cq = &*self.0;
+        let cq = &**self.0;
         cq.number.engine.poll(most.saturating_sub(cq.waiting.load(Relaxed)), || {
             if cq.waiting.load(Relaxed) == 0 {
                 return 0;
@@ -122,12 +124,13 @@ impl Cq {
                 subject: Kind::Cq.to_string(),
                 owner: engine.owner.clone(),
                 message: format!("{name}: {cause}, so ibv_destroy_cq will hang"),
+                stack: Vec::new(),
             }]);
         }
     }
 
     pub fn retire(&self) -> Result<()> {
-        check_unused(Kind::Cq, &self.0)?;
+        self.0.check_unused()?;
         let (cookie, async_events) = (self.0.cookie, self.0.context.events());
         let on_entry = self.0.waiting.load(Relaxed);
         let object = || {
@@ -150,6 +153,37 @@ impl Cq {
     pub(crate) fn attach(&self, context: &Context, queue: Arc<Occupancy>) -> Result<Outlet> {
         context.check_owns(Kind::Cq, &self.0.context)?;
         Ok(Outlet { cq: self.0.clone(), seat: self.0.queue.lock().attach(queue) })
+    }
+}
+
+impl Shared {
+    fn on_overrun(&self) {
+        let (device, entries) = (self.context.device(), self.queue.lock().capacity());
+        let name = device.name_of(self.number.record.label);
+        let cause = format!("{name} has overrun: all {entries} entries were still to be polled");
+        self.number.engine.report_misuse(Some(device), Kind::Cq, cause);
+        self.context.events().push(self.cookie, AsyncEvent::CqOverrun);
+    }
+}
+
+impl Gauged for Shared {
+    fn number(&self) -> &Number {
+        &self.number
+    }
+
+    fn gauge(&self, survey: &mut Survey) {
+        let (label, queue) = (self.number.record.label, self.queue.lock());
+        let arming = match queue.armed() {
+            None => Arming::None,
+            Some(Arm::Solicited) => Arming::Solicited,
+            Some(Arm::Any) => Arming::Any,
+        };
+        let gauge = CqGauge { waiting: queue.waiting() as u32, arming, overrun: queue.is_broken() };
+        drop(queue);
+        survey.cqs.insert(label.id, gauge);
+        if let Some(channel) = &self.channel {
+            survey.events.extend(channel.events().pending(label, Some(self.cookie)));
+        }
     }
 }
 
@@ -177,10 +211,14 @@ impl Outlet {
         let cq = &*self.cq;
         match (pushed, &cq.channel) {
             (Pushed::Notify, Some(channel)) => channel.events().push(cq.cookie, CqEvent),
-            (Pushed::Overrun, _) => cq.context.events().push(cq.cookie, AsyncEvent::CqOverrun),
+            (Pushed::Overrun, _) => cq.on_overrun(),
             _ => {}
         }
         pushed == Pushed::Notify
+    }
+
+    pub fn device(&self) -> &Device {
+        self.cq.context.device()
     }
 
     pub fn purge(&self) {

@@ -6,6 +6,8 @@ use std::os::fd::RawFd;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use control::records::Label;
+use control::survey::PendingEvents;
 use os::tokens::Tokens;
 use queue::Event;
 
@@ -154,6 +156,28 @@ impl<T: Acknowledged> EventQueue<T> {
             self.acknowledged.notify_all();
         }
         owed
+    }
+
+    /// The unread and unacknowledged events of one source or of all, as those of `object`.
+    pub fn pending(&self, object: Label, source: Option<Cookie>) -> Vec<PendingEvents> {
+        let (state, mut counts) = (lock(&self.state), BTreeMap::<T, (u64, i64)>::new());
+        for (_, event) in state.unread.iter().filter(|it| source.is_none_or(|meant| meant == it.0))
+        {
+            counts.entry(*event).or_default().0 += 1;
+        }
+        // The device's own events need no acknowledgement.
+        let (first, last) = source.map_or((Cookie(1), Cookie(usize::MAX)), |it| (it, it));
+        let owed = state.owed.range((first, None)..).take_while(|(key, _)| key.0 <= last);
+        for (event, owed) in owed.filter_map(|((_, event), owed)| Some(((*event)?, owed))) {
+            counts.entry(event).or_default().1 += owed;
+        }
+        let pending = |(event, (unread, unacknowledged)): (T, _)| PendingEvents {
+            object,
+            event: event.name().into(),
+            unread,
+            unacknowledged,
+        };
+        counts.into_iter().map(pending).collect()
     }
 
     /// Drops the unread events of a source.

@@ -1,7 +1,7 @@
 //! The records that objects and GID references own, and what is reported from them.
 
 use std::cell::Cell;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use control::records::{self, Detail, Entry, Hold, Label, Object, Origin, Snapshot};
 use control::{Finding, GidEntry};
@@ -30,6 +30,7 @@ pub fn for_library<T>(make: impl FnOnce() -> T) -> T {
 pub(crate) struct Record {
     pub label: Label,
     written: Mutex<(Entry, Object)>,
+    trace: OnceLock<Entry>,
 }
 
 impl Record {
@@ -42,7 +43,19 @@ impl Record {
         let device = device.map(|name| engine.ledger.device(name)).transpose()?;
         let object = Object { label, origin: ORIGIN.get(), device, context, detail: Detail::None };
         let entry = engine.ledger.add(&records::Record::Object(object.clone()))?;
-        Ok(Self { label, written: Mutex::new((entry, object)) })
+        let record = Self { label, written: Mutex::new((entry, object)), trace: OnceLock::new() };
+        if ORIGIN.get() == Origin::Application {
+            record.trace(engine)?;
+        }
+        Ok(record)
+    }
+
+    /// Notes the application's call as the one that has created the object.
+    pub fn trace(&self, engine: &Engine) -> Result<()> {
+        if engine.is_tracing() {
+            let _ = self.trace.set(engine.ledger.trace(self.label)?);
+        }
+        Ok(())
     }
 
     pub fn amend(&self, change: impl FnOnce(&mut Object)) {
@@ -72,6 +85,10 @@ impl GidRef {
 }
 
 impl Engine {
+    fn is_tracing(&self) -> bool {
+        self.audited && self.settings.backtrace
+    }
+
     fn own_records(&self) -> Snapshot {
         Snapshot::take(&self.ledger).unwrap_or_else(|error| {
             say(format_args!("cannot read this process's records: {error}"));
@@ -96,7 +113,8 @@ impl Engine {
 
     /// Prints findings, and passes them to the run if that wants them. May wait for the broker.
     pub(crate) fn report(&self, findings: &[Finding]) {
-        say_each(findings.iter().map(|finding| &finding.message));
+        // Only the run can turn a stack into lines of source.
+        say_each(findings.iter().filter(|it| it.stack.is_empty()).map(|it| &it.message));
         if self.audited
             && let Err(error) = self.client.report(findings)
         {

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use control::records::Detail;
+use control::survey::Survey;
 use os::lock::Lock;
 use queue::{Claim, Occupancy, Sge, SharedReceives};
 
-use crate::numbers::{Number, check_unused};
+use crate::engine::survey::{Gauged, Surveyed};
+use crate::numbers::Number;
 use crate::{AsyncEvent, Cookie, Kind, Pd, Result};
 
-pub struct Srq(pub(crate) Arc<Shared>);
+pub struct Srq(pub(crate) Surveyed<Shared>);
 
 /// What an SRQ's QPs hold.
 pub(crate) struct Shared {
@@ -24,7 +26,7 @@ impl Srq {
         let state = Lock::new(queue::Srq::new(pd.id(), max_wr, max_sge)?);
         let number = pd.context().number(Kind::Srq)?;
         number.record.describe(Detail::Srq { pd: pd.id().0, depth: state.lock().queue.max_wr() });
-        Ok(Self(Arc::new(Shared { number, pd: pd.clone(), cookie, state })))
+        Ok(Self(Surveyed::new(Shared { number, pd: pd.clone(), cookie, state })))
     }
 
     pub fn id(&self) -> u32 {
@@ -48,7 +50,7 @@ impl Srq {
     }
 
     pub fn retire(&self) -> Result<()> {
-        check_unused(Kind::Srq, &self.0)?;
+        self.0.check_unused()?;
         let (context, limit) = (self.0.pd.context(), || self.0.state.lock().limit());
         let on_entry = limit();
         context.events().settle(self.0.cookie, || {
@@ -56,6 +58,17 @@ impl Srq {
             format!("{name} (limit {on_entry} on entry, now {})", limit())
         });
         Ok(())
+    }
+}
+
+impl Gauged for Shared {
+    fn number(&self) -> &Number {
+        &self.number
+    }
+
+    fn gauge(&self, survey: &mut Survey) {
+        let posted = self.state.lock().queue.posted();
+        survey.srqs.insert(self.number.record.label.id, posted);
     }
 }
 

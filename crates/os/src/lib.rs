@@ -12,6 +12,7 @@ pub mod netlink;
 pub mod parking;
 pub mod route;
 pub mod signals;
+pub mod stack;
 pub mod thread;
 pub mod tokens;
 pub mod udp;

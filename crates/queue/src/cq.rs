@@ -61,6 +61,14 @@ impl CompletionQueue {
         self.entries.len()
     }
 
+    pub fn armed(&self) -> Option<Arm> {
+        self.armed
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
+
     pub fn attach(&mut self, queue: Arc<Occupancy>) -> Seat {
         Seat(self.seats.insert(queue) as u32)
     }

@@ -25,7 +25,7 @@ pub use completion::{Completion, Event, Opcode, Origin, Outcome, Side, Status};
 pub use cq::{Arm, CompletionQueue, Pushed, Seat};
 pub use error::{Error, ErrorKind};
 pub use memory::{Address, Fault, Inbound, Memory, Piece};
-pub use qp::{Config, Ending, QueuePair, Refusal, Rights};
+pub use qp::{Config, Ending, Gauge, QueuePair, Refusal, Rights, Troubles};
 pub use receive_queue::{Claim, ReceiveQueue, SharedReceives, Srq};
 pub use region::{Access, Key, PdId, Region};
 pub use request::{Atomic, Destination, Operation, Remote, SendFlags, SendRequest, Sge};

@@ -63,6 +63,16 @@ impl ReceiveQueue {
         self.slots.capacity
     }
 
+    /// The receives that it holds.
+    pub fn posted(&self) -> u32 {
+        (self.end - self.oldest) as u32
+    }
+
+    /// The receives that have ever left it.
+    pub(crate) fn taken(&self) -> u64 {
+        self.oldest
+    }
+
     pub fn max_sge(&self) -> u32 {
         self.max_sge
     }

@@ -64,7 +64,7 @@ impl Operation {
         matches!(self, Self::Read { .. } | Self::Atomic { .. })
     }
 
-    pub(crate) fn opcode(&self) -> Opcode {
+    pub fn opcode(&self) -> Opcode {
         match self {
             Self::Send { .. } => Opcode::Send,
             Self::Write { .. } => Opcode::Write,

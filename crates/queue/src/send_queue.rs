@@ -156,6 +156,18 @@ impl SendQueue {
         std::mem::take(&mut self.unreported)
     }
 
+    pub fn retired(&self) -> u64 {
+        self.oldest.0
+    }
+
+    pub fn unfinished(&self) -> u32 {
+        (self.end.0 - self.oldest.0) as u32
+    }
+
+    pub fn unreported(&self) -> u32 {
+        self.unreported
+    }
+
     pub fn discard(&mut self) {
         while self.retire().is_some() {}
         let slots = self.report();

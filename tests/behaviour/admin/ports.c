@@ -21,7 +21,8 @@ CASE(the_port_follows_its_interface_and_its_cable, PROCESSES)
             meet(s);
         }
     }
-    check_traffic(e);
+    if (!rxe_differs("it flushes this send"))
+        check_traffic(e);
 }
 
 CASE(the_active_mtu_follows_the_interface, ALONE)

@@ -2,8 +2,10 @@
 
 use std::process::Stdio;
 
+use rustix::process::{Pid, Signal};
+
 use crate::control_plane::kill_brokers;
-use crate::rig::{HOST, Process, Rig, Start, admin_cases};
+use crate::rig::{HOST, Process, Rig, Start, admin_cases, state_of, wait_until};
 
 /// `tests/programs/stuck.c`, once it has got stuck.
 pub struct Stuck {
@@ -27,6 +29,15 @@ impl Stuck {
         }
     }
 
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_raw(self.pid).unwrap(), signal).unwrap();
+    }
+
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        wait_until("it has stopped", || state_of(self.pid) == Some('T'));
+    }
+
     fn events(self) -> Vec<String> {
         self.process.finish().success().stdout.lines().skip(1).map(str::to_owned).collect()
     }
@@ -42,9 +53,11 @@ in_settings! {
     [host: HOST, link_udp: LINK_UDP]
     interfaces_and_addresses_change => |rig| {
         rig.install(admin_cases());
-        let line = format!("softverbs run {} -- admin-cases", rig.setting.options);
-        let cases = rig.privileged(&line).finish().success().prints(" 0 failed");
-        assert!(!cases.stderr.contains("leaked"));
+        let line = format!("softverbs run {} --report report -- admin-cases", rig.setting.options);
+        rig.privileged(&line).finish().success().prints(" 0 failed");
+        // The holder that is killed leaks its objects, but no reference outlives its object.
+        let report = std::fs::read_to_string(rig.path("report")).unwrap();
+        assert!(report.contains(r#""type":"ah""#) && !report.contains(r#""type":"gid""#));
     };
 }
 

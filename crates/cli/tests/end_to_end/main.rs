@@ -9,6 +9,8 @@ mod clients;
 mod command;
 mod control_plane;
 mod doctor;
+mod findings;
+mod inspection;
 mod libraries;
 mod life_cycle;
 mod port;

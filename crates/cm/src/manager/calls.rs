@@ -171,6 +171,7 @@ impl<D> Manager<D> {
             }
             .into(),
         };
+        id.qpn = Some(proposal.offer.qpn);
         let mad = Mad { transaction: sender.0.into(), message };
         let scope = scope_of(peer).or(scope_of(local)).unwrap_or_default();
         let request =
@@ -188,7 +189,7 @@ impl<D> Manager<D> {
         let connection = self.connection_of(key, "accept")?;
         let (offer, data) = (proposal.offer_with(self.id(key)?.ece), proposal.private_data);
         match self.try_drive(connection, |connection| connection.accept(offer, data, now)) {
-            Ok(()) => self.id_mut(key).map(|id| id.muted = false),
+            Ok(()) => self.id_mut(key).map(|id| (id.muted, id.qpn) = (false, Some(offer.qpn))),
             Err(error @ Error::PrivateData { .. }) => {
                 self.reject(key, RejectReason::CONSUMER, &[], now).and(Err(error))
             }

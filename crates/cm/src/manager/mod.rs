@@ -90,6 +90,11 @@ impl<D> Manager<D> {
         self.ids.next_change()
     }
 
+    /// Each event that is unread (false) or unacknowledged (true), with the id it is charged to.
+    pub fn pending_events(&self) -> impl Iterator<Item = (IdKey, EventKind, bool)> {
+        self.queues.pending()
+    }
+
     /// When [`Self::expire`] next has work.
     pub fn deadline(&self) -> Option<Instant> {
         self.connections.next_deadline().map(|(due, _)| due)

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,12 +14,16 @@ use os::mapping::Mapping;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
-use super::{DeviceKey, Record, cell};
+use super::{DeviceKey, Label, ModuleKey, Record, cell};
 use crate::Stamp;
 
 /// The file grows by this many cells at a time. They take up memory only once they are used.
 const CHUNK_CELLS: u32 = 4096;
 const CHUNK_LEN: usize = CHUNK_CELLS as usize * cell::LEN;
+
+/// As many frames, and as many bytes of a path, as fit a cell.
+const FRAMES: usize = 10;
+const PATH_PIECE: usize = 100;
 
 /// One process's records, in a file that others can read.
 pub struct Ledger {
@@ -27,11 +33,13 @@ pub struct Ledger {
     cells: Mutex<Cells>,
 }
 
+#[derive(Default)]
 struct Cells {
     chunks: Vec<Arc<Mapping>>,
     used: u32,
     free: Vec<u32>,
     devices: HashMap<String, DeviceKey>,
+    modules: HashMap<PathBuf, ModuleKey>,
 }
 
 /// A record, for as long as this lives.
@@ -52,7 +60,7 @@ impl Ledger {
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         let header = Arc::new(Mapping::extend(&file, 0, CHUNK_LEN)?);
         let chunks = vec![header.clone()];
-        let cells = Cells { chunks, used: 1, free: Vec::new(), devices: HashMap::new() };
+        let cells = Cells { chunks, used: 1, ..Cells::default() };
         Ok(Arc::new(Self { file, header, generation: Generation::current(), cells: cells.into() }))
     }
 
@@ -72,6 +80,27 @@ impl Ledger {
         place.write(&Record::Device(name.into()));
         cells.devices.insert(name.to_owned(), DeviceKey(place.number));
         Ok(DeviceKey(place.number))
+    }
+
+    /// Records who is making the call that creates an object.
+    pub fn trace(self: &Arc<Self>, label: Label) -> io::Result<Entry> {
+        let frame = |(path, address)| Ok((self.module(path)?, u32::try_from(address).unwrap_or(0)));
+        let frames = os::stack::callers().take(FRAMES).map(frame).collect::<io::Result<_>>()?;
+        self.add(&Record::Trace(label, frames))
+    }
+
+    fn module(&self, path: PathBuf) -> io::Result<ModuleKey> {
+        let mut cells = self.lock();
+        if let Some(key) = cells.modules.get(&path) {
+            return Ok(*key);
+        }
+        let mut rest = None;
+        for piece in path.as_os_str().as_bytes().rchunks(PATH_PIECE) {
+            let place = self.take_cell(&mut cells)?;
+            place.write(&Record::Module(piece.into(), rest));
+            rest = Some(ModuleKey(place.number));
+        }
+        Ok(*cells.modules.entry(path).or_insert(rest.ok_or(Errno::INVAL)?))
     }
 
     /// What the broker last [announced](announce). Whenever it announces another, it sees every

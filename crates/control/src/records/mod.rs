@@ -78,6 +78,10 @@ impl fmt::Display for Label {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DeviceKey(u32);
 
+/// Stands for the path of a program or library, in the same way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ModuleKey(u32);
+
 /// For whom an object was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {
@@ -96,6 +100,26 @@ pub struct Object {
     /// The id of its context. The connection manager's objects have none.
     pub context: Option<u32>,
     pub detail: Detail,
+}
+
+impl Object {
+    /// The objects that cannot be destroyed before this one.
+    pub fn uses(&self) -> impl Iterator<Item = Label> {
+        let used = match &self.detail {
+            Detail::Mr { pd, .. } | Detail::Srq { pd, .. } | Detail::Ah { pd, .. } => {
+                vec![(Kind::Pd, Some(*pd))]
+            }
+            Detail::Cq { channel, .. } => vec![(Kind::Channel, *channel)],
+            Detail::Qp(qp) => vec![
+                (Kind::Pd, Some(qp.pd)),
+                (Kind::Cq, Some(qp.send_cq)),
+                (Kind::Cq, Some(qp.recv_cq)),
+                (Kind::Srq, qp.srq),
+            ],
+            _ => Vec::new(),
+        };
+        used.into_iter().filter_map(|(kind, id)| Some(Label { kind, id: id?.into() }))
+    }
 }
 
 /// What only some kinds of object have. Other objects are given by their ids.
@@ -147,12 +171,16 @@ pub struct Peer {
     pub qpn: u32,
     pub gid: wire::Gid,
     pub by_packets: bool,
+    /// Whether it is on another host.
+    pub is_remote: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CmIdDetail {
     pub state: String,
     pub space: PortSpace,
+    /// That of its QP, once it has begun to connect.
+    pub qpn: Option<u32>,
     pub qp_type: String,
     pub source: Option<SocketAddr>,
     pub destination: Option<SocketAddr>,
@@ -178,6 +206,10 @@ pub enum Record {
     Device(Name),
     Object(Object),
     Hold(Hold),
+    /// Where an object was created: an address in each of some modules.
+    Trace(Label, Vec<(ModuleKey, u32)>),
+    /// The start of a module's path, and the record that has the rest.
+    Module(Vec<u8>, Option<ModuleKey>),
 }
 
 /// The label, and what helps a programmer to recognise the object.

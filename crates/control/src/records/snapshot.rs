@@ -5,8 +5,8 @@ use std::io;
 use std::os::fd::AsFd;
 
 use super::cell::{self, Content};
-use super::{DeviceKey, Hold, Object, Origin, Record};
-use crate::{Finding, FindingKind, Name, Owner};
+use super::{DeviceKey, Hold, Label, ModuleKey, Object, Origin, Record};
+use crate::{Finding, FindingKind, Frame, Name, Owner};
 
 /// The cells in one read.
 const BATCH: u32 = 2048;
@@ -17,6 +17,8 @@ const REREADS: usize = 8;
 #[derive(Debug, Default)]
 pub struct Snapshot {
     devices: HashMap<DeviceKey, Name>,
+    modules: HashMap<ModuleKey, (Vec<u8>, Option<ModuleKey>)>,
+    traces: HashMap<Label, Vec<(ModuleKey, u32)>>,
     /// By label.
     pub objects: Vec<Object>,
     pub holds: Vec<Hold>,
@@ -58,6 +60,10 @@ impl Snapshot {
             Content::Torn => self.unreadable += 1,
             Content::Whole(Record::Object(object)) => self.objects.push(object),
             Content::Whole(Record::Hold(hold)) => self.holds.push(hold),
+            Content::Whole(Record::Trace(label, frames)) => drop(self.traces.insert(label, frames)),
+            Content::Whole(Record::Module(piece, rest)) => {
+                self.modules.insert(ModuleKey(number), (piece, rest));
+            }
             Content::Whole(Record::Device(name)) => {
                 self.devices.insert(DeviceKey(number), name);
             }
@@ -66,6 +72,23 @@ impl Snapshot {
 
     pub fn device(&self, key: Option<DeviceKey>) -> Option<&Name> {
         self.devices.get(&key?)
+    }
+
+    pub fn object(&self, label: Label) -> Option<&Object> {
+        self.objects.get(self.objects.binary_search_by_key(&label, |it| it.label).ok()?)
+    }
+
+    fn stack(&self, label: Label) -> Vec<Frame> {
+        let frame = |(key, address): &(ModuleKey, u32)| {
+            let pieces = std::iter::successors(self.modules.get(key), |(_, rest)| {
+                self.modules.get(&(*rest)?)
+            });
+            // Damaged records could form a loop.
+            let path: Vec<_> =
+                pieces.take(self.modules.len()).flat_map(|it| it.0.clone()).collect();
+            Frame { module: String::from_utf8_lossy(&path).into(), address: *address }
+        };
+        self.traces.get(&label).into_iter().flatten().map(frame).collect()
     }
 
     /// The application's objects among those `chosen`, as leaks that `occasion` has revealed.
@@ -77,7 +100,10 @@ impl Snapshot {
     ) -> Vec<Finding> {
         let leaked =
             self.objects.iter().filter(|it| it.origin == Origin::Application && chosen(it));
-        let leak = |it: &Object| self.leak(owner, occasion, it.device, it.label.kind.name(), it);
+        let leak = |it: &Object| Finding {
+            stack: self.stack(it.label),
+            ..self.leak(owner, occasion, it.device, it.label.kind.name(), it)
+        };
         leaked.map(leak).collect()
     }
 
@@ -104,6 +130,7 @@ impl Snapshot {
             device,
             subject: subject.to_owned(),
             owner: owner.clone(),
+            stack: Vec::new(),
         }
     }
 }
@@ -116,7 +143,7 @@ mod tests {
     use wire::cm::PortSpace;
 
     use super::*;
-    use crate::records::{CmIdDetail, Detail, Kind, Label, Ledger, Peer, QpDetail};
+    use crate::records::{CmIdDetail, Detail, Kind, Ledger, Peer, QpDetail};
 
     fn object(id: u64, detail: Detail) -> Record {
         let (device, context) = (Some(DeviceKey(u32::MAX)), Some(u32::MAX));
@@ -159,10 +186,17 @@ mod tests {
             recv_depth: most,
             sq_psn: most,
             rq_psn: most,
-            peer: Some(Peer { qpn: most, gid: Gid::default(), by_packets: true }),
+            peer: Some(Peer { qpn: most, gid: Gid::default(), by_packets: true, is_remote: true }),
         };
         let (space, qp_type) = (PortSpace::Tcp, "RC".into());
-        let id = CmIdDetail { state, space, qp_type, source: address, destination: address };
+        let id = CmIdDetail {
+            state,
+            space,
+            qpn: Some(most),
+            qp_type,
+            source: address,
+            destination: address,
+        };
         let ledger = Ledger::new().unwrap();
         let key = ledger.device(&"n".repeat(63)).unwrap();
         let _entries = [Detail::Qp(qp), Detail::CmId(id)]

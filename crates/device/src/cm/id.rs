@@ -76,8 +76,8 @@ impl Id {
     pub fn set_handle(&self, handle: Handle) -> Result<()> {
         self.service.with(|state| {
             state.handles.insert(self.key, handle);
-            lock(&self.service.engine()?.cm.records).hand_over(self.key);
-            Ok(())
+            let engine = self.service.engine()?;
+            lock(&engine.cm.records).hand_over(engine, self.key)
         })
     }
 

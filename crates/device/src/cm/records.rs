@@ -1,14 +1,15 @@
 //! The record and the GID reference of each id, which follow the manager after each step.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use cm::{IdKey, Manager, QpType};
 use control::GidEntry;
 use control::records::{CmIdDetail, Detail, Label, Origin};
+use control::survey::PendingEvents;
 
-use super::Location;
+use super::{Agent, Location};
 use crate::engine::Engine;
 use crate::records::{GidRef, Record};
 use crate::{Kind, Result, say};
@@ -37,10 +38,10 @@ impl Records {
     }
 
     /// Until the application has been given an id, it cannot leak it.
-    pub fn hand_over(&self, key: IdKey) {
-        if let Some(tracked) = self.0.get(&key) {
-            tracked.record.amend(|object| object.origin = Origin::Application);
-        }
+    pub fn hand_over(&self, engine: &Engine, key: IdKey) -> Result<()> {
+        let Some(Tracked { record, .. }) = self.0.get(&key) else { return Ok(()) };
+        record.amend(|object| object.origin = Origin::Application);
+        record.trace(engine)
     }
 
     fn update(&mut self, engine: &Engine, key: IdKey, id: &cm::Id<Location>) -> Result<()> {
@@ -68,11 +69,29 @@ impl Records {
             object.detail = Detail::CmId(CmIdDetail {
                 state: id.state.to_string(),
                 space: id.space,
+                qpn: id.qpn.map(|qpn| qpn.get()),
                 qp_type: if id.qp_type == QpType::Rc { "RC" } else { "UD" }.to_owned(),
                 source: id.local,
                 destination: id.peer,
             });
         });
         Ok(())
+    }
+}
+
+impl Agent {
+    pub fn pending_events(&self, engine: &Engine) -> Vec<PendingEvents> {
+        let mut counts = BTreeMap::<_, (u64, i64)>::new();
+        self.step(engine, |state| {
+            for (id, event, fetched) in state.manager.pending_events() {
+                let (unread, unacknowledged) = counts.entry((id, event.name())).or_default();
+                if fetched { *unacknowledged += 1 } else { *unread += 1 }
+            }
+        });
+        let pending = |((IdKey(id), event), (unread, unacknowledged)): ((_, &str), _)| {
+            let object = Label { kind: Kind::CmId, id };
+            PendingEvents { object, event: event.into(), unread, unacknowledged }
+        };
+        counts.into_iter().map(pending).collect()
     }
 }

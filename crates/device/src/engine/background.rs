@@ -222,6 +222,8 @@ impl Background {
         match notice {
             Notice::Host(host) => self.engine.on_host(host),
             Notice::Fault(injection) => self.engine.on_fault(injection),
+            // Whoever asked may have given up.
+            Notice::Survey(form) => drop(form.fill(&self.engine.survey())),
             Notice::Peer { slot, first, card, socket, shared } => {
                 if let Err(error) = self.add_link(slot, first, card, socket, shared, None) {
                     say(format_args!("cannot share memory with a peer process: {error}"));

@@ -8,13 +8,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use control::records::Label;
+use control::survey::PendingEvents;
 use control::{DeviceName, Fault, Host, Injection, Interface, Standing};
 use os::fork::PerProcess;
 use wire::Gid;
 
 use super::Engine;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Cookie, Device, Error, Port, Result, lock};
+use crate::{AsyncEvent, Cookie, Device, Error, Kind, Port, Result, lock};
 
 /// Outlasts an engine, which ends when the program closes its devices.
 static FAULTS: PerProcess<Mutex<Standing>> = PerProcess::new();
@@ -103,6 +105,16 @@ impl Engine {
 
     pub fn forget_context(&self, number: u32) {
         lock(&self.life_cycle.state).contexts.remove(&number);
+    }
+
+    pub(super) fn pending_async_events(&self) -> Vec<PendingEvents> {
+        let label = |number: &u32| Label { kind: Kind::Context, id: (*number).into() };
+        let state = lock(&self.life_cycle.state);
+        state
+            .contexts
+            .iter()
+            .flat_map(|(number, it)| it.events.pending(label(number), None))
+            .collect()
     }
 
     pub(super) fn start_with(&self, host: Host, faults_of_run: &Standing) {

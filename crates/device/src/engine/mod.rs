@@ -7,6 +7,7 @@ pub(crate) mod multicast;
 pub(crate) mod network;
 mod peers;
 mod polling;
+pub(crate) mod survey;
 mod timers;
 
 use std::os::fd::OwnedFd;
@@ -47,6 +48,9 @@ pub(crate) struct Engine {
     pub ledger: Arc<Ledger>,
     /// Whether the run wants to hear of findings.
     pub audited: bool,
+    /// How many it has heard of that are misuse.
+    pub misuses: AtomicU32,
+    pub gauges: survey::Gauges,
     pub endpoint: Endpoint,
     pub peers: Peers,
     pub network: Network,
@@ -144,10 +148,15 @@ pub(crate) struct Attachment {
     generation: Generation,
 }
 
+static CURRENT: PerProcess<Mutex<Weak<Attachment>>> = PerProcess::new();
+
 impl Attachment {
+    pub fn current() -> Option<Arc<Self>> {
+        lock(CURRENT.get()).upgrade()
+    }
+
     /// This process's attachment, which is made if there is none.
     pub fn acquire() -> Result<Arc<Self>> {
-        static CURRENT: PerProcess<Mutex<Weak<Attachment>>> = PerProcess::new();
         let mut current = lock(CURRENT.get());
         if let Some(attachment) = current.upgrade() {
             return Ok(attachment);
@@ -204,6 +213,8 @@ fn attach(thread: Tid) -> Result<Background> {
         owner: welcome.owner,
         ledger: welcome.ledger,
         audited: welcome.audited,
+        misuses: AtomicU32::new(0),
+        gauges: survey::Gauges::default(),
         endpoint,
         peers: Peers::default(),
         network: Network::default(),

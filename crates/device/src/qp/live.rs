@@ -25,7 +25,7 @@ pub(super) enum Route {
 }
 
 impl Route {
-    fn transport(&mut self) -> Option<(&mut Requester, &Responder)> {
+    pub(super) fn transport(&mut self) -> Option<(&mut Requester, &Responder)> {
         match self {
             Self::None => None,
             Self::Local(route) => Some((&mut route.requester, &route.responder)),
@@ -213,9 +213,9 @@ impl Live {
     fn deliver(&mut self, engine: &Engine) {
         loop {
             // A flush hands buffers back, so the peer must be out of them first.
-            if self.qp.state() == QpState::Err {
+            if matches!(self.qp.state(), QpState::Sqe | QpState::Err) {
                 self.revoke(engine);
-                self.record_failure();
+                self.record_failure(engine);
             }
             let mut delivered = true;
             for run in self.qp.outcomes.chunk_by(|one, next| one.side == next.side) {

@@ -2,6 +2,7 @@
 
 mod datagrams;
 mod express;
+mod gauge;
 mod groups;
 mod live;
 mod local;
@@ -194,7 +195,10 @@ impl Qp {
     fn shut_down(&self) -> Option<QpState> {
         // A peer whose request has arrived is owed its answer.
         self.engine().catch_up();
+        let mut past = lock(&self.engine().gauges.past);
         let mut live = self.lock().0.take()?;
+        *past.entry(live.device().name().into()).or_default() += live.gauge().counters;
+        drop(past);
         let state = live.qp.state();
         live.reset(self.engine());
         live.update_record();

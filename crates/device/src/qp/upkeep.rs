@@ -11,9 +11,13 @@ use super::Live;
 use super::live::Route;
 use crate::engine::Engine;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Port};
+use crate::{AsyncEvent, Device, Kind, Port, misuse};
 
 impl Live {
+    pub fn device(&self) -> &Device {
+        self.outlets[0].device()
+    }
+
     /// Whether the QP is in the context that has these events.
     pub fn reports_to(&self, events: &Arc<EventQueue<AsyncEvent>>) -> bool {
         Arc::ptr_eq(&self.events, events)
@@ -49,9 +53,16 @@ impl Live {
 
     /// For when the QP may have failed, which is the only change that posts and polls record.
     #[cold]
-    pub(super) fn record_failure(&mut self) {
+    pub(super) fn record_failure(&mut self, engine: &Engine) {
         if self.recorded != self.qp.state() {
             self.update_record();
+        }
+        for outcome in &self.qp.outcomes {
+            let Some(defect) = misuse::defect(outcome) else { continue };
+            let (name, wr_id) =
+                (self.device().name_of(self.record.label), outcome.completion.wr_id);
+            let what = format_args!("{name}: wr_id {wr_id}: {defect}");
+            engine.report_misuse(Some(self.device()), Kind::Qp, what);
         }
     }
 
@@ -61,6 +72,8 @@ impl Live {
             qpn: now.destination.get(),
             gid: now.vector.destination,
             by_packets,
+            is_remote: by_packets
+                && self.device().engine().host().owner(now.vector.destination).is_none(),
         };
         self.record.amend(|object| {
             let Detail::Qp(detail) = &mut object.detail else { return };

@@ -1,11 +1,13 @@
 //! A queue pair: its state, what may be posted, and flushing.
 
 mod express;
+mod gauge;
 mod requester;
 mod responder;
 
 use std::sync::Arc;
 
+pub use gauge::{Gauge, Troubles};
 pub use responder::{Ending, Refusal, Rights};
 use wire::Qpn;
 
@@ -45,6 +47,11 @@ pub struct QueuePair {
     /// Completions and events in the order they happened, for the owner to take and deliver.
     pub outcomes: Vec<Outcome>,
     pub events: Vec<Event>,
+    pub troubles: Troubles,
+    /// Of the requests that have succeeded.
+    send_bytes: u64,
+    /// The receives taken from an SRQ.
+    shared_claims: u64,
 }
 
 impl QueuePair {
@@ -89,6 +96,9 @@ impl QueuePair {
             arrival: Arrival::None,
             outcomes: Vec::new(),
             events: Vec::new(),
+            troubles: Troubles::default(),
+            send_bytes: 0,
+            shared_claims: 0,
         })
     }
 
@@ -148,10 +158,15 @@ impl QueuePair {
 
     /// Discards all requests, without completions.
     pub fn reset(&mut self) {
+        self.troubles.lost_sends += u64::from(self.sends.unfinished());
         self.sends.discard();
         let claimed = std::mem::take(&mut self.claimed);
+        self.troubles.lost_receives += u64::from(claimed);
         match &mut self.receives {
-            Receives::Own(queue) => queue.discard(claimed),
+            Receives::Own(queue) => {
+                self.troubles.lost_receives += u64::from(queue.posted());
+                queue.discard(claimed);
+            }
             Receives::Shared(srq) => srq.occupancy().free(claimed.into()),
         }
         self.attributes = Attributes::default();
@@ -216,12 +231,18 @@ impl QueuePair {
         self.claimed = self.claimed
             || match &mut self.receives {
                 Receives::Own(queue) => queue.claim(&mut self.claim),
-                Receives::Shared(srq) => srq.claim(&mut self.claim),
+                Receives::Shared(srq) => {
+                    let claimed = srq.claim(&mut self.claim);
+                    self.shared_claims += u64::from(claimed);
+                    claimed
+                }
             };
         self.claimed
     }
 
     fn fail_receive(&mut self, status: Status) {
+        self.troubles.count(status);
+        self.troubles.lost_receives += 1;
         let completion = Completion::bare(self.claim.wr_id, self.qpn, status, Opcode::Receive);
         self.complete_receive(completion, false);
     }

@@ -152,6 +152,12 @@ impl QueuePair {
     #[inline(always)]
     pub(super) fn retire_send(&mut self, status: Status) -> Option<Option<Outcome>> {
         let send = self.sends.retire()?;
+        if status == Status::Success {
+            self.send_bytes = self.send_bytes.wrapping_add(send.len.into());
+        } else {
+            self.troubles.count(status);
+            self.troubles.lost_sends += 1;
+        }
         let signaled = self.config.signal_all || send.flags.contains(SendFlags::SIGNALED);
         if !signaled && status == Status::Success {
             return Some(None);

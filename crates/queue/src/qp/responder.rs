@@ -258,6 +258,7 @@ impl QueuePair {
     /// The requester is at fault. An RC connection ends; an unreliable one loses the message.
     #[cold]
     pub fn refuse(&mut self, refusal: Refusal) -> Refusal {
+        self.troubles.refused += 1;
         self.abandon_message();
         if self.config.qp_type == QpType::Rc {
             self.events.push(match refusal {

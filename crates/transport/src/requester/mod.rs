@@ -120,6 +120,7 @@ impl Requester {
             return self.fail(qp, Status::RetryExceeded);
         }
         self.retries += 1;
+        qp.troubles.timeouts += 1;
         self.rewind();
     }
 
@@ -146,7 +147,7 @@ impl Requester {
         [self.oldest.load, self.next.load, self.frontier.load]
     }
 
-    pub(crate) fn awaits_receive(&self) -> bool {
+    pub fn awaits_receive(&self) -> bool {
         matches!(self.timer, Timer::NotReady(_))
     }
 

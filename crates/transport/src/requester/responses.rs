@@ -43,7 +43,10 @@ impl Requester {
                 self.on_data(qp, true, previous.to_ne_bytes().as_slice(), memory);
             }
             Reply::NotReady { timer } => self.on_not_ready(qp, timer, clock),
-            Reply::Nak(Nak::Sequence) => self.rewind(),
+            Reply::Nak(Nak::Sequence) => {
+                qp.troubles.sequence_naks += 1;
+                self.rewind();
+            }
             Reply::Nak(Nak::InvalidRequest) => self.fail(qp, Status::RemoteInvalidRequest),
             Reply::Nak(Nak::Access) => self.fail(qp, Status::RemoteAccess),
             Reply::Nak(Nak::Operation) => self.fail(qp, Status::RemoteOperation),
@@ -113,6 +116,7 @@ impl Requester {
         if matches!(self.timer, Timer::NotReady(_)) {
             return;
         }
+        qp.troubles.not_ready_naks += 1;
         let allowed = qp.attributes().rnr_retry;
         if allowed != RETRY_FOREVER {
             if self.rnr_retries >= allowed {

@@ -98,6 +98,7 @@ impl Connection {
             self.requester.rewind();
             self.caution.get_or_insert(Caution::Silence);
             self.probes = self.probes.saturating_add(1);
+            qp.troubles.probes += u64::from(!timed_out);
         }
         self.requester.on_timer(qp, now);
         self.replies.flush(qp, world.link, world.memory, world.clock);

@@ -1,30 +1,55 @@
 //! `softverbs run`: stays as the program's parent, keeps a broker for it, and is otherwise unseen.
 
+mod audit;
+mod symbols;
+mod timeout;
+
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use clap::Args;
 use control::{Keeper, Settings};
 use os::signals::{Received, Signals};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStatus};
 
+use self::audit::Audit;
 use crate::complain;
 use crate::session::{self, NO_DEVICES, Session};
 
 // The exit codes of `env`, `timeout` and their kind.
+const TIMED_OUT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
+/// For a program that has succeeded, but not by the standard of `--strict`.
+const FINDINGS: u8 = 99;
 
 const STOP_SIGNALS: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
 
-pub fn run(settings: Settings, command: &[OsString]) -> Result<ExitCode> {
+#[derive(Args)]
+pub struct Request {
+    #[command(flatten)]
+    wishes: audit::Wishes,
+    /// After this long (60s, 5m), say what looks stuck, end the run and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = crate::duration::parse)]
+    timeout: Option<Duration>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn run(settings: Settings, Request { wishes, timeout, command }: Request) -> Result<ExitCode> {
     let (program, arguments) = command.split_first().context("there is no command to run")?;
-    let mut session = Session::start(settings)?;
+    let settings = Settings { backtrace: wishes.backtrace, ..settings };
+    let mut audit = Audit::begin(wishes, settings.quiet)?;
+    let keep = if audit.is_some() { Keeper::audit } else { Keeper::hold };
+    let mut session = Session::start_with(settings, keep)?;
     let settings = &session.settings;
     if session::host(settings)?.devices(settings)?.is_empty() && !settings.quiet {
         complain(NO_DEVICES);
@@ -42,19 +67,40 @@ pub fn run(settings: Settings, command: &[OsString]) -> Result<ExitCode> {
     release_streams()?;
 
     let mut child = Child { pid, stopped_by: None, stop_wanted: false };
-    loop {
-        if wait_for_news(&signals, session.keeper.as_ref())? == News::BrokerGone {
-            let keeper = Keeper::hold(&session.settings);
-            session.keeper = keeper.inspect_err(|error| complain(error)).ok();
+    let mut hear = |tidings| audit.as_mut().map_or((), |audit| audit.hear(tidings));
+    let (started, mut timed_out) = (Instant::now(), false);
+    let status = loop {
+        let limit = timeout.filter(|_| !timed_out);
+        let left = limit.map(|limit| limit.saturating_sub(started.elapsed()));
+        wait_for_news(&signals, session.keeper.as_ref(), left)?;
+        if session.keeper.as_mut().is_some_and(|keeper| keeper.receive(&mut hear).is_err()) {
+            session.keeper = keep(&session.settings).inspect_err(|error| complain(error)).ok();
         }
         while let Some(received) = signals.take()? {
             child.relay(received);
         }
         if let Some(status) = child.reap()? {
-            return Ok(end_like(status, &signals));
+            break status;
+        }
+        if let Some(limit) = limit.filter(|limit| started.elapsed() >= *limit) {
+            timed_out = true;
+            timeout::expire(&session.settings, pid, limit);
         }
         child.mirror_stop(&signals);
+    };
+
+    let mut has_findings = false;
+    if let Some(mut audit) = audit {
+        let keeper = session.keeper.as_mut().ok_or(control::Error::Lost);
+        let settled = keeper.and_then(|keeper| keeper.settle(|tidings| audit.hear(tidings)));
+        settled.context("cannot learn what the program has left behind")?;
+        has_findings = audit.conclude(!timed_out && status.exit_status() == Some(0))?;
     }
+    Ok(match (timed_out, has_findings) {
+        (true, _) => ExitCode::from(TIMED_OUT),
+        (_, true) => ExitCode::from(FINDINGS),
+        _ => end_like(status, &signals),
+    })
 }
 
 /// The other end of a pipe should see it close when the program closes it.
@@ -64,17 +110,16 @@ fn release_streams() -> Result<()> {
     Ok(rustix::stdio::dup2_stdout(&null)?)
 }
 
-#[derive(PartialEq)]
-enum News {
-    Signal,
-    BrokerGone,
-}
-
-fn wait_for_news(signals: &Signals, keeper: Option<&Keeper>) -> Result<News> {
+fn wait_for_news(
+    signals: &Signals,
+    keeper: Option<&Keeper>,
+    limit: Option<Duration>,
+) -> Result<()> {
     let mut watched = vec![PollFd::new(signals, PollFlags::IN)];
     watched.extend(keeper.map(|keeper| PollFd::new(keeper, PollFlags::IN)));
-    retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
-    Ok(if watched[0].revents().is_empty() { News::BrokerGone } else { News::Signal })
+    let limit = limit.and_then(|limit| limit.try_into().ok());
+    retry_on_intr(|| rustix::event::poll(&mut watched, limit.as_ref()))?;
+    Ok(())
 }
 
 struct Child {

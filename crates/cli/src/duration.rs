@@ -1,0 +1,33 @@
+//! Times on the command line.
+
+use std::time::Duration;
+
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+/// A bare number is seconds.
+pub fn parse(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_lowercase();
+    let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
+    match humantime::parse_duration(&format!("{text}{unit}")) {
+        Ok(time) if time.is_zero() || time > LONGEST => {
+            Err("it must be more than zero, and at most a year".into())
+        }
+        Ok(time) => Ok(time),
+        Err(_) => Err("expected a time such as 500ms, 60s, 1.5m or 2h".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn people_write_a_time_in_many_ways() {
+        for text in ["90", " 90 S ", "1.5m", "1m 30s", "90000MS"] {
+            assert_eq!(parse(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        for text in ["", "0", "-1", "soon", "5 parsecs", "nan", "9999999999999h"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

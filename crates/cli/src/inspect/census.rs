@@ -1,0 +1,72 @@
+//! What each process holds, at about one moment.
+
+use anyhow::Result;
+use control::records::{Detail, Kind, Label, QpDetail, Snapshot};
+use control::survey::{QpGauge, Survey};
+use control::{Client, MemberKey, Name, Owner, Role, RunId, Scope, Settings};
+
+use crate::members;
+
+pub struct Process {
+    pub key: MemberKey,
+    pub run: Option<RunId>,
+    pub owner: Owner,
+    pub stopped: bool,
+    pub records: Snapshot,
+    /// `None` if it is stopped, or does not answer.
+    pub survey: Option<Survey>,
+}
+
+pub fn take(client: &Client, scope: Scope) -> Result<Vec<Process>> {
+    let mut processes = Vec::new();
+    client.for_each_member(|member| -> Result<()> {
+        let (key, run) = (member.profile.key, member.profile.run);
+        if member.profile.role == Role::Process && scope.includes(key, run) {
+            let stopped = matches!(member.pid.and_then(members::status_of), Some(('T' | 't', _)));
+            let survey = if stopped { None } else { client.survey(key)? };
+            let (owner, records) = (member.owner(), member.records()?);
+            processes.push(Process { key, run, owner, stopped, records, survey });
+        }
+        Ok(())
+    })?;
+    Ok(processes)
+}
+
+/// The devices that we would have, then the names that other runs have given theirs.
+pub fn devices(client: &Client, settings: &Settings, processes: &[Process]) -> Result<Vec<Name>> {
+    let own = client.host()?.remaining_devices(settings);
+    let mut names: Vec<_> = own.iter().map(|device| Name::from(&*device.name)).collect();
+    for Process { records, .. } in processes {
+        for name in records.objects.iter().filter_map(|object| records.device(object.device)) {
+            if !names.contains(name) {
+                names.push(name.clone());
+            }
+        }
+    }
+    Ok(names)
+}
+
+impl Process {
+    pub fn qps(&self) -> impl Iterator<Item = (u64, &QpDetail)> {
+        self.records.objects.iter().filter_map(|object| match &object.detail {
+            Detail::Qp(detail) => Some((object.label.id, detail)),
+            _ => None,
+        })
+    }
+
+    pub fn qp(&self, qpn: u64) -> Option<&QpDetail> {
+        match &self.records.object(Label { kind: Kind::Qp, id: qpn })?.detail {
+            Detail::Qp(detail) => Some(detail),
+            _ => None,
+        }
+    }
+
+    pub fn gauge(&self, qpn: u64) -> Option<&QpGauge> {
+        self.survey.as_ref()?.qps.get(&qpn)
+    }
+
+    /// Why there is no survey.
+    pub fn silence(&self) -> Option<&'static str> {
+        self.survey.is_none().then_some(if self.stopped { "is stopped" } else { "does not answer" })
+    }
+}

@@ -1,0 +1,194 @@
+//! `softverbs res`: every object, with the fields of iproute2's `rdma res` and then our own.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use clap::Args;
+use control::records::{CmIdDetail, Detail, Kind, Label, Object, QpDetail};
+use control::survey::Arming;
+use control::{Client, Name, Settings};
+
+use super::census::{self, Process};
+use super::row::Row;
+use super::{Format, Whom};
+
+/// Those that `rdma res` counts, in its order.
+const COUNTED: [Kind; 7] =
+    [Kind::Pd, Kind::Cq, Kind::Qp, Kind::CmId, Kind::Mr, Kind::Context, Kind::Srq];
+
+#[derive(Args)]
+pub struct Request {
+    /// List the objects of a type, such as qp, cq, mr or cm_id. Without one, count them
+    #[arg(value_name = "TYPE", value_parser = parse_kind)]
+    kind: Option<Kind>,
+    #[command(flatten)]
+    whom: Whom,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn parse_kind(text: &str) -> Result<Kind, String> {
+    control::choose(text, &Kind::ALL, Kind::name)
+}
+
+impl Request {
+    pub fn print(&self, settings: &Settings) -> Result<()> {
+        let client = Client::connect(settings)?;
+        let processes = census::take(&client, self.whom.scope(&client)?)?;
+        let devices = census::devices(&client, settings, &processes)?;
+        self.format.print(&match self.kind {
+            None => summary(&processes, &devices),
+            Some(kind) => processes.iter().flat_map(|it| list(it, kind, &devices)).collect(),
+        })
+    }
+}
+
+/// As on Linux, a wildcard listener is on every device.
+fn is_on(process: &Process, object: &Object, device: &Name) -> bool {
+    let listens = || matches!(&object.detail, Detail::CmId(id) if id.state == "LISTEN");
+    process.records.device(object.device).map_or_else(listens, |name| name == device)
+}
+
+fn summary(processes: &[Process], devices: &[Name]) -> Vec<Row> {
+    let row = |(index, device)| {
+        let count = |kind| {
+            let objects = processes
+                .iter()
+                .flat_map(|it| it.records.objects.iter().map(move |object| (it, object)));
+            objects
+                .filter(|(it, object)| object.label.kind == kind && is_on(it, object, device))
+                .count()
+        };
+        let row = Row::default().text(format_args!("{index}: {device}:")).device(index, device);
+        let ours = Kind::ALL.into_iter().filter(|kind| !COUNTED.contains(kind) && count(*kind) > 0);
+        COUNTED.into_iter().chain(ours).fold(row, |row, kind| row.with(kind.name(), count(kind)))
+    };
+    devices.iter().enumerate().map(row).collect()
+}
+
+fn list(process: &Process, kind: Kind, devices: &[Name]) -> Vec<Row> {
+    let (lister, mut rows) = (Lister::new(process), Vec::new());
+    let start = if matches!(kind, Kind::Qp | Kind::CmId) { Row::of_port } else { Row::of_device };
+    for object in process.records.objects.iter().filter(|object| object.label.kind == kind) {
+        let places =
+            devices.iter().enumerate().filter(|(_, device)| is_on(process, object, device));
+        let mut starts: Vec<_> = places.map(|(index, device)| start(index, device)).collect();
+        if starts.is_empty() {
+            starts.push(Row::default());
+        }
+        rows.extend(starts.into_iter().map(|row| lister.describe(row, object)));
+    }
+    rows
+}
+
+struct Lister<'a> {
+    process: &'a Process,
+    /// The ids of the objects that use each.
+    users: HashMap<Label, Vec<u64>>,
+}
+
+impl<'a> Lister<'a> {
+    fn new(process: &'a Process) -> Self {
+        let mut users: HashMap<_, Vec<_>> = HashMap::new();
+        for object in &process.records.objects {
+            object.uses().for_each(|used| users.entry(used).or_default().push(object.label.id));
+        }
+        Self { process, users }
+    }
+
+    fn users(&self, object: &Object) -> &[u64] {
+        self.users.get(&object.label).map_or(&[], Vec::as_slice)
+    }
+
+    fn owned(&self, row: Row) -> Row {
+        row.with("pid", self.process.owner.pid).with("comm", self.process.owner.comm.raw())
+    }
+
+    fn describe(&self, row: Row, object: &Object) -> Row {
+        let (Label { kind, id }, survey) = (object.label, self.process.survey.as_ref());
+        let (users, context) = (self.users(object), object.context);
+        match &object.detail {
+            Detail::Qp(detail) => self.qp(row, id, detail),
+            Detail::CmId(detail) => self.cm_id(row, id, detail),
+            Detail::Mr { pd, key, start, len } => {
+                let keyed = |row: Row, name| {
+                    row.text(format_args!("{name} {key:#x}")).json(name, format!("{key:x}"))
+                };
+                let row = ["rkey", "lkey"].into_iter().fold(row.with("mrn", id), keyed);
+                self.owned(row.with("mrlen", *len).with("pdn", *pd))
+                    .with("addr", format!("{start:#x}"))
+            }
+            Detail::Cq { entries, channel } => {
+                let gauge = survey.and_then(|survey| survey.cqs.get(&id));
+                let row = row.with("cqn", id).with("cqe", *entries).with("users", users.len());
+                let row = row.text("adaptive-moderation off").json("adaptive-moderation", false);
+                self.owned(row.with("ctxn", context))
+                    .with("comp_channeln", *channel)
+                    .with("waiting", gauge.map(|gauge| gauge.waiting))
+                    .with("armed", gauge.map(|gauge| gauge.arming != Arming::None))
+            }
+            Detail::Srq { pd, depth } => {
+                let mut row = row.with("srqn", id).with("type", "BASIC");
+                if !users.is_empty() {
+                    let ranges = ranges(users);
+                    row = row.text(format_args!("lqpn {}", ranges.join(","))).json("lqpn", ranges);
+                }
+                let posted = survey.and_then(|survey| survey.srqs.get(&id).copied());
+                self.owned(row.with("pdn", *pd)).with("rq-size", *depth).with("rq-depth", posted)
+            }
+            Detail::Ah { pd, destination } => self
+                .owned(row.with("ahn", id).with("pdn", *pd))
+                .with("peer", destination.ip().to_string()),
+            _ => {
+                let is_used = matches!(kind, Kind::Pd | Kind::Channel);
+                let row =
+                    row.with(&format!("{kind}n"), id).with("users", is_used.then_some(users.len()));
+                self.owned(row.with("ctxn", context))
+            }
+        }
+    }
+
+    fn qp(&self, row: Row, qpn: u64, qp: &QpDetail) -> Row {
+        let (gauge, is_connected) = (self.process.gauge(qpn), qp.qp_type != "UD");
+        let row = row
+            .with("lqpn", qpn)
+            .with("rqpn", is_connected.then(|| qp.peer.map_or(0, |peer| peer.qpn)))
+            .with("type", &*qp.qp_type)
+            .with("state", &*qp.state)
+            .with("rq-psn", is_connected.then(|| gauge.map_or(qp.rq_psn, |it| it.rq_psn)))
+            .with("sq-psn", gauge.map_or(qp.sq_psn, |it| it.sq_psn))
+            .with("path-mig-state", is_connected.then_some("MIGRATED"))
+            .with("pdn", qp.pd);
+        self.owned(row)
+            .with("sq-depth", gauge.map(|gauge| gauge.unfinished_sends))
+            .with("sq-size", qp.send_depth)
+            .with("rq-depth", gauge.and_then(|gauge| gauge.posted_receives))
+            .with("rq-size", qp.srq.is_none().then_some(qp.recv_depth))
+            .with("srqn", qp.srq)
+            .with("peer", qp.peer.map(|peer| peer.gid.ip().to_string()))
+            .with("via", qp.peer.map(|peer| if peer.by_packets { "udp" } else { "shm" }))
+    }
+
+    fn cm_id(&self, row: Row, id: u64, detail: &CmIdDetail) -> Row {
+        let nowhere = SocketAddr::from(([0; 4], 0));
+        let row = row
+            .with("cm-idn", id)
+            .with("lqpn", detail.qpn)
+            .with("qp-type", (detail.state != "LISTEN").then_some(&*detail.qp_type))
+            .with("state", &*detail.state)
+            .with("ps", format!("{:?}", detail.space).to_uppercase());
+        self.owned(row)
+            .with("src-addr", detail.source.unwrap_or(nowhere).to_string())
+            .with("dst-addr", detail.destination.unwrap_or(nowhere).to_string())
+    }
+}
+
+/// Of numbers that are in order.
+fn ranges(numbers: &[u64]) -> Vec<String> {
+    let range = |run: &[u64]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    numbers.chunk_by(|one, next| one + 1 == *next).map(range).collect()
+}

@@ -1,0 +1,211 @@
+//! `softverbs why`: what looks stuck. It looks twice, and leaves out whatever has moved between.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use control::records::{Detail, Kind, Label, QpDetail};
+use control::survey::{Arming, Counter, CqGauge, PendingEvents, QpGauge, Survey};
+use control::{Client, Name, Scope, Settings};
+
+use super::Whom;
+use super::census::{self, Process};
+
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+/// For each process. A thousand QPs are usually stuck for one reason.
+const MOST_LINES: usize = 20;
+/// Correct programs leave these events unread.
+const MERE_NEWS: [&str; 4] = ["COMM_EST", "GID_CHANGE", "PORT_ACTIVE", "TIMEWAIT_EXIT"];
+
+pub fn print(settings: &Settings, whom: &Whom) -> Result<()> {
+    let client = Client::connect(settings)?;
+    let lines = explain(&client, whom.scope(&client)?)?;
+    Ok(writeln!(io::stdout(), "{}", lines.join("\n"))?)
+}
+
+pub fn explain(client: &Client, scope: Scope) -> Result<Vec<String>> {
+    let earlier = census::take(client, Scope::All)?;
+    std::thread::sleep(BETWEEN_LOOKS);
+    // Peers may be outside the scope.
+    let everyone = census::take(client, Scope::All)?;
+    let mut lines = Vec::new();
+    for process in everyone.iter().filter(|it| scope.includes(it.key, it.run)) {
+        let before =
+            earlier.iter().find(|it| it.key == process.key).and_then(|it| it.survey.as_ref());
+        let mut causes = match (before, &process.survey) {
+            (Some(before), Some(now)) => {
+                Case { process, before, now, everyone: &everyone }.causes()
+            }
+            _ => vec![format!("it {}", process.silence().unwrap_or("has only just started"))],
+        };
+        if causes.len() > MOST_LINES {
+            let rest = causes.split_off(MOST_LINES).len();
+            causes.push(format!("and {rest} more"));
+        }
+        lines.extend(causes.iter().map(|cause| format!("{}: {cause}", process.owner)));
+    }
+    if lines.is_empty() {
+        lines.push("no process has a softverbs device open".into());
+    }
+    Ok(lines)
+}
+
+struct Case<'a> {
+    process: &'a Process,
+    before: &'a Survey,
+    now: &'a Survey,
+    everyone: &'a [Process],
+}
+
+impl Case<'_> {
+    /// The likeliest come first.
+    fn causes(&self) -> Vec<String> {
+        let (mut causes, mut busy_cqs, mut waits) = (Vec::new(), HashSet::new(), Vec::new());
+        for (qpn, qp) in self.process.qps() {
+            let Some(now) = self.now.qps.get(&qpn) else { continue };
+            match self.before.qps.get(&qpn) {
+                Some(before) if before.counters.ended() == now.counters.ended() => {
+                    let about = |cause| format!("qp {qpn} {cause}");
+                    causes.extend(self.stuck_qp(qp, before, now).map(about));
+                    waits.extend(self.waiting_qp(qp, now).map(about));
+                }
+                _ => busy_cqs.extend([qp.send_cq, qp.recv_cq].map(u64::from)),
+            }
+        }
+        let is_still = |id, now| !busy_cqs.contains(id) && self.before.cqs.get(id) == Some(now);
+        let cqs = self.now.cqs.iter().filter(|(id, now)| is_still(*id, *now));
+        causes.extend(
+            cqs.filter_map(|(id, now)| Some(format!("cq {id} {}", self.stuck_cq(*id, now)?))),
+        );
+
+        let lasting: BTreeSet<_> = self.before.events.iter().collect();
+        let is_busy = |object: Label| object.kind == Kind::Cq && busy_cqs.contains(&object.id);
+        let events =
+            self.now.events.iter().filter(|it| lasting.contains(it) && !is_busy(it.object));
+        causes.extend(events.flat_map(pending_events));
+
+        if causes.is_empty() && !busy_cqs.is_empty() {
+            causes.push("nothing looks stuck: its requests are completing".into());
+        } else if causes.is_empty() {
+            causes.push(
+                "nothing looks stuck: it has no unfinished send, and nothing to fetch".into(),
+            );
+            causes.extend(waits.into_iter().chain(self.waiting_ids()));
+        }
+        causes
+    }
+
+    fn stuck_qp(&self, qp: &QpDetail, before: &QpGauge, now: &QpGauge) -> Option<String> {
+        if let Some(oldest) = now.oldest.as_ref().filter(|_| before.oldest == now.oldest) {
+            let (wr_id, operation, len) = (oldest.wr_id, &oldest.operation, oldest.len);
+            return Some(format!(
+                "has {}, the oldest wr_id {wr_id} ({operation} of {len} bytes): {}",
+                count(now.unfinished_sends.into(), "unfinished send"),
+                self.obstacle(qp, before, now)
+            ));
+        }
+        match &*qp.state {
+            "ERR" | "SQE" => Some(format!("is in {}, so what is posted is only flushed", qp.state)),
+            _ if now.unreported_sends > 0 && now.unreported_sends == qp.send_depth => {
+                Some(format!(
+                    "has all {} send slots taken by unsignaled requests: only a signaled one frees them",
+                    qp.send_depth
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    /// What keeps a QP's oldest request from finishing.
+    fn obstacle(&self, qp: &QpDetail, before: &QpGauge, now: &QpGauge) -> String {
+        let Some(peer) = qp.peer.filter(|_| now.port_up) else {
+            return if now.port_up { "its receiver is not reading" } else { "its port is down" }
+                .into();
+        };
+        let (qpn, naks) = (u64::from(peer.qpn), Counter::NotReadyNaks);
+        let is_refused = now.awaits_receive || now.counters[naks] > before.counters[naks];
+        // Another host's QP may have the number of one of ours.
+        let found =
+            self.everyone.iter().find_map(|it| Some((it, it.qp(qpn)?))).filter(|_| !peer.is_remote);
+        let Some((process, theirs)) = found else {
+            let problem = match (is_refused, peer.is_remote) {
+                (true, _) => "has no receive posted",
+                (false, true) => "does not answer",
+                (false, false) => "does not exist",
+            };
+            return format!("its peer, qp {qpn} at {}, {problem}", peer.gid.ip());
+        };
+        let problem = match (process.silence(), theirs.peer, process.gauge(qpn)) {
+            (Some(silence), ..) => silence.into(),
+            _ if !["RTR", "RTS"].contains(&&*theirs.state) => {
+                format!("is in {}", Name::from(&*theirs.state))
+            }
+            _ if is_refused => "has no receive posted".into(),
+            (_, _, Some(gauge)) if !gauge.port_up => "has its port down".into(),
+            (_, Some(back), _) if self.process.qp(back.qpn.into()) != Some(qp) => {
+                format!("is connected to qp {} instead", back.qpn)
+            }
+            _ => format!(
+                "does not answer; it was told to expect PSN {}, and this QP to start at {}",
+                theirs.rq_psn, qp.sq_psn
+            ),
+        };
+        format!("its peer, qp {qpn} of {}, {problem}", process.owner)
+    }
+
+    fn waiting_qp(&self, qp: &QpDetail, now: &QpGauge) -> Option<String> {
+        match (&*qp.state, now.posted_receives) {
+            ("RESET" | "INIT", _) => Some(format!("is still in {}", qp.state)),
+            (_, Some(posted @ 1..)) => {
+                Some(format!("waits with {}", count(posted.into(), "posted receive")))
+            }
+            _ => None,
+        }
+    }
+
+    fn waiting_ids(&self) -> impl Iterator<Item = String> {
+        self.process.records.objects.iter().filter_map(|object| match &object.detail {
+            Detail::CmId(id) if id.state == "LISTEN" => {
+                Some(format!("{} listens on {}", object.label, id.source?))
+            }
+            _ => None,
+        })
+    }
+
+    fn stuck_cq(&self, id: u64, now: &CqGauge) -> Option<String> {
+        if now.overrun {
+            return Some("has overrun, and takes no more completions".into());
+        }
+        let object = self.process.records.object(Label { kind: Kind::Cq, id })?;
+        let cause = match (matches!(object.detail, Detail::Cq { channel: Some(_), .. }), now.arming)
+        {
+            (false, _) => "and nobody is polling",
+            (true, Arming::None) => "and is not armed, so no event will come: poll it",
+            (true, Arming::Solicited) => "and is armed only for solicited ones",
+            (true, Arming::Any) => {
+                "from before it was armed, which raise no event: poll after arming"
+            }
+        };
+        (now.waiting > 0)
+            .then(|| format!("has {} waiting {cause}", count(now.waiting.into(), "completion")))
+    }
+}
+
+fn pending_events(pending: &PendingEvents) -> impl Iterator<Item = String> {
+    let PendingEvents { object, event, unread, unacknowledged } = pending;
+    let events = |n| count(n, &format!("{} event", event.to_string().trim_end_matches(" event")));
+    let unread = (*unread > 0 && !MERE_NEWS.contains(&event.raw()))
+        .then(|| format!("{object} has {} that nobody has fetched", events(*unread)));
+    let owed = events(unacknowledged.unsigned_abs());
+    let owed = match unacknowledged {
+        0 => None,
+        1.. => Some(format!("{object} has {owed} unacknowledged, for which a destroy waits")),
+        _ => Some(format!("{object} has had {owed} too many acknowledged, so a destroy hangs")),
+    };
+    unread.into_iter().chain(owed)
+}
+
+fn count(n: u64, noun: &str) -> String {
+    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+}

@@ -1,0 +1,28 @@
+//! JSON that is safe to show on a terminal.
+
+use std::fmt::Write;
+
+use serde::Serialize;
+
+/// One line of ASCII. JSON itself would let some control characters through.
+pub fn line(value: &impl Serialize) -> serde_json::Result<String> {
+    let mut line = String::new();
+    for unit in serde_json::to_string(value)?.encode_utf16() {
+        let _ = match u8::try_from(unit) {
+            Ok(byte @ ..0x7f) => line.write_char(byte.into()),
+            _ => write!(line, "\\u{unit:04x}"),
+        };
+    }
+    Ok(line + "\n")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn any_text_comes_back_from_plain_ascii() {
+        let text = "\"é\n\x1b\u{9b}\x7f\u{202e}😀";
+        let line = super::line(&text).unwrap();
+        assert!(line.trim_end().bytes().all(|byte| byte.is_ascii_graphic()));
+        assert_eq!(serde_json::from_str::<String>(&line).unwrap(), text);
+    }
+}

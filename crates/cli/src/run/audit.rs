@@ -1,0 +1,142 @@
+//! `run --report` and `--strict`: collecting what the run's processes have done wrong.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use control::records::Kind;
+use control::{Finding, FindingKind, Name, Tidings};
+use serde::Serialize;
+
+use super::symbols::{Place, Symbols};
+use crate::{complain, json};
+
+#[derive(Args)]
+pub struct Wishes {
+    /// Write each leak and misuse to this file, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Exit with 99 if the command succeeds, but has leaked or misused the API
+    #[arg(long)]
+    strict: bool,
+    /// Accept findings of a kind (leak, misuse, excess-ack), or of a kind and type (leak:cq)
+    #[arg(long, value_name = "KIND[:TYPE]", value_delimiter = ',')]
+    ignore: Vec<Excuse>,
+    /// Show where each leaked object was created
+    #[arg(long)]
+    pub backtrace: bool,
+}
+
+#[derive(Clone)]
+struct Excuse {
+    kind: FindingKind,
+    subject: Option<&'static str>,
+}
+
+impl FromStr for Excuse {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, subject) = text.split_once(':').map_or((text, None), |it| (it.0, Some(it.1)));
+        let subjects: Vec<_> = Kind::ALL.into_iter().map(Kind::name).chain(["gid"]).collect();
+        let subject = subject.map(|text| control::choose(text, &subjects, |name| name));
+        Ok(Self { kind: kind.parse()?, subject: subject.transpose()? })
+    }
+}
+
+impl Excuse {
+    fn covers(&self, finding: &Finding) -> bool {
+        self.kind == finding.kind && self.subject.is_none_or(|subject| subject == finding.subject)
+    }
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    kind: &'static str,
+    device: &'a Option<Name>,
+    r#type: &'a str,
+    pid: u32,
+    comm: &'a Name,
+    message: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    backtrace: Vec<Place>,
+}
+
+pub struct Audit {
+    wishes: Wishes,
+    quiet: bool,
+    file: Option<File>,
+    symbols: Symbols,
+    counts: BTreeMap<FindingKind, usize>,
+    write_error: Option<anyhow::Error>,
+}
+
+impl Audit {
+    /// `None` if nothing is wished for.
+    pub fn begin(wishes: Wishes, quiet: bool) -> Result<Option<Self>> {
+        let create = |path| File::create(path).with_context(|| cannot_write(path));
+        let file = wishes.report.as_ref().map(create).transpose()?;
+        let is_wanted = file.is_some() || wishes.strict || wishes.backtrace;
+        let (symbols, counts) = Default::default();
+        Ok(is_wanted.then_some(Self { wishes, quiet, file, symbols, counts, write_error: None }))
+    }
+
+    pub fn hear(&mut self, tidings: Tidings) {
+        match tidings {
+            // The process has printed those that have no stack.
+            Tidings::Findings(findings) => {
+                findings.iter().for_each(|finding| self.note(finding, !finding.stack.is_empty()))
+            }
+            Tidings::Departed(owner, records) => {
+                let objects = records.leaks(&owner, "exit", |_| true);
+                let leaks = objects.into_iter().chain(records.stray_holds(&owner, "exit"));
+                leaks.for_each(|leak| self.note(&leak, true));
+            }
+        }
+    }
+
+    fn note(&mut self, finding: &Finding, print: bool) {
+        if self.wishes.ignore.iter().any(|excuse| excuse.covers(finding)) {
+            return;
+        }
+        *self.counts.entry(finding.kind).or_default() += 1;
+        let backtrace = self.symbols.resolve(&finding.stack);
+        if print && !self.quiet {
+            let places: String =
+                backtrace.iter().map(|place| format!("\n    at {place}")).collect();
+            complain(format_args!("{}{places}", finding.message));
+        }
+        let Finding { kind, device, subject, owner, message, .. } = finding;
+        let (kind, pid, comm) = (kind.name(), owner.pid, &owner.comm);
+        let line = Line { kind, device, r#type: subject, pid, comm, message, backtrace };
+        let write = |mut file: &File| Ok(file.write_all(json::line(&line)?.as_bytes())?);
+        if let Some(Err(error)) = self.file.as_ref().map(write) {
+            self.write_error = Some(error);
+        }
+    }
+
+    /// Whether the findings fail a program that has succeeded.
+    pub fn conclude(self, succeeded: bool) -> Result<bool> {
+        if let (Some(error), Some(path)) = (self.write_error, &self.wishes.report) {
+            return Err(error.context(cannot_write(path)));
+        }
+        let fails = succeeded && self.wishes.strict && !self.counts.is_empty();
+        if fails {
+            let counts: Vec<_> =
+                self.counts.iter().map(|(kind, n)| format!("{kind}: {n}")).collect();
+            complain(format_args!(
+                "--strict fails the run for its findings ({})",
+                counts.join(", ")
+            ));
+        }
+        Ok(fails)
+    }
+}
+
+fn cannot_write(path: &PathBuf) -> String {
+    format!("cannot write the report {path:?}")
+}

@@ -1,0 +1,68 @@
+//! `run --timeout`: saying what looks stuck, and ending every process of the run.
+
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use control::{Client, Role, Scope, Settings};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{self, Pid, PidfdFlags, Signal};
+
+use crate::inspect::why;
+use crate::{complain, members};
+
+/// How long the processes get to end by themselves, and then to die.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// `child` has not been reaped.
+pub fn expire(settings: &Settings, child: Pid, limit: Duration) {
+    complain(format_args!("the run has timed out after {}", humantime::format_duration(limit)));
+    let mut victims = Vec::new();
+    // The run must end even if the broker does not answer.
+    if let Err(error) = explain_and_list(settings, &mut victims) {
+        complain(format_args!("cannot say what is stuck: {error:#}"));
+    }
+    for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
+        let open = |pid| process::pidfd_open(pid, PidfdFlags::empty()).ok();
+        victims.extend(family(child).into_iter().filter_map(open));
+        for signal in signals {
+            let _ = process::kill_process(child, *signal);
+            victims.iter().for_each(|it| _ = process::pidfd_send_signal(it, *signal));
+        }
+        let deadline = Instant::now() + GRACE;
+        for victim in &victims {
+            let left = deadline.saturating_duration_since(Instant::now()).try_into().ok();
+            let _ = rustix::event::poll(&mut [PollFd::new(victim, PollFlags::IN)], left.as_ref());
+        }
+    }
+}
+
+/// Lists the run's processes that use the libraries, whose parents may be long gone.
+fn explain_and_list(settings: &Settings, pidfds: &mut Vec<OwnedFd>) -> Result<()> {
+    let Some(run) = settings.run else { return Ok(()) };
+    let client = Client::connect(settings)?;
+    client.for_each_member(|member| -> Result<()> {
+        if member.profile.role == Role::Process && member.profile.run == Some(run) {
+            pidfds.extend(member.pidfd);
+        }
+        Ok(())
+    })?;
+    why::explain(&client, Scope::Run(run))?.into_iter().for_each(complain);
+    Ok(())
+}
+
+/// A process and its descendants.
+fn family(root: Pid) -> Vec<Pid> {
+    // Without this, `/proc` may have the numbers of another namespace.
+    let listing = os::thread::pid_namespace().and_then(|_| std::fs::read_dir("/proc").ok());
+    let pids =
+        listing.into_iter().flatten().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+    let mut others: Vec<_> =
+        pids.filter_map(|pid| Some((pid, members::status_of(pid)?.1))).collect();
+    let (mut family, mut next) = (vec![root.as_raw_pid() as u32], 0);
+    while let Some(parent) = family.get(next).copied() {
+        family.extend(others.extract_if(.., |it| it.1 == parent).map(|(pid, _)| pid));
+        next += 1;
+    }
+    family.into_iter().filter_map(|pid| Pid::from_raw(pid as i32)).collect()
+}

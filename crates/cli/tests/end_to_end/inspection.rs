@@ -1,0 +1,182 @@
+//! `softverbs res`, `link`, `stat`, `why` and `top`, and `run --timeout`.
+
+use std::process::Stdio;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::findings::{ODD_NAME, ODD_NAME_SHOWN};
+use crate::life_cycle::Stuck;
+use crate::rig::{HOST, Host, Rig, Start, wait_until};
+
+fn text(rig: &Rig, words: &str) -> String {
+    rig.command(&format!("softverbs {words}")).finish().success().stdout
+}
+
+fn rows(rig: &Rig, words: &str) -> Vec<Value> {
+    serde_json::from_str(&text(rig, &format!("{words} --json"))).unwrap()
+}
+
+#[track_caller]
+fn assert_has(row: &Value, expected: Value) {
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&row[key], value, "{key} of {row}");
+    }
+}
+
+in_settings! {
+    [host: HOST, link_udp: LINK_UDP]
+    res_shows_queues_and_peers_even_when_stopped => |rig| {
+        let stuck = Stuck::start(rig, rig.setting.options, "no-receive");
+        let other = Stuck::start(rig, "", "idle");
+        assert_has(&rows(rig, "res")[0], json!({"ifname": "sv_eth0", "pd": 2, "qp": 4, "mr": 0}));
+        let qps = || {
+            let mut qps = rows(rig, &format!("res QP --pid {}", stuck.pid));
+            // They differ only in this, and in which comes first after the numbers wrap.
+            qps.sort_by_key(|qp| qp["sq-depth"] == 0);
+            <[Value; 2]>::try_from(qps).unwrap()
+        };
+        let [qp, peer] = qps();
+        let via = if rig.setting.is_wire() { "udp" } else { "shm" };
+        let lasting = json!({
+            "ifindex": 0, "ifname": "sv_eth0", "port": 1, "type": "RC", "state": "RTS", "pdn": 1,
+            "pid": stuck.pid, "comm": "stuck", "sq-size": 4, "peer": "10.99.0.1", "via": via,
+        });
+        assert_has(&qp, lasting.clone());
+        assert_has(&qp, json!({"rqpn": peer["lqpn"], "sq-depth": 2, "rq-depth": 0, "sq-psn": 2}));
+        assert_eq!(
+            text(rig, &format!("res cq --pid {}", other.process.pid())),
+            format!(
+                "dev sv_eth0 cqn 1 cqe 15 users 4 adaptive-moderation off ctxn 1 pid {} \
+                 comm stuck comp_channeln 1 waiting 0 armed false\n",
+                other.pid
+            )
+        );
+
+        stuck.stop();
+        assert_has(&qps()[0], lasting);
+        assert!(text(rig, "why").contains(&format!("pid {} (stuck): it is stopped", stuck.pid)));
+        stuck.signal(Signal::CONT);
+    };
+
+    why_names_the_obstacle => |rig| {
+        let ways = [
+            ("no-receive", "the oldest wr_id 7 (SEND of 64 bytes): its peer, qp "),
+            ("no-receive", "(stuck), has no receive posted\n"),
+            ("peer-not-ready", "(stuck), is in INIT\n"),
+            ("not-armed", "cq 1 has 2 completions waiting and is not armed"),
+            ("not-armed", "cq 1 has 1 completion event unacknowledged"),
+            ("unsignaled", "has all 4 send slots taken by unsignaled requests"),
+            ("bad-key", "is in ERR"),
+            ("destroys", "ctx 1 has 1 QP_LAST_WQE_REACHED event unacknowledged"),
+            ("idle", "nothing looks stuck"),
+        ];
+        for cases in ways.chunk_by(|one, next| one.0 == next.0) {
+            let stuck = Stuck::start(rig, rig.setting.options, cases[0].0);
+            let why = text(rig, &format!("why --pid {}", stuck.pid));
+            assert!(cases.iter().all(|(_, cause)| why.contains(cause)), "{cases:?}");
+            assert_eq!(why.contains("nothing looks stuck"), cases[0].0 == "idle");
+        }
+    };
+
+    stat_counts_requests_and_errors => |rig| {
+        let ways = ["unsignaled", "bad-key", "no-receive"];
+        let [_sends, _fails, refused] = ways.map(|way| Stuck::start(rig, rig.setting.options, way));
+        let expected = json!({"rdma_sends": 4, "send_bytes": 256, "rdma_recvs": 4, "cqe_error": 1});
+        wait_until("all is counted", || rows(rig, "stat")[0]["rdma_sends"] == 4);
+        assert_has(&rows(rig, "stat")[0], expected);
+        assert_has(&rows(rig, "stat")[1], json!({"ifname": "sv_lo", "rdma_sends": 0}));
+        let naks = || rows(rig, &format!("stat --pid {}", refused.pid))[0]["rcvd_rnr_err"].as_u64();
+        wait_until("the send has been refused twice", || naks() > Some(1));
+
+        // What destroyed QPs did still counts.
+        let destroyer = Stuck::start(rig, rig.setting.options, "destroys");
+        let counters = rows(rig, &format!("stat --pid {}", destroyer.pid));
+        assert_has(&counters[0], json!({"cqe_flush_error": 1, "rdma_recvs": 0}));
+    };
+}
+
+#[test]
+fn res_shows_the_connection_manager() {
+    let rig = Rig::new(HOST);
+    let server = rig.serve("rping -s -p 7000");
+    assert!(text(&rig, "why").contains("listens on 0.0.0.0:7000"));
+    let mut client = rig.run("rping -c -v -C 100000000 -p 7000 -a 10.99.0.1").start();
+    client.wait_for_output("rdma-ping-1:");
+    let of_server = |kind: &str| rows(&rig, &format!("res {kind} --pid {}", server.pid()));
+    let [first, second, connected] = of_server("cm-id").try_into().unwrap();
+    assert_has(&first, json!({"ifname": "sv_eth0", "state": "LISTEN", "src-addr": "0.0.0.0:7000"}));
+    assert_has(&second, json!({"ifname": "sv_lo", "cm-idn": first["cm-idn"], "ps": "TCP"}));
+    let qpn = &of_server("qp")[0]["lqpn"];
+    assert_has(&connected, json!({"state": "CONNECT", "lqpn": qpn, "src-addr": "10.99.0.1:7000"}));
+    assert_has(&of_server("mr")[0], json!({"mrn": 1, "mrlen": 16}));
+    rig.command("softverbs res queue").finish().exits_with(2).complains("ctx, pd, mr,");
+}
+
+#[test]
+fn link_shows_ports_as_the_run_sees_them() {
+    let rig = Rig::new(HOST);
+    let port = json!({
+        "ifindex": 0, "ifname": "sv_eth0", "port": 1, "state": "ACTIVE",
+        "physical_state": "LINK_UP", "netdev": "eth0",
+    });
+    wait_until("the veth is up", || rows(&rig, "link")[0]["state"] == "ACTIVE");
+    assert_has(&rows(&rig, "link")[0], port);
+    let inside = rig.run_script("softverbs fault port-down && softverbs link").finish();
+    inside.success().prints("link sv_lo/1 state DOWN physical_state DISABLED netdev lo\n");
+}
+
+#[test]
+fn a_timeout_explains_and_then_ends_the_whole_run() {
+    let rig = Rig::new(HOST);
+    let bystander = Stuck::start(&rig, "", "peer-not-ready");
+    // Only the orphan uses the libraries, and nobody heeds SIGTERM.
+    let script = "exec 3<&0; trap \"\" TERM; (stuck no-receive <&3 &); sleep 1000; true";
+    let mut command = rig.run_on(Host::Client, "--timeout 3", &format!("sh -c '{script}'"));
+    let mut run = command.start_with_input(Stdio::piped());
+    let _input = run.child.stdin.take();
+    let ended = run.finish().exits_with(124).complains("timed out after 3s");
+    assert!(!ended.complains("has no receive posted").stderr.contains("is in INIT"));
+    let is_left = |line: &str| rig.processes().iter().any(|(_, it)| it == line);
+    assert!(!is_left("sleep 1000") && !is_left("stuck no-receive"));
+    bystander.process.finish().success();
+
+    rig.run_on(Host::Client, "--timeout 1h", "sh -c 'exit 3'").finish().exits_with(3);
+    rig.run_on(Host::Client, "--timeout soon", "true").finish().exits_with(2).complains("60s");
+}
+
+#[test]
+fn top_fits_80_columns_and_scrolls_through_1000_qps() {
+    let rig = Rig::new(HOST);
+    let crowd = Stuck::start(&rig, "", "crowd");
+    let view = text(&rig, "top --interval 300ms");
+    let lines: Vec<_> = view.trim_end().lines().collect();
+    assert_eq!((lines[0], lines.len()), ("processes: 1, QPs: 1000", 1003));
+    assert!(lines.iter().all(|line| line.chars().count() <= 80));
+    assert!(lines[2].starts_with(&format!("{} stuck ", crowd.pid)));
+    assert_eq!(lines.iter().rposition(|line| line.ends_with('█')), Some(4));
+
+    let mut script = rig.command("script -qec 'stty cols 80 rows 24; softverbs top' /dev/null");
+    let mut top = script.start_with_input(Stdio::piped());
+    for (shown, key) in [("rows 1-22 of 1001", " "), ("rows 23-44 of", "\x1b[F"), ("980-1001", "q")]
+    {
+        top.wait_for_output(shown);
+        rustix::io::write(top.child.stdin.as_ref().unwrap(), key.as_bytes()).unwrap();
+    }
+    top.finish().success().prints("\x1b[?1049l");
+}
+
+#[test]
+fn an_odd_process_name_stays_plain_text() {
+    let rig = Rig::new(HOST);
+    Stuck::install(&rig);
+    std::fs::rename(rig.path("stuck"), rig.path(ODD_NAME)).unwrap();
+    let mut odd = rig.run(&format!("'{ODD_NAME}' idle")).start_with_input(Stdio::piped());
+    odd.wait_for_output("stuck ");
+    assert_eq!(rows(&rig, "res pd")[0]["comm"], ODD_NAME);
+    rig.privileged("ip address delete 10.99.0.1/24 dev eth0").finish().success();
+    for words in ["res pd", "why", "gids", "top --interval 1ms"] {
+        let shown = text(&rig, words);
+        assert!(shown.contains(&ODD_NAME_SHOWN[..14]) && !shown.contains('\x1b'), "{words}");
+    }
+}

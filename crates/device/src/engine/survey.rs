@@ -1,0 +1,80 @@
+//! Answering `softverbs res`, `stat`, `top` and `why`, on the background thread.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+
+use control::Name;
+use control::records::Label;
+use control::survey::{Counters, Survey};
+
+use super::Engine;
+use crate::numbers::Number;
+use crate::{Error, Result, lock};
+
+/// An object that a survey cannot find through the table of QPs.
+pub(crate) trait Gauged: Send + Sync + 'static {
+    fn number(&self) -> &Number;
+    fn gauge(&self, survey: &mut Survey);
+}
+
+/// Both locks come before any QP's.
+#[derive(Default)]
+pub(crate) struct Gauges {
+    objects: Mutex<BTreeMap<Label, Arc<dyn Gauged>>>,
+    /// Of the QPs that have been destroyed, by device.
+    pub past: Mutex<BTreeMap<Name, Counters>>,
+}
+
+/// The application's reference to an object. Surveys see the object while this lives.
+pub(crate) struct Surveyed<T: Gauged>(Arc<T>);
+
+impl<T: Gauged> Surveyed<T> {
+    pub fn new(object: T) -> Self {
+        let object = Arc::new(object);
+        let Number { engine, record, .. } = object.number();
+        lock(&engine.gauges.objects).insert(record.label, object.clone());
+        Self(object)
+    }
+
+    /// Refuses to let the object go while any but this and the surveys hold it.
+    pub fn check_unused(&self) -> Result<()> {
+        match Arc::strong_count(&self.0) - 2 {
+            0 => Ok(()),
+            users => Err(Error::Busy { kind: self.0.number().record.label.kind, users }),
+        }
+    }
+}
+
+impl<T: Gauged> Deref for Surveyed<T> {
+    type Target = Arc<T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Arc<T> {
+        &self.0
+    }
+}
+
+impl<T: Gauged> Drop for Surveyed<T> {
+    fn drop(&mut self) {
+        let Number { engine, record, .. } = self.0.number();
+        lock(&engine.gauges.objects).remove(&record.label);
+    }
+}
+
+impl Engine {
+    pub(super) fn survey(&self) -> Survey {
+        let past = lock(&self.gauges.past);
+        let mut survey = Survey { totals: past.clone(), ..Survey::default() };
+        self.qps.for_each(|live| {
+            let gauge = live.gauge();
+            *survey.totals.entry(live.device().name().into()).or_default() += gauge.counters;
+            survey.qps.insert(live.qp.qpn().get().into(), gauge);
+        });
+        drop(past);
+        lock(&self.gauges.objects).values().for_each(|object| object.gauge(&mut survey));
+        survey.events.extend(self.pending_async_events());
+        survey.events.extend(self.cm.pending_events(self));
+        survey
+    }
+}

@@ -1,0 +1,126 @@
+//! Telling the program's own mistakes from bad luck, for `softverbs run --report` and `--strict`.
+//!
+//! Whatever a fault, a peer or a probe for a limit can cause is not misuse.
+
+use std::fmt::Display;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cm::IdState;
+use control::{Finding, FindingKind};
+use queue::{Outcome, QpState, Side, Status};
+
+use crate::cm::Refusal;
+use crate::engine::{Attachment, Engine};
+use crate::{Device, Error, Kind, say};
+
+/// A program that fails in a loop has this many of its mistakes reported.
+const MOST: u32 = 1000;
+
+/// Explains why the entry point `call` has failed, unless correct programs meet that too.
+pub fn explain_failure(call: &str, error: &Error) {
+    let message = format_args!("{call}: {error}");
+    match error.is_misuse().then(Attachment::current).flatten() {
+        Some(attached) => attached.engine.report_misuse(None, subject_of(call), message),
+        None if error.is_routine() => {}
+        None => say(message),
+    }
+}
+
+/// The kind of object that an entry point is about.
+fn subject_of(call: &str) -> Kind {
+    let has = |word: &str| call.contains(&format!("_{word}"));
+    let named = Kind::ALL.into_iter().find(|kind| has(kind.name()));
+    named.unwrap_or(match () {
+        () if has("post") => Kind::Qp,
+        () if call.starts_with("rdma_") => Kind::CmId,
+        () => Kind::Context,
+    })
+}
+
+impl Engine {
+    /// Waits for nothing, so any lock may be held.
+    #[cold]
+    pub(crate) fn report_misuse(&self, device: Option<&Device>, subject: Kind, what: impl Display) {
+        say(&what);
+        if self.audited && self.misuses.try_update(Relaxed, Relaxed, next).is_ok() {
+            self.client.mention(Finding {
+                kind: FindingKind::Misuse,
+                device: device.map(|device| device.name().into()),
+                subject: subject.to_string(),
+                owner: self.owner.clone(),
+                message: what.to_string(),
+                stack: Vec::new(),
+            });
+        }
+    }
+}
+
+fn next(count: u32) -> Option<u32> {
+    (count < MOST).then_some(count + 1)
+}
+
+/// What was wrong with a request, if its completion shows that the program was at fault.
+pub(crate) fn defect(outcome: &Outcome) -> Option<&'static str> {
+    Some(match (outcome.completion.status, outcome.side) {
+        (Status::LocalProtection, _) => {
+            "LOC_PROT_ERR: a buffer is not mapped, or its lkey does not name a region of the PD \
+             that holds it and allows the access"
+        }
+        (Status::LocalLength, Side::Send) => {
+            "LOC_LEN_ERR: the length does not suit the operation, or a datagram exceeds the MTU"
+        }
+        (Status::LocalQpOperation, _) => "LOC_QP_OP_ERR: this type of QP has no such operation",
+        _ => return None,
+    })
+}
+
+impl Error {
+    fn is_misuse(&self) -> bool {
+        use queue::Error as Queue;
+        match self {
+            Self::Queue(
+                Queue::QueueFull { .. }
+                | Queue::OutOfMemory
+                | Queue::Sqd
+                | Queue::NoTransition { from: QpState::Err, .. }
+                | Queue::WrongCurrentState { actual: QpState::Err, .. }
+                | Queue::SendBeforeRts(QpState::Err),
+            ) => false,
+            Self::Queue(Queue::OutOfRange { name, .. }) => {
+                !(name.starts_with("max_") || ["cqe", "the GID index"].contains(name))
+            }
+            Self::Cm(Refusal::State(cm::Error::IdState { state, .. })) => {
+                !matches!(state, IdState::Connect | IdState::Disconnect)
+            }
+            Self::Queue(_)
+            | Self::Null(_)
+            | Self::Invalid { .. }
+            | Self::OtherContext(_)
+            | Self::Inherited
+            | Self::Busy { .. }
+            | Self::Inaccessible { .. }
+            | Self::NoGid
+            | Self::GidMismatch { .. }
+            | Self::Cm(
+                Refusal::State(cm::Error::PrivateData { .. })
+                | Refusal::NoScope(_)
+                | Refusal::MixedFamilies(_)
+                | Refusal::NoQp
+                | Refusal::AlreadyHas(_)
+                | Refusal::TooDeep { .. },
+            ) => true,
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_is_about_the_object_that_it_names() {
+        let calls = ["ibv_dealloc_pd", "ibv_post_send", "ibv_post_srq_recv", "rdma_connect"];
+        assert_eq!(calls.map(subject_of), [Kind::Pd, Kind::Qp, Kind::Srq, Kind::CmId]);
+    }
+}

@@ -1,0 +1,63 @@
+//! What a QP has done and holds, for whoever inspects it.
+
+use super::Receives;
+use crate::{QueuePair, Status};
+
+/// Only failures and retries are counted as they happen. Successes follow from the queues' cursors.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Troubles {
+    pub timeouts: u64,
+    /// Resends on the wire that did not wait for the timeout.
+    pub probes: u64,
+    pub sequence_naks: u64,
+    pub not_ready_naks: u64,
+    pub retries_exceeded: u64,
+    pub not_ready_retries_exceeded: u64,
+    /// Error completions other than flushes.
+    pub failed: u64,
+    pub flushed: u64,
+    /// The peer's requests that were invalid or not allowed.
+    pub refused: u64,
+    /// Requests that left their queue without success.
+    pub(super) lost_sends: u64,
+    pub(super) lost_receives: u64,
+}
+
+impl Troubles {
+    #[cold]
+    pub(super) fn count(&mut self, status: Status) {
+        *if status == Status::Flushed { &mut self.flushed } else { &mut self.failed } += 1;
+        self.retries_exceeded += u64::from(status == Status::RetryExceeded);
+        self.not_ready_retries_exceeded += u64::from(status == Status::RnrRetryExceeded);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Gauge {
+    /// Requests that have succeeded.
+    pub sends: u64,
+    pub send_bytes: u64,
+    pub receives: u64,
+    pub unfinished_sends: u32,
+    /// Finished sends whose slots wait for a signaled one.
+    pub unreported_sends: u32,
+    /// `None` with an SRQ.
+    pub posted_receives: Option<u32>,
+}
+
+impl QueuePair {
+    pub fn gauge(&self) -> Gauge {
+        let (taken, posted_receives) = match &self.receives {
+            Receives::Own(queue) => (queue.taken(), Some(queue.posted() + u32::from(self.claimed))),
+            Receives::Shared(_) => (self.shared_claims, None),
+        };
+        Gauge {
+            sends: self.sends.retired() - self.troubles.lost_sends,
+            send_bytes: self.send_bytes,
+            receives: taken - u64::from(self.claimed) - self.troubles.lost_receives,
+            unfinished_sends: self.sends.unfinished(),
+            unreported_sends: self.sends.unreported(),
+            posted_receives,
+        }
+    }
+}
