@@ -1,8 +1,9 @@
-//! Runs the queues, the transport and the packet format on a virtual clock and a bad network, and
-//! checks memory and completions against a model. A seed decides everything about a run.
+//! Runs the queues, the transport, the connection manager and the packet format on a virtual clock
+//! and a bad network, and checks them against a model. A seed decides everything about a run.
 
 #![forbid(unsafe_code)]
 
+mod connections;
 mod flow;
 mod host;
 mod network;
@@ -11,7 +12,7 @@ mod run;
 mod scripted;
 
 use std::ops::Range;
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -27,14 +28,18 @@ struct Arguments {
     replay: Option<u64>,
 }
 
-fn run_all(seeds: Range<u64>, trace: bool) -> Result<run::Totals, String> {
-    let mut totals = run::Totals::default();
+fn run_all(seeds: Range<u64>, trace: bool) -> Result<(run::Totals, connections::Totals), String> {
+    let (mut data, mut events) = (run::Totals::default(), connections::Totals::new());
     for seed in seeds {
         let replay =
             || format!("seed {seed} failed: cargo run -p softverbs-sim -- --replay {seed}");
-        totals.add(catch_unwind(|| run::run(seed, trace)).map_err(|_| replay())?);
+        let run = || {
+            data.add(run::run(seed, trace));
+            connections::run(seed, trace, &mut events);
+        };
+        catch_unwind(AssertUnwindSafe(run)).map_err(|_| replay())?;
     }
-    Ok(totals)
+    Ok((data, events))
 }
 
 fn main() -> ExitCode {
@@ -52,10 +57,22 @@ fn main() -> ExitCode {
 
 #[test]
 fn the_first_seeds_pass_and_reach_every_outcome() {
-    let totals = run_all(0..1500, false).unwrap_or_else(|failure| panic!("{failure}"));
+    let (totals, events) = run_all(0..1500, false).unwrap_or_else(|failure| panic!("{failure}"));
     let run::Totals { succeeded, refused, timed_out, packets, lost } = totals;
     assert!(
         [succeeded, refused, timed_out, packets, lost].iter().all(|&count| count > 50),
         "{totals:?}"
     );
+    for outcome in [
+        "ESTABLISHED",
+        "REJECTED",
+        "UNREACHABLE",
+        "DISCONNECTED",
+        "TIMEWAIT_EXIT",
+        "wills sent",
+        "left connected",
+        "left half open",
+    ] {
+        assert!(events.get(outcome) > Some(&50), "too few {outcome:?}: {events:?}");
+    }
 }
