@@ -67,15 +67,21 @@ def is_listening(pid: int, port: int) -> bool:
     return False
 
 
+def is_ready(server: Process, program: Program) -> bool:
+    if program.port is None:
+        return "[listening]" in server.log.read_text()
+    return is_listening(server.child.pid, program.port)
+
+
 def measure(program: Program, cores: list[int]) -> float:
     with (
         hosts(program.wire) as (servers_host, clients_host),
         running(program.server, program, servers_host, cores[0]) as server,
     ):
         deadline = time.monotonic() + DEADLINE_SECONDS
-        while not is_listening(server.child.pid, program.port):
+        while not is_ready(server, program):
             if server.child.poll() is not None or time.monotonic() > deadline:
-                raise server.failure(f"never listened on port {program.port}")
+                raise server.failure("never listened")
             time.sleep(0.005)
         with running(program.client, program, clients_host, cores[1]) as client:
             output = client.finish()

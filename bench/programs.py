@@ -5,8 +5,11 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hosts import INTERFACE, SERVER_ADDRESS, Wire
+
+LISTENING_SHIM = Path("target/bench/announce-listen.so").absolute()
 
 
 def server_address(wire: Wire | None) -> str:
@@ -17,14 +20,15 @@ def server_address(wire: Wire | None) -> str:
 class Program:
     """A server and its client. `read` turns the client's output into one figure.
 
-    The figure is the median one-way time in microseconds for a latency test, and otherwise the
-    messages per second over the whole run.
+    The figure is the median one-way time in microseconds for a latency test, the microseconds
+    for each connection of a connection test, and otherwise the messages per second over the run.
     """
 
     name: str
     server: list[str]
     client: list[str]
-    port: int
+    port: int | None
+    """The server's TCP port. With none, it prints `[listening]` when it is ready."""
     read: Callable[[str], float]
     environment: Mapping[str, str] = field(default_factory=dict)
     wire: Wire | None = None
@@ -46,6 +50,30 @@ def perftest(test: str, size: int, iterations: int, wire: Wire | None = None) ->
         # Finding the peak takes time quadratic in the iterations, and we read only the average.
         command.append("--noPeak")
     return Program(test, command, [*command, server_address(wire)], 18515, read, wire=wire)
+
+
+def cmtime(connections: int) -> Program:
+    """The steps from creating an id to connecting it. A failed connection leaves no result."""
+    steps = ("create id", "resolve addr", "resolve route", "create qp", "connect")
+
+    def read(output: str) -> float:
+        if "event: " in output or "failure" in output:
+            raise ValueError
+        totals = dict(re.findall(r"^([a-z ]+?) *: +([\d.]+)", output, re.MULTILINE))
+        return sum(float(totals[step]) for step in steps) * 1000 / connections
+
+    server = ["softverbs", "run", "--", "cmtime"]
+    client = [*server, "-s", "127.0.0.1", "-c", str(connections)]
+    name, environment = f"{connections:,} of them", {"LD_PRELOAD": str(LISTENING_SHIM)}
+    return Program(name, server, client, None, read, environment, server_exits=False)
+
+
+def tcp_connect(connections: int) -> Program:
+    """Loopback TCP connections, each of which waits until the server has accepted it."""
+    port = 7471
+    server = ["tcp_connect", str(port)]
+    client = [*server, str(connections)]
+    return Program("TCP connect", server, client, port, float, server_exits=False)
 
 
 def ucx(

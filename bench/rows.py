@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from hosts import Wire
-from programs import Program, iperf3, perftest, sockperf, ucx
+from programs import Program, cmtime, iperf3, perftest, sockperf, tcp_connect, ucx
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -91,6 +91,9 @@ ROWS = [
         gigabytes_per_second(MIB),
         0.8,
     ),
+    Row("connect", cmtime(1_000), tcp_connect(1_000), MICROSECONDS, 3),
+    # The figures are for each connection, so this is 12 times as long for 10 times as many.
+    Row("connect-10k", cmtime(10_000), cmtime(1_000), MICROSECONDS, 1.2),
     Row(
         "wire-send-lat",
         perftest("ib_send_lat", 8, 200_000, Wire()),
