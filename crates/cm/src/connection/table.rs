@@ -1,6 +1,6 @@
 //! All of a process's connections, and the indices that follow from their states.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use wire::cm::{Addressee, CommId, Datagram, EndKey, Role};
@@ -9,14 +9,15 @@ use wire::{Gid, Qpn, Slot};
 use super::{Connection, State};
 use crate::Output;
 
+/// Trees give their memory back, so a burst of connections in timewait leaves none behind.
 pub(crate) struct Connections {
     slot: Slot,
     last_serial: u32,
-    by_id: HashMap<CommId, Connection>,
+    by_id: BTreeMap<CommId, Box<Connection>>,
     /// Passive ends, through timewait, so that a repeated request is known for what it is.
-    by_request: HashMap<EndKey, CommId>,
+    by_request: BTreeMap<EndKey, CommId>,
     /// Until timewait. A second connection to one of these QPs shows the first to be stale.
-    by_peer_qp: HashMap<(u64, Qpn), CommId>,
+    by_peer_qp: BTreeMap<(u64, Qpn), CommId>,
     deadlines: BTreeSet<(Instant, CommId)>,
 }
 
@@ -25,9 +26,9 @@ impl Connections {
         Self {
             slot,
             last_serial: first_serial,
-            by_id: HashMap::new(),
-            by_request: HashMap::new(),
-            by_peer_qp: HashMap::new(),
+            by_id: BTreeMap::new(),
+            by_request: BTreeMap::new(),
+            by_peer_qp: BTreeMap::new(),
             deadlines: BTreeSet::new(),
         }
     }
@@ -51,7 +52,7 @@ impl Connections {
     }
 
     pub fn get(&self, id: CommId) -> Option<&Connection> {
-        self.by_id.get(&id)
+        self.by_id.get(&id).map(Box::as_ref)
     }
 
     /// The end that `datagram` is for.
@@ -68,7 +69,7 @@ impl Connections {
     }
 
     /// The ends whose peer is known, and passes `test` by its address and id.
-    pub fn with_peer(&self, test: impl Fn(Gid, CommId) -> bool) -> BTreeSet<CommId> {
+    pub fn with_peer(&self, test: impl Fn(Gid, CommId) -> bool) -> Vec<CommId> {
         let known = self.by_id.values().filter(|end| end.ids.receiver != CommId::UNKNOWN);
         known
             .filter(|end| test(end.peer_address, end.ids.receiver))
@@ -82,7 +83,7 @@ impl Connections {
 
     pub fn insert(&mut self, connection: Connection, outputs: &mut Vec<Output>) {
         outputs.push(Output::Will(connection.key, connection.farewell()));
-        self.file(connection);
+        self.file(Box::new(connection));
     }
 
     /// The only way to change a connection, so that its index entries and its will cannot lag.
@@ -104,7 +105,7 @@ impl Connections {
         Some(result)
     }
 
-    fn file(&mut self, connection: Connection) {
+    fn file(&mut self, connection: Box<Connection>) {
         let id = connection.ids.sender;
         self.by_request.extend(connection.request_entry().map(|key| (key, id)));
         self.by_peer_qp.extend(connection.peer_qp_entry().map(|key| (key, id)));
@@ -112,7 +113,7 @@ impl Connections {
         self.by_id.insert(id, connection);
     }
 
-    fn take(&mut self, id: CommId) -> Option<Connection> {
+    fn take(&mut self, id: CommId) -> Option<Box<Connection>> {
         let connection = self.by_id.remove(&id)?;
         connection.request_entry().map(|key| self.by_request.remove(&key));
         connection.peer_qp_entry().map(|key| self.by_peer_qp.remove(&key));

@@ -161,14 +161,14 @@ pub struct Datagram {
 }
 
 /// Which side of a connection sent the request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Role {
     Active,
     Passive,
 }
 
 /// One end of a connection, named after the request that began it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct EndKey {
     pub role: Role,
     pub requester: Gid,
