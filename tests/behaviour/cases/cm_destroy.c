@@ -6,6 +6,8 @@
 /* How far the two sides go. The client is the one that disconnects. */
 enum stage { UNREAD, REQUESTED, ACCEPTED, CONNECTED, DISCONNECTING, DISCONNECTED };
 enum victim { CLIENT, SERVER, LISTENER };
+/* Timewait, which is the shortest of the timers, lasts twice as long. */
+#define NO_TIMER_MS 256
 #define NOTHING RDMA_CM_EVENT_ADDR_RESOLVED
 
 static const struct scene {
@@ -34,7 +36,8 @@ static const struct scene {
 static struct link *reach(struct side *s, const struct scene *scene)
 {
     struct link *l = open_link(s, scene->space);
-    struct rdma_conn_param param = {.qp_num = 1000 + 2 * (scene - scenes) + s->responder};
+    static unsigned links;
+    struct rdma_conn_param param = {.qp_num = 1000 + 2 * links++ + s->responder};
     if (s->requester) {
         CHECK_EQ(rdma_connect(l->active, &param), 0);
         if (scene->stage >= ACCEPTED)
@@ -76,31 +79,35 @@ static void watch(struct link *l, const struct scene *scene)
         AWAIT(rdma_init_qp_attr(l->passive, &(struct ibv_qp_attr){IBV_QPS_RTR}, &mask) == -1);
 }
 
+/* Returns whether the destroy ended before any timer could have. */
+static bool play_scene(struct side *s, const struct scene *scene, pid_t peer, bool stop_peer)
+{
+    struct link *l = reach(s, scene);
+    bool ours = (scene->victim == CLIENT) == s->requester, prompt = true, peer_prompt;
+    if (ours) {
+        struct rdma_cm_id **victims[] = {&l->active, &l->passive, &l->listener};
+        if (stop_peer)
+            stop_process(peer);
+        double start = now_ms();
+        destroy_id(victims[scene->victim]);
+        prompt = now_ms() - start < NO_TIMER_MS;
+        CHECK_EQ(kill(peer, SIGCONT), 0);
+    }
+    trade(s, &prompt, &peer_prompt, sizeof prompt);
+    if (!ours)
+        watch(l, scene);
+    return prompt && peer_prompt;
+}
+
 static void destroy_in_each_state(struct side *s, bool stop_peer)
 {
     pid_t peer = trade_pids(s);
-    int destroys = 0, quick = 0;
     for (const struct scene *scene = scenes; scene < scenes + COUNT(scenes); scene++) {
         note("%s", scene->state);
-        struct link *l = reach(s, scene);
-        bool ours = (scene->victim == CLIENT) == s->requester;
-        if (ours) {
-            struct rdma_cm_id **victims[] = {&l->active, &l->passive, &l->listener};
-            if (stop_peer)
-                stop_process(peer);
-            double start = now_ms();
-            destroy_id(victims[scene->victim]);
-            double took = now_ms() - start;
-            CHECK_EQ(kill(peer, SIGCONT), 0);
-            /* Less than the shortest retry. A busy machine may delay some, but not most. */
-            CHECK(took < 2000);
-            destroys++, quick += took < 20;
-        }
-        meet(s);
-        if (!ours)
-            watch(l, scene);
+        /* A busy machine may delay one destroy. A wait for a timer delays every one. */
+        for (int tries = 1; !play_scene(s, scene, peer, stop_peer); tries++)
+            CHECK(tries < 5);
     }
-    CHECK(2 * quick > destroys);
 }
 
 CASE(a_running_peer_sees_the_matching_event, PROCESSES) { destroy_in_each_state(s, false); }

@@ -7,7 +7,6 @@
 
 #define DEPTH 8
 #define PAYLOAD 1000
-#define NO_LOOPBACK .rxe_differs = "rxe gives its own host no copy"
 
 struct member {
     struct rdma_cm_id *id;
@@ -93,7 +92,7 @@ static void expect_datagram(struct member *m, unsigned seed)
     post_receive(m, wc.wr_id);
 }
 
-CASE(every_member_gets_each_datagram_once, EVERYWHERE, NO_LOOPBACK)
+CASE(every_member_gets_each_datagram_once, EVERYWHERE)
 {
     struct member *members[] = {join_fully(s, 1), join_fully(s, 1)}, *outsider = join_fully(s, 2);
     for (unsigned round = 0; round < 4; round++) {
@@ -107,7 +106,7 @@ CASE(every_member_gets_each_datagram_once, EVERYWHERE, NO_LOOPBACK)
     CHECK(stays_empty(outsider->id->recv_cq));
 }
 
-CASE(a_send_only_member_gets_nothing, EVERYWHERE, NO_LOOPBACK)
+CASE(a_send_only_member_gets_nothing, EVERYWHERE)
 {
     struct member *receiver = s->responder ? join_fully(s, 1) : NULL;
     meet(s);
@@ -120,7 +119,8 @@ CASE(a_send_only_member_gets_nothing, EVERYWHERE, NO_LOOPBACK)
         expect_datagram(receiver, 1);
 }
 
-CASE(attaching_and_detaching_take_effect_at_once, EVERYWHERE, NO_LOOPBACK)
+CASE(attaching_and_detaching_take_effect_at_once, EVERYWHERE,
+     .rxe_differs = "Linux subscribes to a group only when an id joins it as a full member")
 {
     struct member *sender = s->requester ? join(s, 1, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER) : NULL;
     struct member *m = s->responder ? join(s, 1, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER) : NULL;
@@ -143,7 +143,7 @@ CASE(attaching_and_detaching_take_effect_at_once, EVERYWHERE, NO_LOOPBACK)
         CHECK(stays_empty(m->id->recv_cq));
 }
 
-CASE(leaving_detaches_only_that_qp, ALONE, NO_LOOPBACK)
+CASE(leaving_detaches_only_that_qp, ALONE)
 {
     struct member *leaver = join_fully(s, 1), *stayer = join_fully(s, 1);
     leave(leaver);
@@ -152,8 +152,7 @@ CASE(leaving_detaches_only_that_qp, ALONE, NO_LOOPBACK)
     CHECK(stays_empty(leaver->id->recv_cq));
 }
 
-CASE(a_stopped_or_dead_member_costs_the_others_nothing, PROCESSES, NO_LOOPBACK,
-     .responder_dies = true)
+CASE(a_stopped_or_dead_member_costs_the_others_nothing, PROCESSES, .responder_dies = true)
 {
     /* The sender serves processes in the order in which they came, and the stopped one is last. */
     struct member *m = s->requester ? join_fully(s, 1) : NULL;

@@ -8,7 +8,7 @@ use crate::rig::{HOST, Rig, Start, wait_until};
 
 const USE_AND_WAIT: &str = "ibv_devinfo && echo ready && cat";
 
-fn brokers(rig: &Rig) -> Vec<i32> {
+pub fn brokers(rig: &Rig) -> Vec<i32> {
     let processes = rig.processes().into_iter();
     processes.filter(|(_, line)| line.ends_with("softverbs broker")).map(|(pid, _)| pid).collect()
 }

@@ -1,8 +1,9 @@
-//! The stock programs of rdma-core and perftest, unmodified.
+//! The stock programs of rdma-core, perftest and qperf, unmodified.
 
 use rustix::process::Signal;
 
-use crate::rig::{Finished, HOST, PID_NAMESPACES, Rig, Start};
+use crate::control_plane::kill_brokers;
+use crate::rig::{Finished, HOST, Host, PID_NAMESPACES, Rig, Start};
 
 /// The client's arguments are the server's, and the server's address.
 fn symmetric(rig: &Rig, line: &str) -> Finished {
@@ -47,6 +48,33 @@ fn through_cm(rig: &Rig, program: &str) {
     perftest(rig, &format!("{program} -R -s 65536"), [65536]);
 }
 
+/// The receiver ends only when it has every message.
+fn mckey(rig: &Rig, once_joined: fn(&Rig)) {
+    let setting = rig.setting;
+    let line = format!("mckey -m {} -b", if setting.ipv6 { "ff15::7701" } else { "239.77.0.1" });
+    let receiver = format!("stdbuf -oL {line} {}", setting.server_address());
+    let mut receivers =
+        [(); 2].map(|()| rig.run_on(Host::Server, setting.options, &receiver).start());
+    receivers.iter_mut().for_each(|receiver| receiver.wait_for_output("joined dgid"));
+    once_joined(rig);
+    let sender = rig.run(&format!("{line} {} -s", setting.client_address())).start();
+    for program in receivers.into_iter().chain([sender]) {
+        program.finish().success().prints("data transfers complete");
+    }
+}
+
+fn cmtime(rig: &Rig) {
+    let address = rig.setting.server_address();
+    let _server = rig.serve(&format!("cmtime -b {address}"));
+    rig.run(&format!("cmtime -s {address} -c 200")).finish().made_every_connection();
+}
+
+/// Each test takes a second.
+fn qperf(rig: &Rig, tests: &str) {
+    let _server = rig.serve("qperf");
+    rig.run(&format!("qperf {} -cm1 -t 1 {tests}", rig.setting.address)).finish().measured(tests);
+}
+
 on_each_link! {
     ibv_devices => |rig| drop(rig.run("ibv_devices").finish().success().prints("sv_lo"));
     ibv_devinfo => |rig| {
@@ -77,6 +105,8 @@ on_each_link! {
     rdma_client => |rig| {
         on_any_address(rig, "rdma_server", "-s", "rdma_client -s").prints("end 0");
     };
+    mckey_to_two_receivers => |rig| mckey(rig, |_| ());
+    cmtime_with_no_failure => cmtime;
 
     ib_send_lat => |rig| all_sizes(rig, "ib_send_lat");
     ib_send_bw => |rig| all_sizes(rig, "ib_send_bw");
@@ -103,6 +133,33 @@ on_each_ipv4_link! {
     ib_read_bw_cm => |rig| through_cm(rig, "ib_read_bw");
     ib_atomic_lat_cm => |rig| perftest(rig, "ib_atomic_lat -R", [8]);
     ib_atomic_bw_cm => |rig| perftest(rig, "ib_atomic_bw -R", [8]);
+}
+
+in_settings! {
+    [link_udp: LINK_UDP, two_hosts: TWO_HOSTS]
+    qperf_through_cm => |rig| qperf(rig, "rc_bi_bw rc_rdma_read_lat ver_rc_fetch_add");
+}
+
+in_settings! {
+    [host: HOST, two_hosts: TWO_HOSTS]
+    memberships_outlive_the_broker => |rig| mckey(rig, kill_brokers);
+}
+
+/// Its other tests address their peer by LID, which RoCE does not have.
+#[test]
+fn qperf_runs_all_its_rc_tests() {
+    let tests = "rc_bi_bw rc_bw rc_lat rc_rdma_read_bw rc_rdma_read_lat rc_rdma_write_bw
+                 rc_rdma_write_lat rc_rdma_write_poll_lat rc_compare_swap_mr rc_fetch_add_mr
+                 ver_rc_compare_swap ver_rc_fetch_add";
+    qperf(&Rig::new(HOST), tests);
+}
+
+/// More than the largest backlog, all at once.
+#[test]
+fn cmtime_makes_ten_thousand_connections() {
+    let rig = Rig::new(HOST);
+    let _server = rig.serve("cmtime");
+    rig.run("cmtime -s 127.0.0.1 -c 10000").finish().made_every_connection();
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod broker;
 mod clients;
 mod command;
 mod control_plane;
+mod cycles;
 mod doctor;
 mod findings;
 mod inspection;

@@ -8,6 +8,7 @@ mod linux;
 mod network;
 mod process;
 mod programs;
+mod reports;
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};

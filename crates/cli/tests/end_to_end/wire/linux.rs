@@ -1,10 +1,11 @@
 //! The stock clients, with Linux's own stack at the other end.
 
 use std::fs;
+use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::rig::{Finished, Linux, Process, Start, wait_until};
+use crate::rig::{Finished, Host, Linux, Process, Start, wait_until};
 
 struct Family {
     gid_index: u8,
@@ -25,12 +26,27 @@ enum Role {
     Server,
 }
 
-/// Runs a pair with softverbs in `role`, and returns the client's result.
-fn pair(linux: &Linux, role: Role, server: &str, client: &str) -> Finished {
-    let (server, mut client) = match role {
+impl Family {
+    /// The server's address and the client's.
+    fn ends(&self, role: Role) -> (&'static str, &'static str) {
+        match role {
+            Role::Client => (self.theirs, self.ours),
+            Role::Server => (self.ours, self.theirs),
+        }
+    }
+}
+
+/// Starts the server, with softverbs in `role`, and returns it with the client's command.
+fn set_up(linux: &Linux, role: Role, server: &str, client: &str) -> (Process, Command) {
+    match role {
         Role::Client => (linux.serve(server), linux.rig.run(client)),
         Role::Server => (linux.rig.serve(server), linux.command(client)),
-    };
+    }
+}
+
+/// Runs a pair whose server ends by itself, and returns the client's result.
+fn pair(linux: &Linux, role: Role, server: &str, client: &str) -> Finished {
+    let (server, mut client) = set_up(linux, role, server, client);
     let (client, server) = (client.finish().success(), server.finish().success());
     for end in [&client, &server] {
         assert!(!end.stderr.contains("dropped a packet"), "softverbs refused a packet of Linux's");
@@ -39,10 +55,7 @@ fn pair(linux: &Linux, role: Role, server: &str, client: &str) -> Finished {
 }
 
 fn run_clients(linux: &Linux, role: Role, family: &Family) {
-    let server = |family: &Family| match role {
-        Role::Client => family.theirs,
-        Role::Server => family.ours,
-    };
+    let server = |family: &Family| family.ends(role).0;
     let symmetric = |line: &str| pair(linux, role, line, &format!("{line} {}", server(&IPV4)));
     let Family { gid_index, perftest_option, .. } = family;
 
@@ -66,6 +79,42 @@ fn run_clients(linux: &Linux, role: Role, family: &Family) {
         let line = format!("ib_{test} -x {gid_index} {perftest_option} {sized} -F -n 5");
         let (report, start) = (symmetric(&line).stdout, [size.to_string(), "5".to_owned()]);
         assert!(report.lines().any(|row| row.split_whitespace().take(2).eq(&start)), "no result");
+    }
+}
+
+fn run_cm_clients(linux: &Linux, role: Role) {
+    let (address, client_address) = IPV4.ends(role);
+    for line in ["ucmatose -c 4", "ucmatose -m", "udaddy"] {
+        pair(linux, role, line, &format!("{line} -s {address}")).prints("return status 0");
+    }
+    pair(linux, role, "rdma_server", &format!("rdma_client -s {address}")).prints("end 0");
+
+    let (_server, mut client) =
+        set_up(linux, role, "cmtime", &format!("cmtime -s {address} -c 20"));
+    client.finish().made_every_connection();
+
+    let mckey = "stdbuf -oL mckey -m 239.77.0.1 -b";
+    let (receiver, sender) = (format!("{mckey} {address}"), format!("{mckey} {client_address} -s"));
+    let (mut receiver, mut sender) = match role {
+        Role::Client => (linux.command(&receiver).start(), linux.rig.run(&sender)),
+        Role::Server => (linux.rig.run(&receiver).start(), linux.command(&sender)),
+    };
+    receiver.wait_for_output("joined dgid");
+    sender.finish().success();
+    receiver.finish().success().prints("data transfers complete");
+}
+
+/// qperf's server tells the client its port before it listens there, and an emulated guest often
+/// loses that race. With the rejection dropped, the request is repeated.
+fn run_qperf(linux: &Linux) {
+    const IS_REJ: &str = "@th,104,24 1 @th,352,16 0x12";
+
+    linux.rig.firewall(Host::Client).drop("early", IS_REJ);
+    for role in [Role::Client, Role::Server] {
+        let (address, tests) = (IPV4.ends(role).0, "rc_lat rc_rdma_read_lat");
+        let line = format!("qperf {address} -cm1 -t 1 --timeout 60 {tests}");
+        let (_server, mut client) = set_up(linux, role, "qperf", &line);
+        client.finish().measured(tests);
     }
 }
 
@@ -142,6 +191,10 @@ fn every_client_in_both_roles() {
             run_clients(&linux, role, family);
         }
     }
+    for role in [Role::Client, Role::Server] {
+        run_cm_clients(&linux, role);
+    }
+    run_qperf(&linux);
     dumpcap.signal(Signal::INT);
     dumpcap.finish().success();
 
