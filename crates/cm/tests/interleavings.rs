@@ -49,7 +49,7 @@ struct Scene {
     closed: [AtomicBool; 2],
 }
 
-impl World for Scene {
+impl World<()> for Scene {
     fn now(&self) -> Instant {
         self.now
     }

@@ -4,7 +4,7 @@
 //! dies with its process does that, and they overhear what it brings to the host.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::net::{AddressFamily, sockopt};
@@ -18,10 +18,17 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub fn new(group: IpAddr, interface: u32) -> io::Result<Self> {
+    /// `port` must be open already, in this user's group of sockets.
+    pub fn new(group: IpAddr, port: u16, interface: u32) -> io::Result<Self> {
         let socket = udp::open(group.is_ipv6())?;
         match group {
             IpAddr::V4(group) => {
+                // When just one socket wants an IPv4 datagram, recent kernels steer it within that
+                // socket's reuseport group as if it were unicast, and so to some other member. This
+                // socket is a second taker, in a group of its own, and throws its copy away.
+                udp::attach(&socket, libc::SO_ATTACH_FILTER, [(libc::BPF_RET, 0, 0)])?;
+                sockopt::set_socket_reuseport(&socket, true)?;
+                rustix::net::bind(&socket, &SocketAddrV4::new(group, port))?;
                 let any = Ipv4Addr::UNSPECIFIED;
                 sockopt::set_ip_add_membership_with_ifindex(&socket, &group, &any, interface)?
             }

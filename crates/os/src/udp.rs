@@ -151,7 +151,11 @@ pub fn empty_foreign_datagrams(member: impl AsFd, on: bool) -> io::Result<()> {
 }
 
 /// Each instruction is its code, how many to skip if it is a test that holds, and its operand.
-fn attach(socket: impl AsFd, option: c_int, program: [(u32, u8, u32); 4]) -> io::Result<()> {
+pub(crate) fn attach<const N: usize>(
+    socket: impl AsFd,
+    option: c_int,
+    program: [(u32, u8, u32); N],
+) -> io::Result<()> {
     let mut program =
         program.map(|(code, jt, k)| libc::sock_filter { code: code as u16, jt, jf: 0, k });
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };

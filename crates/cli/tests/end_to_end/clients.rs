@@ -49,12 +49,12 @@ fn through_cm(rig: &Rig, program: &str) {
 }
 
 /// The receiver ends only when it has every message.
-fn mckey(rig: &Rig, once_joined: fn(&Rig)) {
+fn mckey<const RECEIVERS: usize>(rig: &Rig, once_joined: fn(&Rig)) {
     let setting = rig.setting;
     let line = format!("mckey -m {} -b", if setting.ipv6 { "ff15::7701" } else { "239.77.0.1" });
     let receiver = format!("stdbuf -oL {line} {}", setting.server_address());
     let mut receivers =
-        [(); 2].map(|()| rig.run_on(Host::Server, setting.options, &receiver).start());
+        [(); RECEIVERS].map(|()| rig.run_on(Host::Server, setting.options, &receiver).start());
     receivers.iter_mut().for_each(|receiver| receiver.wait_for_output("joined dgid"));
     once_joined(rig);
     let sender = rig.run(&format!("{line} {} -s", setting.client_address())).start();
@@ -105,7 +105,7 @@ on_each_link! {
     rdma_client => |rig| {
         on_any_address(rig, "rdma_server", "-s", "rdma_client -s").prints("end 0");
     };
-    mckey_to_two_receivers => |rig| mckey(rig, |_| ());
+    mckey_to_one_receiver => |rig| mckey::<1>(rig, |_| ());
     cmtime_with_no_failure => cmtime;
 
     ib_send_lat => |rig| all_sizes(rig, "ib_send_lat");
@@ -142,7 +142,7 @@ in_settings! {
 
 in_settings! {
     [host: HOST, two_hosts: TWO_HOSTS]
-    memberships_outlive_the_broker => |rig| mckey(rig, kill_brokers);
+    memberships_outlive_the_broker => |rig| mckey::<2>(rig, kill_brokers);
 }
 
 /// Its other tests address their peer by LID, which RoCE does not have.

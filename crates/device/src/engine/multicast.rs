@@ -15,7 +15,7 @@ use queue::Path;
 use rustix::io::Errno;
 use shm::{Incoming, Link, Receiver};
 use transport::roce::DropCause;
-use wire::packet::Header;
+use wire::packet::{Header, PORT};
 use wire::{Gid, Grh, Qpn};
 
 use super::Engine;
@@ -90,7 +90,7 @@ impl Seat {
         } else {
             let (mut _subscription, mut reception) = (None, Reception::SharedMemory);
             if hears_packets {
-                _subscription = Some(Subscription::new(group.gid.ip(), group.interface)?);
+                _subscription = Some(Subscription::new(group.gid.ip(), PORT, group.interface)?);
                 engine.network.overhear_multicast(true)?;
                 reception = Reception::BothLinks;
             }

@@ -97,7 +97,12 @@ fn run_cm_clients(linux: &Linux, role: Role) {
     let (receiver, sender) = (format!("{mckey} {address}"), format!("{mckey} {client_address} -s"));
     let (mut receiver, mut sender) = match role {
         Role::Client => (linux.command(&receiver).start(), linux.rig.run(&sender)),
-        Role::Server => (linux.rig.run(&receiver).start(), linux.command(&sender)),
+        // The sender ends without waiting for its sends, and with one CPU rxe's worker would have
+        // had no turn by then. So it gives way to the worker, and sends more than the ten needed.
+        Role::Server => {
+            let sender = format!("chrt --idle 0 {sender} -C 100");
+            (linux.rig.run(&receiver).start(), linux.command(&sender))
+        }
     };
     receiver.wait_for_output("joined dgid");
     sender.finish().success();
