@@ -1,5 +1,6 @@
 //! A rig whose neighbour is Linux's own RDMA stack, in an emulated guest.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -49,6 +50,11 @@ impl Linux {
         command
     }
 
+    /// The same, with one of the host's libraries preloaded.
+    pub fn preloaded(&self, library: &Path, line: &str) -> Command {
+        self.command(&format!("env LD_PRELOAD=/run/host{} {line}", library.display()))
+    }
+
     /// Runs a script in the guest that must succeed, and returns its output.
     pub fn shell(&self, script: &str) -> String {
         self.command("sh -ec").arg(script).finish().success().stdout
@@ -56,9 +62,7 @@ impl Linux {
 
     /// Starts a server in the guest, and returns once it listens.
     pub fn serve(&self, line: &str) -> Process {
-        let shim = self.rig.listening_shim();
-        let line = format!("env LD_PRELOAD=/run/host{} {line}", shim.display());
-        let mut server = self.command(&line).start();
+        let mut server = self.preloaded(&self.rig.listening_shim(), line).start();
         server.wait_for_output("[listening]");
         server
     }

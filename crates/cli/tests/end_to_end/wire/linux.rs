@@ -1,7 +1,7 @@
 //! The stock clients, with Linux's own stack at the other end.
 
 use std::fs;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
@@ -97,16 +97,17 @@ fn run_cm_clients(linux: &Linux, role: Role) {
     let (receiver, sender) = (format!("{mckey} {address}"), format!("{mckey} {client_address} -s"));
     let (mut receiver, mut sender) = match role {
         Role::Client => (linux.command(&receiver).start(), linux.rig.run(&sender)),
-        // The sender ends without waiting for its sends, and with one CPU rxe's worker would have
-        // had no turn by then. So it gives way to the worker, and sends more than the ten needed.
+        // mckey does not wait for its sends. With one CPU, rxe would have made only one by its end.
         Role::Server => {
-            let sender = format!("chrt --idle 0 {sender} -C 100");
-            (linux.rig.run(&receiver).start(), linux.command(&sender))
+            linux.rig.compile("stay-in-group", &["-shared", "-fPIC", "-ldl"]);
+            let sender = linux.preloaded(&linux.rig.path("stay-in-group"), &sender);
+            (linux.rig.run(&receiver).start(), sender)
         }
     };
     receiver.wait_for_output("joined dgid");
-    sender.finish().success();
+    let sender = sender.start_with_input(Stdio::piped());
     receiver.finish().success().prints("data transfers complete");
+    sender.finish().success();
 }
 
 /// qperf's server tells the client its port before it listens there, and an emulated guest often
@@ -196,12 +197,13 @@ fn every_client_in_both_roles() {
             run_clients(&linux, role, family);
         }
     }
+    dumpcap.signal(Signal::INT);
+    dumpcap.finish().success();
+    // These send uninitialised or one-byte payloads, which tshark mistakes for other protocols.
     for role in [Role::Client, Role::Server] {
         run_cm_clients(&linux, role);
     }
     run_qperf(&linux);
-    dumpcap.signal(Signal::INT);
-    dumpcap.finish().success();
 
     assert_eq!(icrc_errors(&linux), 0);
     send_a_wrong_icrc(&linux);
