@@ -113,19 +113,22 @@ impl Cq {
     }
 
     pub fn acknowledge(&self, events: u32) {
-        let Some(channel) = &self.0.channel else { return };
-        let owed = channel.events().acknowledge(self.0.cookie, CqEvent, events);
+        // Without a channel there has been no event, and there is nothing for a destroy to wait on.
+        let (owed, outcome) = match &self.0.channel {
+            Some(it) => (it.events().acknowledge(self.0.cookie, CqEvent, events), "will hang"),
+            None => (-i64::from(events), "would hang on Linux"),
+        };
         if (-i64::from(events)..0).contains(&owed) {
             let (engine, name, cause) =
                 (&self.0.number.engine, self.name(), explain((CqEvent, owed)));
-            engine.report(&[Finding {
+            engine.report_at_once(Finding {
                 kind: FindingKind::ExcessAck,
                 device: Some(self.0.context.device().name().into()),
                 subject: Kind::Cq.to_string(),
                 owner: engine.owner.clone(),
-                message: format!("{name}: {cause}, so ibv_destroy_cq will hang"),
+                message: format!("{name}: {cause}, so ibv_destroy_cq {outcome}"),
                 stack: Vec::new(),
-            }]);
+            });
         }
     }
 

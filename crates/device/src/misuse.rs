@@ -41,16 +41,21 @@ impl Engine {
     /// Waits for nothing, so any lock may be held.
     #[cold]
     pub(crate) fn report_misuse(&self, device: Option<&Device>, subject: Kind, what: impl Display) {
-        say(&what);
+        self.report_at_once(Finding {
+            kind: FindingKind::Misuse,
+            device: device.map(|device| device.name().into()),
+            subject: subject.to_string(),
+            owner: self.owner.clone(),
+            message: what.to_string(),
+            stack: Vec::new(),
+        });
+    }
+
+    /// For a finding that a program can cause again and again, so both its ways out are limited.
+    pub(crate) fn report_at_once(&self, finding: Finding) {
+        say(&finding.message);
         if self.audited && self.misuses.try_update(Relaxed, Relaxed, next).is_ok() {
-            self.client.mention(Finding {
-                kind: FindingKind::Misuse,
-                device: device.map(|device| device.name().into()),
-                subject: subject.to_string(),
-                owner: self.owner.clone(),
-                message: what.to_string(),
-                stack: Vec::new(),
-            });
+            self.client.mention(finding);
         }
     }
 }

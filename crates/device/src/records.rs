@@ -112,7 +112,7 @@ impl Engine {
     }
 
     /// Prints findings, and passes them to the run if that wants them. May wait for the broker.
-    pub(crate) fn report(&self, findings: &[Finding]) {
+    fn report(&self, findings: &[Finding]) {
         // Only the run can turn a stack into lines of source.
         say_each(findings.iter().filter(|it| it.stack.is_empty()).map(|it| &it.message));
         if self.audited

@@ -65,3 +65,22 @@ CASE(a_device_goes_with_its_interface_and_comes_with_the_next, PROCESSES,
     make_interface(s);
     check_link_traffic(connect_link(s));
 }
+
+CASE(a_wildcard_listener_covers_a_device_that_comes_later, ALONE,
+     .not_on_rxe = "it cannot replace the last case's device while librdmacm has that open")
+{
+    struct rdma_event_channel *server = open_channel(s);
+    struct rdma_cm_id *listener = bound_id(server, "0.0.0.0", RDMA_PS_TCP);
+    CHECK_EQ(rdma_listen(listener, 0), 0);
+    make_interface(s);
+    struct link l = {s, port_of(listener), open_channel(s), server, .listener = listener};
+    l.active = new_id(l.client, RDMA_PS_TCP);
+    resolve(l.active, IP(1), l.port);
+    send_request(&l);
+    accept_request(&l);
+    CHECK_EQ(strcmp(ibv_get_device_name(l.passive->verbs->device), DEVICE), 0);
+    check_link_traffic(&l);
+    destroy_id(&l.active);
+    destroy_id(&l.passive);
+    destroy_id(&listener);
+}

@@ -1,4 +1,6 @@
 /* Devices that fail or go, and ports that go down, by `softverbs fault`. */
+#include <fcntl.h>
+
 #include "cm.h"
 #include "end.h"
 #include "outside.h"
@@ -157,4 +159,21 @@ CASE(datagrams_are_lost_while_the_port_is_down, PROCESSES, NEEDS_FAULTS)
     meet(s);
     POST(e, request(e, IBV_WR_SEND, 3, 16));
     CHECK_EQ(EXPECT(e->recv_cq, 1, SUCCESS).byte_len, GRH_SIZE + 16);
+}
+
+CASE(a_qp_in_a_multicast_group_can_be_destroyed_after_removal, ALONE, NEEDS_FAULTS)
+{
+    struct rdma_cm_id *id = bound_id(open_channel(s), s->address, RDMA_PS_UDP);
+    union address group = group_for(s->address, 1);
+    give_qp(id);
+    CHECK_EQ(rdma_join_multicast(id, &group.any, NULL), 0);
+    EXPECT_CM(id->channel, MULTICAST_JOIN, 0);
+    CHECK_EQ(ibv_destroy_qp(id->qp), EBUSY);
+    inject("remove");
+    EXPECT_CM(id->channel, DEVICE_REMOVAL, 0);
+    CHECK_FAILS(rdma_leave_multicast(id, &group.any), -1, ENXIO);
+    int fd = id->send_cq_channel->fd;
+    destroy_id(&id);
+    /* The QP's channel could go only if its CQ did, and that only if the QP did. */
+    CHECK_FAILS(fcntl(fd, F_GETFD), -1, EBADF);
 }

@@ -48,7 +48,8 @@ pub fn run(settings: Settings, Request { wishes, timeout, command }: Request) ->
     let (program, arguments) = command.split_first().context("there is no command to run")?;
     let settings = Settings { backtrace: wishes.backtrace, ..settings };
     let mut audit = Audit::begin(wishes, settings.quiet)?;
-    let keep = if audit.is_some() { Keeper::audit } else { Keeper::hold };
+    let is_audited = audit.is_some();
+    let keep = if is_audited { Keeper::audit } else { Keeper::hold };
     let mut session = Session::start_with(settings, keep)?;
     let settings = &session.settings;
     if session::host(settings)?.devices(settings)?.is_empty() && !settings.quiet {
@@ -74,6 +75,11 @@ pub fn run(settings: Settings, Request { wishes, timeout, command }: Request) ->
         let left = limit.map(|limit| limit.saturating_sub(started.elapsed()));
         wait_for_news(&signals, session.keeper.as_ref(), left)?;
         if session.keeper.as_mut().is_some_and(|keeper| keeper.receive(&mut hear).is_err()) {
+            if is_audited {
+                complain(
+                    "the broker was killed, so a process that ends just now may go unexamined",
+                );
+            }
             session.keeper = keep(&session.settings).inspect_err(|error| complain(error)).ok();
         }
         while let Some(received) = signals.take()? {

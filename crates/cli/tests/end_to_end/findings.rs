@@ -5,8 +5,9 @@ use std::os::unix::process::ExitStatusExt;
 
 use serde_json::Value;
 
+use crate::control_plane::kill_brokers;
 use crate::life_cycle::{Stuck, install_leaks};
-use crate::rig::{Finished, HOST, Host, Rig, Start, repository};
+use crate::rig::{Finished, HOST, Host, Rig, Start, repository, wait_until};
 
 pub const ODD_NAME: &str = "a\"b\n\x1b[2J\\c";
 pub const ODD_NAME_SHOWN: &str = r#"a"b\n\u{1b}[2J\\c"#;
@@ -147,4 +148,17 @@ fn an_odd_process_name_stays_plain_text() {
     let (ended, findings) = audit(&rig, "", &format!("'{ODD_NAME}' close"));
     assert_eq!(findings[0]["comm"], ODD_NAME);
     assert_eq!(ended.complains(ODD_NAME_SHOWN).stderr.lines().count(), IN_CONTEXT.len());
+}
+
+#[test]
+fn an_audit_outlives_the_broker() {
+    let rig = Rig::new(HOST);
+    let mut stuck = Stuck::start(&rig, "--strict --report report", "idle").process;
+    kill_brokers(&rig);
+    stuck.wait_for_output("the broker was killed");
+    let res = || rig.command(&format!("softverbs res --pid {}", stuck.pid())).finish().stdout;
+    wait_until("the run and its process are back", || res().contains("qp 2"));
+    stuck.finish().exits_with(99);
+    let findings = report(&rig, "report");
+    assert_eq!(types(&findings, "leak"), ["ctx", "pd", "cq", "qp", "qp", "comp_channel"]);
 }

@@ -43,7 +43,9 @@ in_settings! {
             "pid": stuck.pid, "comm": "stuck", "sq-size": 4, "peer": "10.99.0.1", "via": via,
         });
         assert_has(&qp, lasting.clone());
-        assert_has(&qp, json!({"rqpn": peer["lqpn"], "sq-depth": 2, "rq-depth": 0, "sq-psn": 2}));
+        assert_has(&qp, json!({"rqpn": peer["lqpn"], "sq-depth": 2, "rq-depth": 0}));
+        // It was set to 0, and the second send may still be held back by the first.
+        assert!(qp["sq-psn"] == 1 || qp["sq-psn"] == 2);
         assert_eq!(
             text(rig, &format!("res cq --pid {}", other.process.pid())),
             format!(
@@ -73,7 +75,9 @@ in_settings! {
         ];
         for cases in ways.chunk_by(|one, next| one.0 == next.0) {
             let stuck = Stuck::start(rig, rig.setting.options, cases[0].0);
-            let why = text(rig, &format!("why --pid {}", stuck.pid));
+            // An acknowledgement may still have been on its way when the program spoke.
+            let mut looks = (0..3).map(|_| text(rig, &format!("why --pid {}", stuck.pid)));
+            let why = looks.find(|why| !why.contains("are completing")).unwrap();
             assert!(cases.iter().all(|(_, cause)| why.contains(cause)), "{cases:?}");
             assert_eq!(why.contains("nothing looks stuck"), cases[0].0 == "idle");
         }

@@ -130,3 +130,34 @@ fn a_device_that_goes_names_the_holders_of_its_gids() {
     let ended = stuck.process.finish().success().complains(&holder);
     assert_eq!(ended.stderr.matches("'s reference to GID index 1 (10.99.0.1)").count(), 2);
 }
+
+#[test]
+fn a_stopped_process_takes_its_fault_when_it_runs_again() {
+    let rig = Rig::new(HOST);
+    let stuck = Stuck::start(&rig, "", "idle");
+    let fault = |name| rig.command(&format!("softverbs fault {name} --all")).finish();
+    stuck.stop();
+    fault("port-down")
+        .exits_with(1)
+        .complains(&format!("pid {} (stuck) may be stopped", stuck.pid));
+    stuck.signal(Signal::CONT);
+    fault("port-up").success();
+    assert_eq!(stuck.events(), ["port error", "port active"]);
+}
+
+#[test]
+fn a_slot_stays_pending_under_a_new_broker() {
+    let rig = Rig::new(HOST);
+    let (holder, _bystander) = (Stuck::start(&rig, "", "idle"), rig.serve("rping -s"));
+    let row_after = |change: &str, start: &str| {
+        rig.privileged(&format!("ip address {change}/24 dev eth0")).finish().success();
+        let table = rig.command("softverbs gids").finish().success().stdout;
+        let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "));
+        assert_eq!(rows.filter(|row| row.starts_with(start)).count(), 1, "{start}");
+    };
+    row_after("delete 10.99.0.1", "sv_eth0 1 10.99.0.1 eth0 pending: held by qp ");
+    kill_brokers(&rig);
+    row_after("add 10.97.0.1", "sv_eth0 2 10.97.0.1");
+    holder.process.finish().success();
+    row_after("add 10.96.0.1", "sv_eth0 1 10.96.0.1");
+}

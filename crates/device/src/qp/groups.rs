@@ -37,9 +37,10 @@ impl Qp {
         Ok(())
     }
 
-    /// Refuses to let the QP go while it is in a group.
+    /// Refuses to let the QP go while it is in a group, unless its device has failed: an id
+    /// whose device is gone can no longer leave.
     pub fn check_detached(&self) -> Result<()> {
-        match lock(&self.seats).first() {
+        match lock(&self.seats).first().filter(|_| self.pd.context().check_working().is_ok()) {
             Some(seat) => Err(MulticastError::StillAttached(seat.group.gid).into()),
             None => Ok(()),
         }
