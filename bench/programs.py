@@ -45,7 +45,8 @@ def perftest(test: str, size: int, iterations: int, wire: Wire | None = None) ->
         # The fifth column is t_typical[usec], or MsgRate[Mpps].
         return float(row[4]) * (1 if latency else 1e6)
 
-    command = ["softverbs", "run", "--", test, "-F", "-s", str(size), "-n", str(iterations)]
+    # Quiet, or the report of a CQ that perftest leaks would land in the middle of its table.
+    command = ["softverbs", "run", "-q", "--", test, "-F", "-s", str(size), "-n", str(iterations)]
     if not latency:
         # Finding the peak takes time quadratic in the iterations, and we read only the average.
         command.append("--noPeak")

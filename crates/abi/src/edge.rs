@@ -4,8 +4,10 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use device::{Error, Result};
+use device::{Error, Labelled, Result};
 use os::thread::NoCancel;
+
+use crate::verbs::object::{self, Handle};
 
 /// How a call ended, with `errno` set if it failed. Each method is one of C's conventions.
 #[must_use]
@@ -33,20 +35,68 @@ impl<T> Ended<*mut T> {
 
 /// Runs the entry point `name`, which `pthread_cancel` does not interrupt.
 pub fn call<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Ended<T> {
+    call_about(name, || None, body)
+}
+
+/// Like [`call`]. If it fails, `about` tells the user what it was called on.
+pub fn call_about<T>(
+    name: &str,
+    about: impl FnOnce() -> Option<String>,
+    body: impl FnOnce() -> Result<T>,
+) -> Ended<T> {
     let _no_cancel = NoCancel::begin();
-    hot_call(name, body)
+    guard(name, about, body)
+}
+
+/// Like [`call`], on an object.
+///
+/// # Safety
+/// `handle` is null or live.
+pub unsafe fn call_on<H: Handle, T>(
+    name: &str,
+    handle: *mut H,
+    body: impl FnOnce(&H::Inner) -> Result<T>,
+) -> Ended<T> {
+    let _no_cancel = NoCancel::begin();
+    // SAFETY: the caller's promise.
+    unsafe { hot_call_on(name, handle, body) }
 }
 
 /// Runs an entry point of the data path, which reaches no cancellation point.
 #[inline]
 pub fn hot_call<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Ended<T> {
+    guard(name, || None, body)
+}
+
+/// Like [`hot_call`], on an object.
+///
+/// # Safety
+/// `handle` is null or live.
+#[inline(always)]
+pub unsafe fn hot_call_on<H: Handle, T>(
+    name: &str,
+    handle: *mut H,
+    body: impl FnOnce(&H::Inner) -> Result<T>,
+) -> Ended<T> {
+    // SAFETY: the caller's promise.
+    let about = move || unsafe { object::usable(handle) }.map(|inner| inner.label().to_string());
+    // SAFETY: the caller's promise.
+    guard(name, about, || body(unsafe { object::get(handle) }?))
+}
+
+#[inline(always)]
+fn guard<T>(
+    name: &str,
+    about: impl FnOnce() -> Option<String>,
+    body: impl FnOnce() -> Result<T>,
+) -> Ended<T> {
     let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(Error::Panic));
-    Ended(result.map_err(|error| fail(name, error)))
+    Ended(result.map_err(|error| fail(name, about, error)))
 }
 
 #[cold]
-fn fail(name: &str, error: Error) -> c_int {
-    device::explain_failure(name, &error);
+fn fail(name: &str, about: impl FnOnce() -> Option<String>, error: Error) -> c_int {
+    device::explain_failure(name, about, &error);
     set_errno(error.errno())
 }
 

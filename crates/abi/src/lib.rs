@@ -5,6 +5,7 @@
 
 mod cm;
 mod edge;
+mod held;
 pub mod sys;
 mod util;
 mod verbs;

@@ -33,7 +33,7 @@ impl Group {
     /// Takes the port.
     pub fn found() -> Result<Self, Refusal> {
         let lock = [lock_port()?];
-        let parking = Parking::new()?;
+        let parking = Parking::new().map_err(refusal)?;
         parking.park(&lock).map_err(refusal)?;
         let [_lock] = lock;
         let mut group = Self { parking, members: Vec::new(), _lock };

@@ -9,7 +9,7 @@ use control::protocol::{Discard, PortStatus, Refusal};
 use os::udp::{self, Addressing, Received, Sender};
 use rustix::io::Errno;
 use wire::cm::{Datagram, Mad, Message};
-use wire::packet::{self, Body, Carrier, End, Header, Malformed};
+use wire::packet::{self, Body, Carrier, Header, Malformed, Rider};
 use wire::{Gid, Psn, Qpn};
 
 use crate::group::Group;
@@ -67,11 +67,11 @@ impl Qp1 {
         let (source, destination) = (datagram.source.ip(), datagram.destination.ip());
         let sender = match &mut self.senders[usize::from(source.is_ipv6())] {
             Some(sender) => sender,
-            place => place.insert(Sender::open(source.is_ipv6())?),
+            place => place.insert(Sender::open(source)?),
         };
         // Nobody checks the PSN of a datagram.
         let psn = if to == Origin::ThisHost { self.watermark } else { Psn::new(0) };
-        let body = Body::Datagram { qkey: QKEY, source: QPN, end: End::default() };
+        let body = Body::Datagram { qkey: QKEY, source: QPN, end: Rider::None };
         let carrier = Carrier::new(source, sender.port(), destination);
         let bytes = Header::new(QPN, psn, body).to_packet(&datagram.mad.encode(), &carrier);
         let way = Addressing {
@@ -174,7 +174,7 @@ mod tests {
     }
 
     fn datagram(qkey: u32, source: u32) -> Body {
-        Body::Datagram { qkey, source: Qpn::new(source), end: End::default() }
+        Body::Datagram { qkey, source: Qpn::new(source), end: Rider::None }
     }
 
     fn verdict(spoil: fn(&mut Probe)) -> Result<Origin, Discard> {

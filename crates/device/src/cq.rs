@@ -2,8 +2,8 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use control::records::Detail;
 use control::survey::{Arming, CqGauge, Survey};
@@ -13,8 +13,8 @@ use queue::{Arm, Completion, CompletionQueue, Occupancy, Outcome, Pushed, Seat};
 
 use crate::engine::survey::{Gauged, Surveyed};
 use crate::events::{CqEvent, EventQueue, explain};
-use crate::numbers::{Number, check_unused};
-use crate::{AsyncEvent, Context, Cookie, Device, Kind, Result};
+use crate::numbers::Number;
+use crate::{AsyncEvent, Context, Cookie, Kind, Pd, Result};
 
 /// Each clone counts as a user.
 #[derive(Clone)]
@@ -39,9 +39,22 @@ impl Channel {
         self.events().fetch().map(|(cq, CqEvent)| cq)
     }
 
-    pub fn retire(&self) -> Result<()> {
-        check_unused(Kind::Channel, &self.0)
+    pub(crate) fn number(&self) -> &Number {
+        &self.0.2
     }
+
+    pub fn retire(&self) -> Result<()> {
+        self.number().check_unused(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct CqSetup<'a> {
+    pub entries: u32,
+    pub channel: Option<&'a Channel>,
+    pub parent: Option<&'a Pd>,
+    pub timestamps: bool,
+    pub ignores_overrun: bool,
 }
 
 pub struct Cq(Surveyed<Shared>);
@@ -50,33 +63,56 @@ struct Shared {
     queue: Lock<CompletionQueue>,
     /// The queue's length, which an empty poll reads without the lock.
     waiting: AtomicUsize,
+    /// Counts the polls that found all they wanted.
+    full_polls: AtomicU32,
     number: Number,
     cookie: Cookie,
     channel: Option<Channel>,
+    _parent: Option<Pd>,
     context: Context,
 }
 
 impl Cq {
-    pub fn new(
-        context: &Context,
-        cqe: u32,
-        channel: Option<&Channel>,
-        cookie: Cookie,
-    ) -> Result<Self> {
+    pub fn new(context: &Context, setup: CqSetup, cookie: Cookie) -> Result<Self> {
+        let CqSetup { entries, channel, parent, timestamps, ignores_overrun } = setup;
+        parent.map(|parent| parent.check_parent(context)).transpose()?;
         if let Some(channel) = channel {
             context.check_owns(Kind::Channel, &channel.0.1)?;
         }
-        let (queue, number) = (CompletionQueue::new(cqe)?, context.number(Kind::Cq)?);
-        let channel_id = channel.map(|channel| channel.0.2.get());
-        number.record.describe(Detail::Cq { entries: queue.capacity(), channel: channel_id });
-        Ok(Self(Surveyed::new(Shared {
+        let (mut queue, number) = (CompletionQueue::new(entries)?, context.number(Kind::Cq)?);
+        queue.clock = timestamps.then_some(os::clock::timestamp);
+        queue.ignores_overrun = ignores_overrun;
+        parent.iter().for_each(|parent| number.record.uses(parent.number()));
+        let cq = Self(Surveyed::new(Shared {
             queue: Lock::new(queue),
             waiting: AtomicUsize::new(0),
+            full_polls: AtomicU32::new(0),
             number,
             cookie,
             channel: channel.cloned(),
+            _parent: parent.cloned(),
             context: context.clone(),
-        })))
+        }));
+        cq.describe();
+        Ok(cq)
+    }
+
+    fn describe(&self) {
+        let channel = self.0.channel.as_ref().map(|channel| channel.number().get());
+        self.0.number.record.describe(Detail::Cq { entries: self.capacity(), channel });
+    }
+
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        self.0.context.check_working()?;
+        // What has arrived by now would be in a NIC's queue.
+        self.0.number.engine.catch_up();
+        self.0.queue.lock().resize(entries)?;
+        self.describe();
+        Ok(())
+    }
+
+    pub(crate) fn number(&self) -> &Number {
+        &self.0.number
     }
 
     pub fn id(&self) -> u32 {
@@ -87,24 +123,28 @@ impl Cq {
         self.0.queue.lock().capacity()
     }
 
-    /// Advances every QP of the process, then takes up to `most` completions.
+    /// Advances every QP of the process, then takes up to `most` completions and their timestamps.
     #[inline(always)]
-    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion, u64)) -> usize {
         let cq = &**self.0;
-        cq.number.engine.poll(most.saturating_sub(cq.waiting.load(Relaxed)), || {
+        let (engine, waiting) = (&cq.number.engine, cq.waiting.load(Relaxed));
+        if waiting < most || most == 0 {
+            engine.poll((most - waiting.min(most)).max(1), &cq.waiting);
             if cq.waiting.load(Relaxed) == 0 {
                 return 0;
             }
-            let (mut queue, mut count) = (cq.queue.lock(), 0);
-            while count < most
-                && let Some(completion) = queue.pop()
-            {
-                take(count, &completion);
-                count += 1;
-            }
-            cq.waiting.store(queue.waiting(), Relaxed);
-            count
-        })
+        } else {
+            engine.poll_rarely(&cq.full_polls);
+        }
+        let (mut queue, mut count) = (cq.queue.lock(), 0);
+        while count < most
+            && let Some((completion, timestamp)) = queue.pop()
+        {
+            take(count, &completion, timestamp);
+            count += 1;
+        }
+        cq.waiting.store(queue.waiting(), Relaxed);
+        count
     }
 
     pub fn arm(&self, arm: Arm) {
@@ -163,7 +203,10 @@ impl Shared {
     fn on_overrun(&self) {
         let (device, entries) = (self.context.device(), self.queue.lock().capacity());
         let name = device.name_of(self.number.record.label);
-        let cause = format!("{name} has overrun: all {entries} entries were still to be polled");
+        let cause = format!(
+            "{name} has overrun: all {entries} entries were still to be polled; make it as large \
+             as all the queues that complete into it"
+        );
         self.number.engine.report_misuse(Some(device), Kind::Cq, cause);
         self.context.events().push(self.cookie, AsyncEvent::CqOverrun);
     }
@@ -205,7 +248,10 @@ impl Outlet {
 
     #[inline(always)]
     pub fn deliver_one(&self, outcome: &Outcome) -> bool {
-        let pushed = self.change(|queue| queue.push(self.seat, outcome));
+        let pushed = self.change(
+            #[inline(always)]
+            |queue| queue.push(self.seat, outcome),
+        );
         pushed == Pushed::Quietly || self.announce(pushed)
     }
 
@@ -218,10 +264,6 @@ impl Outlet {
             _ => {}
         }
         pushed == Pushed::Notify
-    }
-
-    pub fn device(&self) -> &Device {
-        self.cq.context.device()
     }
 
     pub fn purge(&self) {

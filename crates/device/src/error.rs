@@ -2,7 +2,8 @@
 
 use std::io;
 
-use queue::ErrorKind;
+use control::records::Label;
+use queue::{ErrorKind, Miss, QpState};
 use rustix::io::Errno;
 use wire::Gid;
 
@@ -32,8 +33,37 @@ pub enum Error {
     OtherContext(Kind),
     #[error("the object belongs to the parent process")]
     Inherited,
-    #[error("the {kind} is still used by {users} other object(s)")]
-    Busy { kind: Kind, users: usize },
+    #[error("it is still used by {}; destroy {} first", list(.users), if .users.len() == 1 { "that" } else { "those" })]
+    Busy { users: Vec<Label> },
+    #[error("{0} must come first")]
+    NotStarted(&'static str),
+    #[error("the QP is in {0}; move it to RTS before posting sends")]
+    BuiltBeforeRts(QpState),
+    #[error("the domain must {}be a parent domain", if *.wanted { "" } else { "not " })]
+    ParentDomain { wanted: bool },
+    #[error("ibv_bind_mw binds windows of type 1, and work requests those of type 2")]
+    WindowType,
+    #[error("a QP can only use a basic SRQ; an XRC request names its SRQ by number")]
+    XrcSrq,
+    #[error("the file has a domain already, and oflags has O_EXCL")]
+    XrcdExists,
+    #[error("the file has no domain in this process, and oflags lacks O_CREAT")]
+    NoXrcd,
+    #[error("{0}")]
+    Advice(Box<Miss>),
+    #[error("only a region of the program's own memory can be changed")]
+    NotHostMemory,
+    #[error("a region of device memory must be IBV_ACCESS_ZERO_BASED, and not on demand")]
+    DeviceMemoryAccess,
+    #[error("{len} bytes of device memory are wanted, but only {left} are left")]
+    NoDeviceMemory { len: u64, left: u64 },
+    #[error("{len} bytes at offset {offset} are not all inside its {size} bytes")]
+    OutsideDeviceMemory { offset: u64, len: u64, size: u64 },
+    #[error("offset {offset} and length {len} must be multiples of 4")]
+    UnalignedCopy { offset: u64, len: u64 },
+    /// The application is feeling for a limit that no query tells.
+    #[error(transparent)]
+    Probe(queue::Error),
     #[error("this process has reached the limit of {} of kind {}", crate::limit(*.0), .0)]
     TooMany(Kind),
     #[error("device {} is gone", control::Name::from(&**.0))]
@@ -73,23 +103,34 @@ impl Error {
             Self::Cm(refusal) => refusal.errno(),
             Self::Multicast(error) => error.errno(),
             Self::System(error) => Errno::from_io_error(error).unwrap_or(Errno::IO),
-            Self::Queue(error) => match error.kind() {
+            Self::Queue(error) | Self::Probe(error) => match error.kind() {
                 ErrorKind::Invalid => Errno::INVAL,
                 ErrorKind::NoRoom => Errno::NOMEM,
                 ErrorKind::BadAddress => Errno::FAULT,
-                ErrorKind::Unsupported => Errno::OPNOTSUPP,
             },
             Self::Null(_)
             | Self::Invalid { .. }
             | Self::OtherContext(_)
+            | Self::NotStarted(_)
+            | Self::BuiltBeforeRts(_)
+            | Self::ParentDomain { .. }
+            | Self::WindowType
+            | Self::XrcSrq
+            | Self::XrcdExists
+            | Self::NotHostMemory
+            | Self::DeviceMemoryAccess
+            | Self::UnalignedCopy { .. }
             | Self::NoGid
             | Self::NotOurGid(_)
             | Self::GidMismatch { .. } => Errno::INVAL,
             Self::Unsupported(_) => Errno::OPNOTSUPP,
             Self::Inherited | Self::DeviceGone(_) | Self::DeviceFailed | Self::Panic => Errno::IO,
             Self::Busy { .. } => Errno::BUSY,
-            Self::TooMany(_) => Errno::NOMEM,
-            Self::Inaccessible { .. } => Errno::FAULT,
+            Self::NoXrcd => Errno::AGAIN,
+            Self::TooMany(_) | Self::NoDeviceMemory { .. } => Errno::NOMEM,
+            Self::Inaccessible { .. } | Self::Advice(_) | Self::OutsideDeviceMemory { .. } => {
+                Errno::FAULT
+            }
             Self::ControlledQkey => Errno::PERM,
             Self::EmptyGid(_) => Errno::NODATA,
             Self::NotLocal(_) | Self::NoRoute { .. } => Errno::NETUNREACH,
@@ -100,8 +141,18 @@ impl Error {
 
     /// Whether correct programs meet this error, so that it deserves no message.
     pub fn is_routine(&self) -> bool {
-        matches!(self, Self::Unsupported(_) | Self::Queue(queue::Error::QueueFull { .. }))
+        matches!(self, Self::Unsupported(_) | Self::Probe(_))
             || matches!(self, Self::Cm(refusal) if refusal.is_routine())
+    }
+}
+
+fn list(users: &[Label]) -> String {
+    const MOST: usize = 8;
+    let names: Vec<_> = users.iter().take(MOST).map(Label::to_string).collect();
+    match users.len() {
+        0 => "an object that another thread is making or destroying".into(),
+        1..=MOST => names.join(", "),
+        all => format!("{} and {} more", names.join(", "), all - MOST),
     }
 }
 

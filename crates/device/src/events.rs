@@ -66,6 +66,7 @@ impl Acknowledged for AsyncEvent {
             Self::Qp(Event::AccessViolation) => "QP_ACCESS_ERR",
             Self::Qp(Event::CommunicationEstablished) => "COMM_EST",
             Self::Qp(Event::LastReceiveReached) => "QP_LAST_WQE_REACHED",
+            Self::Qp(Event::SendQueueDrained) => "SQ_DRAINED",
             Self::CqOverrun => "CQ_ERR",
             Self::SrqLimitReached => "SRQ_LIMIT_REACHED",
             Self::PortActive => "PORT_ACTIVE",

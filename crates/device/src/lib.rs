@@ -8,39 +8,49 @@
 
 #![forbid(unsafe_code)]
 
+mod ah;
 pub mod cm;
 mod context;
 mod cq;
 mod device;
+mod dm;
 mod engine;
 mod error;
 mod events;
 mod memory;
 mod misuse;
+mod mr;
+mod mw;
 mod numbers;
 mod pd;
 mod qp;
 mod records;
 mod report;
 mod srq;
+mod xrcd;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use ah::Ah;
 pub use context::Context;
 pub use control::GID_TABLE_LEN;
 pub use control::records::Kind;
-pub use cq::{Channel, Cq};
+pub use cq::{Channel, Cq, CqSetup};
 pub use device::{Device, Port};
+pub use dm::{Dm, MAX_DEVICE_MEMORY};
 pub use engine::multicast::{MAX_GROUPS, MAX_QPS_PER_GROUP};
 pub use error::{Error, Result};
 pub use events::{AsyncEvent, Cookie};
 pub use misuse::explain_failure;
-pub use numbers::limit;
-pub use pd::{Ah, Mr, Pd};
-pub use qp::{Qp, QpSetup, ReceiveBatch, SendBatch};
+pub use mr::{Advice, Extent, Mr};
+pub use mw::Mw;
+pub use numbers::{Labelled, limit};
+pub use pd::{Pd, Td};
+pub use qp::{Draft, Qp, QpSetup, ReceiveBatch, SendBatch};
 pub use records::for_library;
 pub use report::say;
-pub use srq::Srq;
+pub use srq::{Srq, SrqSetup};
+pub use xrcd::Xrcd;
 
 /// A panic is reported as an error by the call that it hit, and later calls go on.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -3,11 +3,13 @@
 //! Whatever a fault, a peer or a probe for a limit can cause is not misuse.
 
 use std::fmt::Display;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cm::IdState;
 use control::{Finding, FindingKind};
-use queue::{Outcome, QpState, Side, Status};
+use nix::errno::Errno;
+use queue::QpState;
 
 use crate::cm::Refusal;
 use crate::engine::{Attachment, Engine};
@@ -17,11 +19,18 @@ use crate::{Device, Error, Kind, say};
 const MOST: u32 = 1000;
 
 /// Explains why the entry point `call` has failed, unless correct programs meet that too.
-pub fn explain_failure(call: &str, error: &Error) {
-    let message = format_args!("{call}: {error}");
+/// `about` names what it was called on.
+pub fn explain_failure(call: &str, about: impl FnOnce() -> Option<String>, error: &Error) {
+    // Some correct programs post until the queue is full, so that is explained only once.
+    static HAS_BEEN_FULL: AtomicBool = AtomicBool::new(false);
+    let is_full = matches!(error, Error::Queue(queue::Error::QueueFull { .. }));
+    if error.is_routine() || is_full && HAS_BEEN_FULL.swap(true, Relaxed) {
+        return;
+    }
+    let about = about().map(|about| format!("({about})")).unwrap_or_default();
+    let message = format_args!("{call}{about}: {:?}: {error}", Errno::from_raw(error.errno()));
     match error.is_misuse().then(Attachment::current).flatten() {
         Some(attached) => attached.engine.report_misuse(None, subject_of(call), message),
-        None if error.is_routine() => {}
         None => say(message),
     }
 }
@@ -31,7 +40,7 @@ fn subject_of(call: &str) -> Kind {
     let has = |word: &str| call.contains(&format!("_{word}"));
     let named = Kind::ALL.into_iter().find(|kind| has(kind.name()));
     named.unwrap_or(match () {
-        () if has("post") => Kind::Qp,
+        () if has("post") || has("wr") => Kind::Qp,
         () if call.starts_with("rdma_") => Kind::CmId,
         () => Kind::Context,
     })
@@ -64,21 +73,6 @@ fn next(count: u32) -> Option<u32> {
     (count < MOST).then_some(count + 1)
 }
 
-/// What was wrong with a request, if its completion shows that the program was at fault.
-pub(crate) fn defect(outcome: &Outcome) -> Option<&'static str> {
-    Some(match (outcome.completion.status, outcome.side) {
-        (Status::LocalProtection, _) => {
-            "LOC_PROT_ERR: a buffer is not mapped, or its lkey does not name a region of the PD \
-             that holds it and allows the access"
-        }
-        (Status::LocalLength, Side::Send) => {
-            "LOC_LEN_ERR: the length does not suit the operation, or a datagram exceeds the MTU"
-        }
-        (Status::LocalQpOperation, _) => "LOC_QP_OP_ERR: this type of QP has no such operation",
-        _ => return None,
-    })
-}
-
 impl Error {
     fn is_misuse(&self) -> bool {
         use queue::Error as Queue;
@@ -86,7 +80,6 @@ impl Error {
             Self::Queue(
                 Queue::QueueFull { .. }
                 | Queue::OutOfMemory
-                | Queue::Sqd
                 | Queue::NoTransition { from: QpState::Err, .. }
                 | Queue::WrongCurrentState { actual: QpState::Err, .. }
                 | Queue::SendBeforeRts(QpState::Err),
@@ -104,6 +97,16 @@ impl Error {
             | Self::Inherited
             | Self::Busy { .. }
             | Self::Inaccessible { .. }
+            | Self::NotStarted(_)
+            | Self::BuiltBeforeRts(QpState::Reset | QpState::Init | QpState::Rtr)
+            | Self::ParentDomain { .. }
+            | Self::WindowType
+            | Self::XrcSrq
+            | Self::Advice(_)
+            | Self::NotHostMemory
+            | Self::DeviceMemoryAccess
+            | Self::OutsideDeviceMemory { .. }
+            | Self::UnalignedCopy { .. }
             | Self::NoGid
             | Self::GidMismatch { .. }
             | Self::Cm(

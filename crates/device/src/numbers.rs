@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use control::records::{Kind, Label};
+use queue::Key;
 use shm::Grants;
 use wire::Qpn;
 
@@ -18,21 +19,32 @@ const RESTING: usize = 1024;
 pub const fn limit(kind: Kind) -> u32 {
     match kind {
         Kind::Pd => Grants::PDS as u32 - 1,
-        Kind::Mr => Grants::REGIONS as u32 - 1,
+        Kind::Mr => Key::WINDOWS - 1,
+        Kind::Mw => Key::PLACES - Key::WINDOWS - 1,
         // The last number of the last slot is the multicast QPN.
         Kind::Qp => Qpn::PER_SLOT as u32 - 1,
         Kind::Context | Kind::Cq | Kind::Srq | Kind::Channel | Kind::CmChannel => 1 << 16,
+        Kind::Dm | Kind::Td | Kind::Xrcd => 1 << 12,
         Kind::Ah | Kind::CmId => 1 << 20,
     }
 }
 
-/// Refuses to let an object go while any but its own handle holds `shared`.
-pub(crate) fn check_unused<T>(kind: Kind, shared: &Arc<T>) -> Result<()> {
-    match Arc::strong_count(shared) - 1 {
-        0 => Ok(()),
-        users => Err(Error::Busy { kind, users }),
-    }
+/// An object that messages can name.
+pub trait Labelled {
+    fn label(&self) -> Label;
 }
+
+macro_rules! labelled {
+    ($($type:ident)+) => {$(
+        impl Labelled for crate::$type {
+            fn label(&self) -> Label {
+                self.number().record.label
+            }
+        }
+    )+};
+}
+
+labelled!(Ah Channel Cq Dm Mr Mw Pd Qp Srq Td Xrcd);
 
 #[derive(Default)]
 pub(crate) struct Numbers {
@@ -77,6 +89,18 @@ impl Number {
 
     pub fn get(&self) -> u32 {
         self.value
+    }
+
+    /// Refuses to let the object go while any but its own handle holds `shared`.
+    pub fn check_unused<T>(&self, shared: &Arc<T>) -> Result<()> {
+        if Arc::strong_count(shared) == 1 { Ok(()) } else { Err(self.busy()) }
+    }
+
+    /// Names the object's users.
+    pub fn busy(&self) -> Error {
+        let (object, records) = (self.record.label, self.engine.own_records());
+        let users = records.objects.iter().filter(|other| other.uses().any(|used| used == object));
+        Error::Busy { users: users.map(|user| user.label).collect() }
     }
 }
 

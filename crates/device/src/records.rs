@@ -7,6 +7,7 @@ use control::records::{self, Detail, Entry, Hold, Label, Object, Origin, Snapsho
 use control::{Finding, GidEntry};
 
 use crate::engine::Engine;
+use crate::numbers::Number;
 use crate::report::say_each;
 use crate::{Result, lock, say};
 
@@ -41,7 +42,8 @@ impl Record {
         context: Option<u32>,
     ) -> Result<Self> {
         let device = device.map(|name| engine.ledger.device(name)).transpose()?;
-        let object = Object { label, origin: ORIGIN.get(), device, context, detail: Detail::None };
+        let (origin, detail, also_uses) = (ORIGIN.get(), Detail::None, Vec::new());
+        let object = Object { label, origin, device, context, detail, also_uses };
         let entry = engine.ledger.add(&records::Record::Object(object.clone()))?;
         let record = Self { label, written: Mutex::new((entry, object)), trace: OnceLock::new() };
         if ORIGIN.get() == Origin::Application {
@@ -62,6 +64,10 @@ impl Record {
         let (entry, object) = &mut *lock(&self.written);
         change(object);
         entry.rewrite(&records::Record::Object(object.clone()));
+    }
+
+    pub fn uses(&self, other: &Number) {
+        self.amend(|object| object.also_uses.push(other.record.label));
     }
 
     pub fn describe(&self, detail: Detail) {
@@ -89,7 +95,7 @@ impl Engine {
         self.audited && self.settings.backtrace
     }
 
-    fn own_records(&self) -> Snapshot {
+    pub(crate) fn own_records(&self) -> Snapshot {
         Snapshot::take(&self.ledger).unwrap_or_else(|error| {
             say(format_args!("cannot read this process's records: {error}"));
             Snapshot::default()

@@ -1,20 +1,30 @@
 //! Shared receive queues.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use control::records::Detail;
 use control::survey::Survey;
 use os::lock::Lock;
-use queue::{Claim, Occupancy, Sge, SharedReceives};
+use queue::{Claim, Occupancy, Outcome, PdId, Sge, SharedReceives};
 
+use crate::cq::Outlet;
 use crate::engine::survey::{Gauged, Surveyed};
 use crate::numbers::Number;
-use crate::{AsyncEvent, Cookie, Kind, Pd, Result};
+use crate::{AsyncEvent, Cookie, Cq, Kind, Pd, Result, Xrcd, lock};
+
+pub struct SrqSetup<'a> {
+    pub max_wr: u32,
+    pub max_sge: u32,
+    /// An XRC SRQ has a CQ of its own.
+    pub xrc: Option<(&'a Xrcd, &'a Cq)>,
+    pub cookie: Cookie,
+}
 
 pub struct Srq(pub(crate) Surveyed<Shared>);
 
 /// What an SRQ's QPs hold.
 pub(crate) struct Shared {
+    xrc: Option<(Xrcd, Outlet)>,
     number: Number,
     pub pd: Pd,
     cookie: Cookie,
@@ -22,11 +32,47 @@ pub(crate) struct Shared {
 }
 
 impl Srq {
-    pub fn new(pd: &Pd, max_wr: u32, max_sge: u32, cookie: Cookie) -> Result<Self> {
-        let state = Lock::new(queue::Srq::new(pd.id(), max_wr, max_sge)?);
-        let number = pd.context().number(Kind::Srq)?;
-        number.record.describe(Detail::Srq { pd: pd.id().0, depth: state.lock().queue.max_wr() });
-        Ok(Self(Surveyed::new(Shared { number, pd: pd.clone(), cookie, state })))
+    pub fn new(pd: &Pd, SrqSetup { max_wr, max_sge, xrc, cookie }: SrqSetup) -> Result<Self> {
+        let (state, context) = (queue::Srq::new(pd.id(), max_wr, max_sge)?, pd.context());
+        let number = context.number(Kind::Srq)?;
+        let join = |(xrcd, cq): (&Xrcd, &Cq)| {
+            context.check_owns(Kind::Xrcd, xrcd.context())?;
+            [xrcd.number(), cq.number()].into_iter().for_each(|it| number.record.uses(it));
+            cq.attach(context, state.queue.occupancy()).map(|outlet| (xrcd.clone(), outlet))
+        };
+        let (xrc, state) = (xrc.map(join).transpose()?, Lock::new(state));
+        let srq = Self(Surveyed::new(Shared { xrc, number, pd: pd.clone(), cookie, state }));
+        srq.describe();
+        if let Some((xrcd, _)) = &srq.0.xrc {
+            let shared: Weak<Shared> = Arc::downgrade(&srq.0);
+            lock(&xrcd.domain().srqs).insert(srq.id(), shared);
+        }
+        Ok(srq)
+    }
+
+    fn describe(&self) {
+        self.0
+            .number
+            .record
+            .describe(Detail::Srq { pd: self.0.pd.own_id(), depth: self.query().0 });
+    }
+
+    pub(crate) fn number(&self) -> &Number {
+        &self.0.number
+    }
+
+    /// What requests name an XRC SRQ by.
+    pub fn xrc_number(&self) -> Option<u32> {
+        self.0.xrc.as_ref().map(|_| self.id())
+    }
+
+    /// Returns once no target is delivering to an XRC SRQ, unless a message is half there.
+    fn leave_domain(&self) {
+        if let Some((xrcd, _)) = &self.0.xrc {
+            self.0.number.engine.catch_up();
+            lock(&xrcd.domain().srqs).remove(&self.id());
+            self.0.number.engine.catch_up();
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -39,9 +85,11 @@ impl Srq {
         (state.queue.max_wr(), state.queue.max_sge(), state.limit())
     }
 
-    pub fn set_limit(&self, limit: u32) -> Result<()> {
+    pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
         self.0.pd.context().check_working()?;
-        Ok(self.0.state.lock().set_limit(limit)?)
+        self.0.state.lock().modify(max_wr, limit)?;
+        self.describe();
+        Ok(())
     }
 
     #[inline]
@@ -50,7 +98,10 @@ impl Srq {
     }
 
     pub fn retire(&self) -> Result<()> {
-        self.0.check_unused()?;
+        match self.0.xrc {
+            Some(_) => self.leave_domain(),
+            None => self.0.check_unused()?,
+        }
         let (context, limit) = (self.0.pd.context(), || self.0.state.lock().limit());
         let on_entry = limit();
         context.events().settle(self.0.cookie, || {
@@ -58,6 +109,12 @@ impl Srq {
             format!("{name} (limit {on_entry} on entry, now {})", limit())
         });
         Ok(())
+    }
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        self.leave_domain();
     }
 }
 
@@ -73,6 +130,14 @@ impl Gauged for Shared {
 }
 
 impl SharedReceives for Shared {
+    fn pd(&self) -> PdId {
+        self.pd.id()
+    }
+
+    fn deliver(&self, outcome: &Outcome) -> bool {
+        self.xrc.as_ref().is_some_and(|(_, outlet)| outlet.deliver_one(outcome))
+    }
+
     fn claim(&self, claim: &mut Claim) -> bool {
         let limit_reached =
             || self.pd.context().events().push(self.cookie, AsyncEvent::SrqLimitReached);

@@ -100,11 +100,8 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
     let (socket, ipv6) = open_for_both()?;
     sockopt::set_socket_reuseport(&socket, true)?;
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
-    let mut options = vec![
-        (SOL_UDP, libc::UDP_GRO),
-        (IPPROTO_IP, libc::IP_RECVTOS),
-        (IPPROTO_IP, libc::IP_RECVTTL),
-    ];
+    report_marks(&socket, true)?;
+    let mut options = vec![(SOL_UDP, libc::UDP_GRO)];
     if ipv6 {
         // Linux's own device sends no UDP checksum.
         options.push((SOL_UDP, libc::UDP_NO_CHECK6_RX));
@@ -117,6 +114,14 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
     crate::multicast::overhear(&socket, false)?;
     bind_to_all(&socket, ipv6, port)?;
     Ok(socket)
+}
+
+/// Chooses whether a member reports each IPv4 datagram's traffic class and hop limit, which makes a
+/// receive some 100 ns slower.
+pub fn report_marks(member: impl AsFd, on: bool) -> io::Result<()> {
+    [libc::IP_RECVTOS, libc::IP_RECVTTL]
+        .into_iter()
+        .try_for_each(|name| set(&member, IPPROTO_IP, name, &c_int::from(on)))
 }
 
 /// Has the group give each datagram to the member whose number is the destination QPN shifted
@@ -203,11 +208,13 @@ fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
 /// It is unconnected and never fragments, so the IPv4 IDs of each call's segments count from 0.
 pub struct Sender {
     socket: Private<OwnedFd>,
-    port: u16,
+    bound: SocketAddr,
 }
 
 impl Sender {
-    pub fn open(ipv6: bool) -> io::Result<Self> {
+    /// It sends from any address of `usual`'s IP version, and from that one a little faster.
+    pub fn open(usual: IpAddr) -> io::Result<Self> {
+        let ipv6 = usual.is_ipv6();
         let socket = open(ipv6)?;
         if ipv6 {
             sockopt::set_ipv6_v6only(&socket, true)?;
@@ -218,13 +225,15 @@ impl Sender {
         sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
         // Nobody reads what strangers send here.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
-        bind_to_all(&socket, ipv6, 0)?;
-        let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
-        Ok(Self { socket: Private::new(socket), port })
+        if ipv6 || net::bind(&socket, &SocketAddr::new(usual, 0)).is_err() {
+            bind_to_all(&socket, ipv6, 0)?;
+        }
+        let bound = net::getsockname(&socket)?.try_into()?;
+        Ok(Self { socket: Private::new(socket), bound })
     }
 
     pub fn port(&self) -> u16 {
-        self.port
+        self.bound.port()
     }
 
     /// Chooses whether this host's own subscribers get what is sent to a multicast group.
@@ -233,6 +242,28 @@ impl Sender {
             AddressFamily::INET6 => Ok(sockopt::set_ipv6_multicast_loop(&self.socket, on)?),
             _ => Ok(sockopt::set_ip_multicast_loop(&self.socket, on)?),
         }
+    }
+
+    /// From now on an ICMP error fails the next send, and waits for [`Self::take_bounces`].
+    pub fn keep_bounces(&self) -> io::Result<()> {
+        match sockopt::socket_domain(&self.socket)? {
+            AddressFamily::INET6 => set(&self.socket, IPPROTO_IPV6, libc::IPV6_RECVERR, &1),
+            _ => set(&self.socket, IPPROTO_IP, libc::IP_RECVERR, &1),
+        }
+    }
+
+    /// The hosts that datagrams have not reached, and why. The socket holds only a few.
+    pub fn take_bounces(&self) -> Vec<(IpAddr, Errno)> {
+        let errors = std::iter::from_fn(|| read_message(&self.socket, &mut [], libc::MSG_ERRQUEUE));
+        let bounce = |(_, to, control, len): (_, Option<SocketAddr>, Control, _)| {
+            // `struct sock_extended_err` begins with the errno and its origin.
+            let (_, _, data) = control.messages(len).next()?;
+            let is_icmp =
+                matches!(*data.get(4)?, libc::SO_EE_ORIGIN_ICMP | libc::SO_EE_ORIGIN_ICMP6);
+            let errno = c_int::from_ne_bytes(array(data, 0).filter(|_| is_icmp)?);
+            Some((to?.ip(), Errno::from_raw_os_error(errno)))
+        };
+        errors.take(64).filter_map(bounce).collect()
     }
 
     /// Sends `bytes` to `port`, as datagrams of `segment` bytes of which the last may be shorter.
@@ -251,7 +282,10 @@ impl Sender {
                 (level, class, hops) = (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL);
                 let scope = if way.destination.is_multicast() { way.interface } else { 0 };
                 let parts: [&[u8]; 3] = [&scope.to_ne_bytes(), &source.octets(), &[0; 4]];
-                end = control.put(0, level, libc::IP_PKTINFO, &parts);
+                end = match scope == 0 && way.source == self.bound.ip() {
+                    true => 0,
+                    false => control.put(0, level, libc::IP_PKTINFO, &parts),
+                };
             }
             IpAddr::V6(source) => {
                 (level, class, hops) = (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT);
@@ -317,22 +351,34 @@ pub struct Received {
     pub way: Addressing,
 }
 
-/// Takes what waits next on a member of the group, if anything does. `buffer` should hold 64 KiB.
-pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Option<Received> {
+/// The length, the address, and the ancillary data with its length. It does not wait.
+#[inline(always)]
+fn read_message(
+    socket: impl AsFd,
+    buffer: &mut [u8],
+    flags: c_int,
+) -> Option<(usize, Option<SocketAddr>, Control, usize)> {
     // SAFETY: all-zero is a valid socket address.
     let mut from: libc::sockaddr_in6 = unsafe { mem::zeroed() };
     let mut control = Control([0; _]);
     let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let (from_len, room) = (size_of_val(&from) as u32, size_of::<Control>());
     let mut message = message((&raw mut from).cast(), from_len, &mut data, &mut control, room);
-    let fd = socket.as_fd().as_raw_fd();
+    let (fd, flags) = (socket.as_fd().as_raw_fd(), flags | libc::MSG_DONTWAIT);
     // SAFETY: all that the message points to is alive, writable and as long as it says.
-    let len = unsafe { libc::syscall(libc::SYS_recvmsg, fd, &mut message, libc::MSG_DONTWAIT) };
+    let len = unsafe { libc::syscall(libc::SYS_recvmsg, fd, &mut message, flags) };
     let len = usize::try_from(len).ok()?;
     // SAFETY: the kernel wrote an address of that length.
-    let from = unsafe { SocketAddrAny::read((&raw const from).cast(), message.msg_namelen) };
-    let from = SocketAddr::try_from(from).ok()?;
+    let read = || unsafe { SocketAddrAny::read((&raw const from).cast(), message.msg_namelen) };
+    let from = (message.msg_namelen > 0).then(read).and_then(|from| from.try_into().ok());
+    Some((len, from, control, message.msg_controllen))
+}
 
+/// Takes what waits next on a member of the group, if anything does. `buffer` should hold 64 KiB.
+pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Option<Received> {
+    let (len, Some(from), control, control_len) = read_message(socket, buffer, 0)? else {
+        return None;
+    };
     let (source, destination) = (from.ip().to_canonical(), Ipv6Addr::UNSPECIFIED.into());
     let way = Addressing {
         source,
@@ -343,7 +389,7 @@ pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Option<Received> {
         flow_label: 0,
     };
     let mut received = Received { len, segment: len.max(1), source_port: from.port(), way };
-    for (level, name, data) in control.messages(message.msg_controllen) {
+    for (level, name, data) in control.messages(control_len) {
         received.learn(level, name, data);
     }
     Some(received)
@@ -397,7 +443,7 @@ mod tests {
             hop_limit: 9,
             flow_label: 0,
         };
-        let sender = Sender::open(false).unwrap();
+        let sender = Sender::open(Ipv4Addr::LOCALHOST.into()).unwrap();
         for (number, member) in members.iter().enumerate() {
             let segment = [0, 0, 0, 0, 0xff, 0, number as u8, 7, 1, 2];
             let bytes = &segment.repeat(3)[..28];

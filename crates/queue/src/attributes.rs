@@ -11,10 +11,25 @@ pub enum QpType {
     Rc,
     Uc,
     Ud,
+    /// XRC's two halves of RC. Each request names one of the SRQs that the target serves.
+    XrcSend,
+    XrcRecv,
+}
+
+impl QpType {
+    #[inline]
+    pub fn is_reliable(self) -> bool {
+        !matches!(self, Self::Uc | Self::Ud)
+    }
+
+    #[inline]
+    pub fn is_xrc(self) -> bool {
+        matches!(self, Self::XrcSend | Self::XrcRecv)
+    }
 }
 
 /// The values are those of `enum ibv_qp_state`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum QpState {
     #[default]
     Reset = 0,
@@ -34,6 +49,12 @@ impl QpState {
     pub fn receives(self) -> bool {
         matches!(self, Self::Rtr | Self::Rts | Self::Sqd | Self::Sqe)
     }
+
+    /// Whether requests that have begun go on. In SQD no other begins.
+    #[inline]
+    pub fn sends(self) -> bool {
+        matches!(self, Self::Rts | Self::Sqd)
+    }
 }
 
 impl fmt::Display for QpState {
@@ -44,7 +65,7 @@ impl fmt::Display for QpState {
 
 impl fmt::Display for QpType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_uppercase())
+        f.write_str(&format!("{self:?}").to_uppercase().replace("XRC", "XRC_"))
     }
 }
 
@@ -142,6 +163,9 @@ pub struct Attributes {
     pub max_dest_rd_atomic: u8,
     pub min_rnr_timer: u8,
     pub destination: Qpn,
+    pub notify_drained: bool,
+    /// Only reported: the QP is in SQD, and a request is still under way.
+    pub draining: bool,
 }
 
 impl Attributes {
@@ -173,6 +197,7 @@ impl Attributes {
             MAX_DEST_RD_ATOMIC max_dest_rd_atomic as "max_dest_rd_atomic" in 0, most_reads;
             MIN_RNR_TIMER min_rnr_timer as "min_rnr_timer" in 0, 31;
             DEST_QPN destination;
+            EN_SQD_ASYNC_NOTIFY notify_drained;
         }
         Ok(self)
     }

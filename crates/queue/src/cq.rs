@@ -33,23 +33,39 @@ struct Entry {
     completion: Completion,
     seat: Seat,
     frees: u32,
+    timestamp: u64,
 }
 
+#[derive(Default)]
 pub struct CompletionQueue {
     entries: VecDeque<Entry>,
     capacity: u32,
     seats: Slab<Arc<Occupancy>>,
     armed: Option<Arm>,
     broken: bool,
+    /// Read for each completion, if the application wants timestamps.
+    pub clock: Option<fn() -> u64>,
+    /// A completion that does not fit then replaces the oldest.
+    pub ignores_overrun: bool,
 }
 
 impl CompletionQueue {
     pub fn new(wanted: u32) -> Result<Self, Error> {
+        let mut queue = Self::default();
+        queue.resize(wanted)?;
+        Ok(queue)
+    }
+
+    pub fn resize(&mut self, wanted: u32) -> Result<(), Error> {
         Error::check_range("cqe", wanted, 1, limits::MAX_CQE)?;
-        let capacity = (wanted + 1).next_power_of_two() - 1;
-        let mut entries = VecDeque::new();
-        entries.try_reserve_exact(capacity as usize)?;
-        Ok(Self { entries, capacity, seats: Slab::new(), armed: None, broken: false })
+        let (capacity, waiting) = ((wanted + 1).next_power_of_two() - 1, self.entries.len());
+        if waiting > wanted as usize {
+            return Err(Error::SmallerThanContent { wanted, waiting });
+        }
+        self.entries.try_reserve_exact(capacity as usize - waiting)?;
+        self.entries.shrink_to(capacity as usize);
+        self.capacity = capacity;
+        Ok(())
     }
 
     pub fn capacity(&self) -> u32 {
@@ -96,13 +112,14 @@ impl CompletionQueue {
 
     #[inline(always)]
     pub fn push(&mut self, seat: Seat, outcome: &Outcome) -> Pushed {
-        if self.broken || self.entries.len() == self.capacity as usize {
+        if self.broken || self.entries.len() == self.capacity as usize && !self.make_room() {
             self.seats[seat.0 as usize].free(outcome.frees);
             let was_broken = std::mem::replace(&mut self.broken, true);
             return if was_broken { Pushed::Lost } else { Pushed::Overrun };
         }
         let Outcome { completion, solicited, frees, .. } = *outcome;
-        self.entries.push_back(Entry { completion, seat, frees });
+        let timestamp = self.clock.map_or(0, |now| now());
+        self.entries.push_back(Entry { completion, seat, frees, timestamp });
         let urgent = solicited || completion.status != Status::Success;
         match self.armed.take_if(|arm| urgent || *arm == Arm::Any) {
             Some(_) => Pushed::Notify,
@@ -110,15 +127,21 @@ impl CompletionQueue {
         }
     }
 
+    #[cold]
+    fn make_room(&mut self) -> bool {
+        self.ignores_overrun && self.pop().is_some()
+    }
+
+    /// The oldest completion, and its timestamp.
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<Completion> {
+    pub fn pop(&mut self) -> Option<(Completion, u64)> {
         let entry = self.entries.pop_front()?;
         self.seats[entry.seat.0 as usize].free(entry.frees);
         if self.entries.is_empty() {
             // Starts again at the front, so that a large CQ stays in a few cache lines.
             self.entries.clear();
         }
-        Some(entry.completion)
+        Some((entry.completion, entry.timestamp))
     }
 }
 

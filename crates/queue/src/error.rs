@@ -8,7 +8,6 @@ pub enum ErrorKind {
     Invalid,
     NoRoom,
     BadAddress,
-    Unsupported,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,29 +16,45 @@ pub enum Error {
     OutOfRange { name: &'static str, value: u64, min: u64, max: u64 },
     #[error("a {qp_type} QP cannot go from {from} to {to}")]
     NoTransition { qp_type: QpType, from: QpState, to: QpState },
-    #[error("{from} -> {to}: the mask lacks {missing}")]
+    #[error("the mask lacks {missing}")]
     MaskLacks { from: QpState, to: QpState, missing: Mask },
-    #[error("{from} -> {to}: the mask may not have {extra}")]
+    #[error("the mask may not have {extra}")]
     MaskExceeds { from: QpState, to: QpState, extra: Mask },
     #[error("cur_qp_state is {claimed}, but the QP is in {actual}")]
     WrongCurrentState { claimed: QpState, actual: QpState },
-    #[error("the SQD state is not supported")]
-    Sqd,
+    #[error("the QP is in SQD and still draining; wait for IBV_EVENT_SQ_DRAINED")]
+    StillDraining,
+    #[error("{wanted} entries cannot hold the {waiting} that are in the queue")]
+    SmallerThanContent { wanted: u32, waiting: usize },
+    #[error("an {0} QP has no such queue")]
+    NoSuchQueue(QpType),
     #[error("remote write or atomic access needs local write access, but the flags are {0:#x}")]
     RemoteWithoutLocalWrite(Access),
     #[error("{len} bytes at {start:#x} wrap around the address space")]
     RangeWraps { start: u64, len: u64 },
-    #[error("the QP is in {0} and has not reached RTS")]
+    #[error("the QP is in {0}; move it to RTS before posting sends")]
     SendBeforeRts(QpState),
-    #[error("the QP is in RESET")]
+    #[error("the QP is in RESET; move it to INIT before posting receives")]
     ReceiveInReset,
-    #[error("the QP takes its receives from an SRQ")]
+    #[error("the QP takes its receives from an SRQ; use ibv_post_srq_recv")]
     ReceiveOnSharedQp,
-    #[error("all {capacity} slots are taken; a slot is freed when a completion for it is polled")]
-    QueueFull { capacity: u32 },
-    #[error("the request has {count} scatter/gather entries, but the queue allows {max}")]
+    #[error(
+        "the queue is full: of its {capacity} requests {unfinished} are unfinished, and the rest \
+         wait for a completion to be polled; poll the CQ first, or ask for a deeper queue"
+    )]
+    QueueFull { capacity: u32, unfinished: u32 },
+    #[error(
+        "the queue is full for good: none of its {capacity} requests is signaled, and only \
+         polling a completion frees slots; set IBV_SEND_SIGNALED at least once in {capacity}"
+    )]
+    NeverSignaled { capacity: u32 },
+    #[error("{count} requests cannot fit a queue of {capacity}; ask for a deeper one")]
+    QueueTooSmall { count: u32, capacity: u32 },
+    #[error("the request has {count} scatter/gather entries, but the queue allows {max}; ask for more in max_{}_sge", if *.side == Side::Send { "send" } else { "recv" })]
     TooManySges { side: Side, count: usize, max: u32 },
-    #[error("{len} bytes are to go inline, but the QP allows {max}")]
+    #[error(
+        "{len} bytes are to go inline, but the QP allows {max}; ask for more in max_inline_data"
+    )]
     InlineTooLong { len: u64, max: u32 },
     #[error("only a SEND or WRITE can be inline")]
     InlineResponse,
@@ -57,11 +72,12 @@ impl Error {
             // mlx5 answers ENOMEM to whatever does not fit its send queue.
             Self::SendBeforeRts(_)
             | Self::QueueFull { .. }
+            | Self::NeverSignaled { .. }
+            | Self::QueueTooSmall { .. }
             | Self::TooManySges { side: Side::Send, .. }
             | Self::InlineTooLong { .. }
             | Self::OutOfMemory => ErrorKind::NoRoom,
             Self::InlineUnreadable(_) => ErrorKind::BadAddress,
-            Self::Sqd => ErrorKind::Unsupported,
             _ => ErrorKind::Invalid,
         }
     }

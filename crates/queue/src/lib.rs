@@ -10,6 +10,7 @@ mod attributes;
 mod completion;
 mod cq;
 mod error;
+mod failure;
 pub mod limits;
 mod memory;
 mod qp;
@@ -19,15 +20,21 @@ mod request;
 mod send_queue;
 mod storage;
 mod transition;
+mod window;
 
 pub use attributes::{AddressVector, Attributes, Capacity, Mask, Path, QpState, QpType};
 pub use completion::{Completion, Event, Opcode, Origin, Outcome, Side, Status};
 pub use cq::{Arm, CompletionQueue, Pushed, Seat};
 pub use error::{Error, ErrorKind};
+pub use failure::{Cause, Failure, Ground, Miss, Objection, Silence};
 pub use memory::{Address, Fault, Inbound, Memory, Piece};
 pub use qp::{Config, Ending, Gauge, QueuePair, Refusal, Rights, Troubles};
-pub use receive_queue::{Claim, ReceiveQueue, SharedReceives, Srq};
+pub use receive_queue::{Claim, ReceiveQueue, SharedReceives, Srq, SrqDomain};
 pub use region::{Access, Key, PdId, Region};
-pub use request::{Atomic, Destination, Operation, Remote, SendFlags, SendRequest, Sge};
-pub use send_queue::{Posted, Ticket};
+pub use request::{
+    Atomic, Command, Destination, Flush, Local, Operation, Remote, SendFlags, SendRequest, Sge,
+};
+pub use send_queue::{Defect, Posted, Ticket};
 pub use storage::Occupancy;
+pub use window::{Binding, Window, WindowError, WindowType};
+pub use wire::packet::Rider;

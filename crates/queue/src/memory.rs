@@ -1,6 +1,6 @@
 //! How the queues reach memory that is not theirs.
 
-use crate::{Atomic, Key, Region};
+use crate::{Atomic, Key, Region, Window};
 
 /// A place in the application's memory. Others may change what is there, so it is never a slice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,6 +17,21 @@ pub trait Memory {
     fn write(&self, to: Address, bytes: &[u8]) -> Result<(), Fault>;
     /// Returns the previous value.
     fn atomic(&self, at: Address, operation: Atomic) -> Result<u64, Fault>;
+
+    /// Locks the window that has the number of `key` for `work`, if there is one.
+    fn with_window<T>(&self, _key: Key, _work: impl FnOnce(&mut Window) -> T) -> Option<T> {
+        None
+    }
+
+    /// What stands behind [`Key::NULL`], and its length: zeros to read, or a place to discard to.
+    fn null(&self, _write: bool) -> Option<(Address, u32)> {
+        None
+    }
+
+    /// Returns once the range would outlast a power failure, if it belongs to a file.
+    fn persist(&self, _start: Address, _len: u64) -> Result<(), Fault> {
+        Ok(())
+    }
 }
 
 /// A stretch of an outgoing payload.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::region::Buffer;
 use crate::storage::{Cells, Rows, Slots};
-use crate::{Access, Error, Occupancy, PdId, Sge, Side, limits};
+use crate::{Access, Error, Occupancy, Outcome, PdId, Sge, Side, limits};
 
 #[derive(Clone, Copy, Default)]
 struct Receive {
@@ -79,7 +79,9 @@ impl ReceiveQueue {
 
     #[inline(always)]
     pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), Error> {
-        self.slots.check_room(self.end)?;
+        if !self.slots.have_room(self.end, 1) {
+            return Err(self.slots.lack(1, self.end - self.oldest));
+        }
         if sges.len() > self.max_sge as usize {
             let (count, max) = (sges.len(), self.max_sge);
             return Err(Error::TooManySges { side: Side::Receive, count, max });
@@ -130,6 +132,24 @@ impl ReceiveQueue {
         (self.oldest == self.end).then(|| self.slots.taken(self.end))
     }
 
+    /// Every slot that is taken must still fit, whether its receive has been used or not.
+    pub fn resize(&mut self, max_wr: u32) -> Result<(), Error> {
+        let taken = self.slots.taken(self.end);
+        if taken > max_wr {
+            return Err(Error::SmallerThanContent { wanted: max_wr, waiting: taken as usize });
+        }
+        let (mut receives, mut sges) = (Cells::new(max_wr)?, Rows::new(max_wr, self.max_sge)?);
+        for row in self.oldest..self.end {
+            let receive = *self.receives.get(row);
+            *receives.get_mut(row) = receive;
+            if receive.sge_count != 1 {
+                sges.set(row, self.sges.get(row, receive.sge_count.into()));
+            }
+        }
+        (self.receives, self.sges, self.slots.capacity) = (receives, sges, max_wr);
+        Ok(())
+    }
+
     /// Frees the unclaimed receives, and one more if it is `claimed`.
     pub(crate) fn discard(&mut self, claimed: bool) {
         self.slots.discard((self.end - self.oldest) as u32 + u32::from(claimed));
@@ -139,9 +159,17 @@ impl ReceiveQueue {
 
 /// A QP's view of an SRQ, which its owner keeps behind a lock.
 pub trait SharedReceives: Send + Sync {
+    fn pd(&self) -> PdId;
+    /// Hands a completion to the CQ of an XRC SRQ. Returns false if that is broken.
+    fn deliver(&self, outcome: &Outcome) -> bool;
     fn claim(&self, claim: &mut Claim) -> bool;
     fn occupancy(&self) -> Arc<Occupancy>;
     fn exhausted_by(&self) -> Option<u32>;
+}
+
+/// The SRQs that an XRC target serves.
+pub trait SrqDomain: Send + Sync {
+    fn find(&self, number: u32) -> Option<Arc<dyn SharedReceives>>;
 }
 
 /// A receive queue for many QPs.
@@ -161,8 +189,12 @@ impl Srq {
         self.limit
     }
 
-    pub fn set_limit(&mut self, limit: u32) -> Result<(), Error> {
-        Error::check_range("srq_limit", limit, 0, self.queue.max_wr())?;
+    /// Changes what is given, or nothing.
+    pub fn modify(&mut self, max_wr: Option<u32>, limit: Option<u32>) -> Result<(), Error> {
+        let (size, limit) = (max_wr.unwrap_or(self.queue.max_wr()), limit.unwrap_or(self.limit));
+        Error::check_range("max_wr", size, 1, limits::MAX_WR)?;
+        Error::check_range("srq_limit", limit, 0, size)?;
+        max_wr.map(|size| self.queue.resize(size)).transpose()?;
         self.limit = limit;
         Ok(())
     }

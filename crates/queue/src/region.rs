@@ -1,11 +1,51 @@
 //! Memory regions and the rights that their keys give.
 
-use crate::{Address, Error, Fault, Inbound, Memory, Sge};
+use std::fmt;
 
-/// An lkey or rkey.
+use crate::{Address, Error, Fault, Inbound, Memory, Miss, Sge};
+
+/// An lkey or rkey: a place among the regions and windows, above a random tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Key(pub u32);
+
+impl Key {
+    pub const TAG_BITS: u32 = 14;
+    pub const PLACES: u32 = 1 << (32 - Self::TAG_BITS);
+    /// Regions have the places below this, and windows those above. Both are numbered from 1.
+    pub const WINDOWS: u32 = Self::PLACES / 4 * 3;
+    /// The lkey of every null region.
+    pub const NULL: Self = Self(Self::WINDOWS << Self::TAG_BITS | 0x700);
+
+    pub fn for_region(number: u32, random: u32) -> Self {
+        Self(number << Self::TAG_BITS | (random % (1 << Self::TAG_BITS)))
+    }
+
+    pub fn for_window(number: u32, random: u32) -> Self {
+        Self::for_region(Self::WINDOWS + number, random)
+    }
+
+    /// The part of a window's key that each bind chooses.
+    pub fn with_low_byte(self, byte: u8) -> Self {
+        Self(self.0 & !0xff | u32::from(byte))
+    }
+
+    #[inline]
+    pub fn place(self) -> u32 {
+        self.0 >> Self::TAG_BITS
+    }
+
+    /// The number of the window that this key would belong to.
+    pub fn window(self) -> Option<u32> {
+        self.place().checked_sub(Self::WINDOWS)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
 
 /// Names a protection domain within its process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +60,18 @@ bitflags::bitflags! {
         const REMOTE_READ = 1 << 2;
         const REMOTE_ATOMIC = 1 << 3;
         const MW_BIND = 1 << 4;
+        const ZERO_BASED = 1 << 5;
+        const ON_DEMAND = 1 << 6;
+        const FLUSH_GLOBAL = 1 << 8;
+        const FLUSH_PERSISTENT = 1 << 9;
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> =
+            self.iter_names().map(|(name, _)| format!("IBV_ACCESS_{name}")).collect();
+        f.write_str(&names.join(" | "))
     }
 }
 
@@ -83,13 +135,38 @@ impl Buffer<'_> {
                 offset -= sge.len;
                 continue;
             }
-            let region = memory.region(sge.key).ok_or(Fault)?;
-            let start = region.resolve(self.pd, self.needed, sge.iova, sge.len).ok_or(Fault)?;
             let part = len.min(sge.len - offset);
-            visitor(Address(start.0 + u64::from(offset)), part)?;
+            // An ordinary entry is one stretch, and one of the null region is the same many times.
+            let (start, stretch) = match memory.region(sge.key) {
+                Some(region) => {
+                    let start = region.resolve(self.pd, self.needed, sge.iova, sge.len);
+                    (Address(start.ok_or(Fault)?.0 + u64::from(offset)), part)
+                }
+                None if sge.key == Key::NULL => {
+                    memory.null(!self.needed.is_empty()).ok_or(Fault)?
+                }
+                None => return Err(Fault),
+            };
+            let mut left = part;
+            while left > 0 {
+                visitor(start, left.min(stretch))?;
+                left -= left.min(stretch);
+            }
             (offset, len) = (0, len - part);
         }
         Ok(())
+    }
+
+    /// Why a visit has failed.
+    #[cold]
+    pub fn diagnose(self, memory: &impl Memory) -> Miss {
+        let misses = || {
+            let sges = self.sges.iter().filter(|sge| sge.len > 0 && sge.key != Key::NULL);
+            sges.map(|&sge| Miss::new(sge, memory.region(sge.key), self.pd, self.needed))
+        };
+        let miss = misses().find(Miss::is_denied);
+        let miss = miss.or_else(|| misses().find(|miss| miss.is_unreadable(memory)));
+        miss.or_else(|| misses().next()).unwrap_or_default()
     }
 
     #[inline(never)]

@@ -2,7 +2,7 @@
 
 use wire::Qpn;
 
-use crate::{Key, Opcode, Path};
+use crate::{Access, Binding, Error, Key, Opcode, Path, Rider, limits};
 
 /// A scatter/gather entry, laid out as `struct ibv_sge` so that a list needs no conversion.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,27 +43,80 @@ impl Atomic {
     pub const LEN: u32 = 8;
 }
 
+/// Which bytes a flush is for, and how far they must have come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flush {
+    pub len: u32,
+    /// As on the wire: `enum ibv_placement_type`, and `enum ibv_selectivity_level` from bit 4.
+    pub mode: u8,
+}
+
+impl Flush {
+    pub fn new(len: u64, placement: u8, level: u8) -> Result<Self, Error> {
+        Error::check_range("type", placement, 1, 3)?;
+        Error::check_range("level", level, 0, 1)?;
+        Error::check_range("len", len, 0, limits::MAX_MESSAGE.into())?;
+        Ok(Self { len: len as u32, mode: level << 4 | placement })
+    }
+
+    pub(crate) fn needs(self) -> Access {
+        Access::from_bits_retain(u32::from(self.mode & 3) * Access::FLUSH_GLOBAL.bits())
+    }
+
+    pub(crate) fn is_for_whole_region(self) -> bool {
+        self.mode >> 4 == 1
+    }
+}
+
+/// A request with no local buffer, which the responder answers as it does an empty READ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    AtomicWrite([u8; 8]),
+    Flush(Flush),
+}
+
+/// A request that sends nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Local {
+    Bind(Binding),
+    Invalidate(Key),
+}
+
 /// Immediate data is kept in the byte order in which it was posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
-    Send { immediate: Option<u32> },
+    Send { rider: Rider },
     Write { remote: Remote, immediate: Option<u32> },
     Read { remote: Remote },
     Atomic { remote: Remote, atomic: Atomic },
+    Command { remote: Remote, command: Command },
+    Local(Local),
 }
 
 impl Default for Operation {
     fn default() -> Self {
-        Self::Send { immediate: None }
+        Self::Send { rider: Rider::None }
     }
 }
 
 impl Operation {
-    /// Whether the responder sends data back.
+    /// Whether the responder sends more than an acknowledgement back.
+    #[inline]
     pub fn fetches(&self) -> bool {
-        matches!(self, Self::Read { .. } | Self::Atomic { .. })
+        matches!(self, Self::Read { .. } | Self::Atomic { .. } | Self::Command { .. })
     }
 
+    pub fn remote(&self) -> Option<Remote> {
+        match *self {
+            Self::Send { .. } | Self::Local(_) => None,
+            Self::Write { remote, .. }
+            | Self::Read { remote }
+            | Self::Atomic { remote, .. }
+            | Self::Command { remote, .. } => Some(remote),
+        }
+    }
+
+    #[inline]
     pub fn opcode(&self) -> Opcode {
         match self {
             Self::Send { .. } => Opcode::Send,
@@ -71,6 +124,10 @@ impl Operation {
             Self::Read { .. } => Opcode::Read,
             Self::Atomic { atomic: Atomic::FetchAdd(_), .. } => Opcode::FetchAdd,
             Self::Atomic { atomic: Atomic::CompareSwap { .. }, .. } => Opcode::CompareSwap,
+            Self::Command { command: Command::AtomicWrite(_), .. } => Opcode::AtomicWrite,
+            Self::Command { command: Command::Flush(_), .. } => Opcode::Flush,
+            Self::Local(Local::Bind(_)) => Opcode::Bind,
+            Self::Local(Local::Invalidate(_)) => Opcode::Invalidate,
         }
     }
 }
@@ -94,11 +151,13 @@ pub struct Destination {
     pub qkey: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct SendRequest<'a> {
     pub wr_id: u64,
     pub operation: Operation,
     pub flags: SendFlags,
     pub sges: &'a [Sge],
     pub destination: Option<&'a Destination>,
+    /// The number of the target's SRQ, on an XRC QP.
+    pub srq: Option<u32>,
 }

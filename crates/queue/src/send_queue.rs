@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::storage::{Cells, Rows, Slots};
 use crate::{
-    Address, Capacity, Destination, Error, Memory, Occupancy, Operation, QpType, SendFlags,
+    Address, Config, Destination, Error, Memory, Occupancy, Operation, QpType, SendFlags,
     SendRequest, Sge, Side, Status,
 };
 
@@ -19,6 +19,15 @@ impl Ticket {
     }
 }
 
+/// Why a request that was accepted will fail when its turn comes, as it would on a NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Defect {
+    Opcode,
+    Length,
+    /// The user asked for this fault.
+    Injected(Status),
+}
+
 /// A posted request.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Posted {
@@ -26,8 +35,7 @@ pub struct Posted {
     pub operation: Operation,
     pub len: u32,
     pub flags: SendFlags,
-    /// The status with which it fails when its turn comes, if posting already showed that.
-    pub defect: Option<Status>,
+    pub defect: Option<Defect>,
     sge_count: u8,
 }
 
@@ -36,9 +44,12 @@ pub(crate) struct SendQueue {
     sges: Rows<Sge>,
     inline: Rows<u8>,
     destinations: Rows<Destination>,
+    srqs: Rows<u32>,
     slots: Slots,
     max_sge: u32,
     max_inline: u32,
+    /// Flags that every request gets.
+    always: SendFlags,
     /// The unfinished requests are `oldest..end`.
     oldest: Ticket,
     end: Ticket,
@@ -47,16 +58,18 @@ pub(crate) struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(qp_type: QpType, capacity: &Capacity) -> Result<Self, Error> {
+    pub fn new(Config { qp_type, capacity, signal_all, .. }: Config) -> Result<Self, Error> {
         let rows = capacity.send_wr;
         Ok(Self {
             sends: Cells::new(rows)?,
             sges: Rows::new(rows, capacity.send_sge)?,
             inline: Rows::new(rows, capacity.inline)?,
             destinations: Rows::new(rows, (qp_type == QpType::Ud).into())?,
+            srqs: Rows::new(rows, qp_type.is_xrc().into())?,
             slots: Slots::new(rows, false),
             max_sge: capacity.send_sge,
             max_inline: capacity.inline,
+            always: if signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
             oldest: Ticket::default(),
             end: Ticket::default(),
             unreported: 0,
@@ -72,11 +85,11 @@ impl SendQueue {
         &mut self,
         request: &SendRequest,
         len: u64,
-        defect: Option<Status>,
+        defect: Option<Defect>,
         memory: &impl Memory,
     ) -> Result<(), Error> {
-        let SendRequest { wr_id, operation, flags, sges, destination } = *request;
-        self.slots.check_room(self.end.0)?;
+        let SendRequest { wr_id, operation, flags, sges, destination, srq } = *request;
+        self.check_room(1)?;
         if sges.len() > self.max_sge as usize {
             let (count, max) = (sges.len(), self.max_sge);
             return Err(Error::TooManySges { side: Side::Send, count, max });
@@ -90,10 +103,59 @@ impl SendQueue {
         if let Some(destination) = destination {
             self.destinations.get_mut(row, 1)[0] = *destination;
         }
-        let (len, sge_count) = (len as u32, sges.len() as u8);
+        if let Some(srq) = srq {
+            self.srqs.get_mut(row, 1)[0] = srq;
+        }
+        let (len, sge_count, flags) = (len as u32, sges.len() as u8, flags | self.always);
         *self.sends.get_mut(row) = Posted { wr_id, operation, len, flags, defect, sge_count };
         self.end = self.end.next();
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn takes(&self, sge: Sge, flags: SendFlags) -> bool {
+        let fits = !flags.contains(SendFlags::INLINE) || sge.len <= self.max_inline;
+        fits && self.max_sge > 0 && self.slots.have_room(self.end.0, 1)
+    }
+
+    /// Like [`Self::post`], for a SEND that the queue [takes](Self::takes).
+    #[inline(always)]
+    pub fn post_single(&mut self, wr_id: u64, sge: Sge, flags: SendFlags, memory: &impl Memory) {
+        let (row, len, flags) = (self.end.0, sge.len, flags | self.always);
+        if flags.contains(SendFlags::INLINE) {
+            // Only a program that unmaps the buffer during its own post can make this fail.
+            let _ = memory.read(Address(sge.iova), self.inline.get_mut(row, len as usize));
+        } else {
+            self.sges.set(row, &[sge]);
+        }
+        *self.sends.get_mut(row) = Posted { wr_id, len, flags, sge_count: 1, ..Posted::default() };
+        self.end = self.end.next();
+    }
+
+    #[inline(always)]
+    pub fn check_room(&self, count: u32) -> Result<(), Error> {
+        if self.slots.have_room(self.end.0, count) { Ok(()) } else { Err(self.lack(count)) }
+    }
+
+    #[cold]
+    fn lack(&self, count: u32) -> Error {
+        let (capacity, unfinished) = (self.slots.capacity, self.end.0 - self.oldest.0);
+        let is_signaled = |row| self.sends.get(row).flags.contains(SendFlags::SIGNALED);
+        let unreported = unfinished + u64::from(self.unreported);
+        if capacity > 0
+            && unreported == capacity.into()
+            && !(self.oldest.0..self.end.0).any(is_signaled)
+        {
+            return Error::NeverSignaled { capacity };
+        }
+        self.slots.lack(count, unfinished)
+    }
+
+    /// Gives the request that was posted last a defect, unless it has finished.
+    pub fn spoil_newest(&mut self, defect: Defect) {
+        if self.oldest < self.end {
+            self.sends.get_mut(self.end.0 - 1).defect = Some(defect);
+        }
     }
 
     /// Inline data is named by its address, and its keys do not matter.
@@ -138,6 +200,10 @@ impl SendQueue {
 
     pub fn destination(&self, ticket: Ticket) -> &Destination {
         &self.destinations.get(ticket.0, 1)[0]
+    }
+
+    pub fn srq(&self, ticket: Ticket) -> u32 {
+        self.srqs.get(ticket.0, 1)[0]
     }
 
     /// Takes the oldest request off the queue. Its slot stays taken.

@@ -29,7 +29,7 @@ impl<T: Clone + Default> Rows<T> {
         &self.cells[start..start + len]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, row: u64, len: usize) -> &mut [T] {
         let start = (row as usize & self.mask) * self.width;
         if self.cells.len() < start + len {
@@ -121,12 +121,18 @@ impl Slots {
             .wrapping_sub(self.occupancy.freed.load(Relaxed))
     }
 
-    /// Refuses another request if the `posted` ones so far still take every slot.
+    /// Whether `count` more requests fit beside the `posted` ones so far.
     #[inline]
-    pub fn check_room(&self, posted: u64) -> Result<(), Error> {
-        if self.taken(posted) < self.capacity {
-            return Ok(());
+    pub fn have_room(&self, posted: u64, count: u32) -> bool {
+        u64::from(self.taken(posted)) + u64::from(count) <= self.capacity.into()
+    }
+
+    /// Why they do not, with so many requests `unfinished`.
+    #[cold]
+    pub fn lack(&self, count: u32, unfinished: u64) -> Error {
+        match self.capacity {
+            capacity if count > capacity => Error::QueueTooSmall { count, capacity },
+            capacity => Error::QueueFull { capacity, unfinished: unfinished as u32 },
         }
-        Err(Error::QueueFull { capacity: self.capacity })
     }
 }

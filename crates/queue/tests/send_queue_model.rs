@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use softverbs_queue::{
-    Access, Address, Atomic, Attributes, Capacity, CompletionQueue, Config, Error, Fault, Key,
-    Mask, Memory, Operation, PdId, Piece, Pushed, QpState, QpType, QueuePair, Region, Seat,
+    Access, Address, Atomic, Attributes, Capacity, Cause, CompletionQueue, Config, Error, Fault,
+    Key, Mask, Memory, Operation, PdId, Piece, Pushed, QpState, QpType, QueuePair, Region, Seat,
     SendFlags, SendRequest, Sge, Side, Status,
 };
 use wire::Qpn;
@@ -86,6 +86,18 @@ impl Model {
         }
     }
 
+    /// Why a full queue refuses a request.
+    fn lack(&self, capacity: u32) -> Error {
+        let unfinished = self.slots.iter().filter(|it| it.status.is_none()).count() as u32;
+        let will_report =
+            |it: &Accepted| it.signaled || it.status.is_some_and(|end| end != Status::Success);
+        match self.slots.iter().any(will_report) {
+            _ if capacity == 0 => Error::QueueTooSmall { count: 1, capacity },
+            true => Error::QueueFull { capacity, unfinished },
+            false => Error::NeverSignaled { capacity },
+        }
+    }
+
     fn poll(&mut self) -> Option<(u64, Status)> {
         let reports =
             |it: &Accepted| it.status.is_some_and(|end| it.signaled || end != Status::Success);
@@ -159,12 +171,12 @@ fn check(depth: u32, steps: &[Step]) {
                 let mut flags = SendFlags::empty();
                 flags.set(SendFlags::SIGNALED, signaled);
                 flags.set(SendFlags::INLINE, inline);
-                let operation = Operation::Send { immediate: None };
+                let operation = Operation::default();
                 let request =
-                    SendRequest { wr_id, operation, flags, sges: &sges, destination: None };
+                    SendRequest { wr_id, operation, flags, sges: &sges, ..SendRequest::default() };
                 let posted = subject.qp.post_send(&request, &Pattern);
                 if model.slots.len() == depth as usize {
-                    assert_eq!(posted, Err(Error::QueueFull { capacity: depth }));
+                    assert_eq!(posted, Err(model.lack(depth)));
                 } else if sges.len() > MAX_SGE {
                     assert!(matches!(posted, Err(Error::TooManySges { .. })));
                 } else {
@@ -185,7 +197,7 @@ fn check(depth: u32, steps: &[Step]) {
                 if let Some(request) = model.oldest_unfinished() {
                     request.status = Some(Status::RetryExceeded);
                     model.flush();
-                    subject.qp.fail_send(Status::RetryExceeded);
+                    subject.qp.fail_send(Cause::Injected(Status::RetryExceeded));
                 }
             }
             Step::MoveToError => {
@@ -198,7 +210,7 @@ fn check(depth: u32, steps: &[Step]) {
             }
             Step::Poll(most) => {
                 let polled = std::iter::from_fn(|| subject.cq.pop()).take(most);
-                let polled: Vec<_> = polled.map(|it| (it.wr_id, it.status)).collect();
+                let polled: Vec<_> = polled.map(|(it, _)| (it.wr_id, it.status)).collect();
                 assert_eq!(
                     polled,
                     std::iter::from_fn(|| model.poll()).take(most).collect::<Vec<_>>()

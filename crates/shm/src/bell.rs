@@ -37,18 +37,21 @@ impl<'a> Bell<'a> {
     }
 
     /// For a peer that has just given the owner work. If this returns true, it must wake the owner.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn ring(self, from: Slot) -> bool {
         // Either the owner's look after its own fence sees the work, or we see what it stored.
         let (active, bit) = self.bit(from);
         compiler_fence(SeqCst);
-        if barrier::is_enabled()
+        let is_watched = barrier::is_enabled()
             && self.0[STATE].load(Relaxed) == POLLING
-            && active.load(Relaxed) & bit != 0
-        {
-            return false;
-        }
+            && active.load(Relaxed) & bit != 0;
+        !is_watched && self.ring_with_fence(from)
+    }
+
+    #[inline(never)]
+    fn ring_with_fence(self, from: Slot) -> bool {
+        let (active, bit) = self.bit(from);
         fence(SeqCst);
         if active.load(Relaxed) & bit == 0 {
             active.fetch_or(bit, Relaxed);

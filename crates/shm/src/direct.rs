@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use arrayvec::ArrayVec;
 use os::lock::{Backoff, Lock};
 use os::thread::{Direction, Span, Tid};
-use queue::{Access, Address, Key, Memory, Operation, Posted, QueuePair, Remote, limits};
+use queue::{Access, Address, Fault, Key, Memory, Operation, Posted, QueuePair, Remote, limits};
 use rustix::io::Errno;
 use transport::Outbound;
 use wire::Qpn;
@@ -103,7 +103,8 @@ impl Copier {
             Operation::Read { remote } => (Direction::Read, remote),
             _ => return None,
         };
-        (send.len > 0 && !self.refused.load(Relaxed)).then_some(served)
+        (send.len > 0 && served.1.key.window().is_none() && !self.refused.load(Relaxed))
+            .then_some(served)
     }
 
     /// Copies the QP's oldest request. After a failure some of it may have been copied, but never
@@ -156,7 +157,7 @@ impl Copier {
             Direction::Write => Access::REMOTE_WRITE,
         };
         let Remote { iova, key } = job.remote.advanced(offset);
-        grant.rights.resolve(self.grants.region(key), needed, iova, job.len - offset).ok()
+        grant.rights.resolve(self.grants.region(key), needed, iova, job.len - offset)
     }
 
     /// Waits for a chunk of ours that may be using a local key.
@@ -170,8 +171,9 @@ type Spans = ArrayVec<Span, { limits::MAX_SGE as usize + 1 }>;
 fn local_spans(qp: &QueuePair, offset: u32, len: u32, memory: &impl Memory) -> Option<Spans> {
     let mut spans = Spans::new();
     let visited = qp.visit(qp.oldest_send(), offset, len, memory, |piece| {
-        spans.push(Span { address: start_of(piece), len: piece.size().into() });
-        Ok(())
+        // A stretch of the null region may be more pieces than one call takes.
+        let span = Span { address: start_of(piece), len: piece.size().into() };
+        (spans.remaining_capacity() > 1).then(|| spans.push(span)).ok_or(Fault)
     });
     visited.ok()?;
     let last = spans.last_mut()?;

@@ -14,7 +14,7 @@ use wire::Qpn;
 use crate::Epoch;
 
 const REGION_WORDS: usize = 4;
-const LEN: usize = 8 * (Qpn::PER_SLOT + Grants::REGIONS * REGION_WORDS);
+const LEN: usize = 8 * (Qpn::PER_SLOT + Key::PLACES as usize * REGION_WORDS);
 
 /// A QP's leave for one connection, whose first request showed that the two ends agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,9 +44,6 @@ impl Grant {
 pub struct Grants(View<{ LEN / 8 }>);
 
 impl Grants {
-    /// A key's low bits are random, and the rest are its place in the table.
-    pub const KEY_TAG_BITS: u32 = 14;
-    pub const REGIONS: usize = 1 << (32 - Self::KEY_TAG_BITS);
     pub const PDS: usize = 1 << 16;
 
     pub(crate) fn create() -> io::Result<(Self, OwnedFd)> {
@@ -60,7 +57,7 @@ impl Grants {
 
     #[inline]
     fn entry(&self, key: Key) -> &[AtomicU64; REGION_WORDS] {
-        &self.0.words()[Qpn::PER_SLOT..].as_chunks().0[(key.0 >> Self::KEY_TAG_BITS) as usize]
+        &self.0.words()[Qpn::PER_SLOT..].as_chunks().0[key.place() as usize]
     }
 
     /// The key's place must be free.
@@ -79,7 +76,7 @@ impl Grants {
         fence(SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn region(&self, key: Key) -> Option<Region> {
         let [head, start, iova, len] = self.entry(key);
         let word = head.load(Acquire);

@@ -134,7 +134,7 @@ impl Link {
     }
 
     /// Tells the peer that there is work for it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ring_bell(&self) {
         if Bell::new(self.peer_bell.words()).ring(self.own_slot) {
             self.wake_peer();

@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use os::memory;
 use queue::{Address, Ending, Fault, Inbound, Memory, Origin};
@@ -25,10 +26,12 @@ impl Epoch {
 pub struct PathTag(pub(crate) u32);
 
 impl PathTag {
+    pub(crate) const BITS: u32 = 20;
+
     pub fn new(source: Gid, destination: Gid) -> Self {
         let mut hasher = DefaultHasher::new();
         (source, destination).hash(&mut hasher);
-        Self(hasher.finish() as u32)
+        Self(hasher.finish() as u32 % (1 << Self::BITS))
     }
 }
 
@@ -40,21 +43,33 @@ pub struct Envelope {
     pub epoch: Epoch,
     pub path: PathTag,
     pub mtu: Mtu,
-    /// RC, rather than UC.
+    /// RC or XRC, rather than UC.
     pub reliable: bool,
+    pub xrc: bool,
 }
 
 /// Bytes in a ring. The peer can still change them, so they are only ever copied.
 #[derive(Clone, Copy)]
 pub struct Payload<'a>(pub(crate) &'a [AtomicU64], pub(crate) u32);
 
+impl Payload<'_> {
+    pub(crate) const LONGEST_TEXT: usize = 400;
+
+    /// The reason that has come with a refusal, as one plain line.
+    pub fn text(&self) -> String {
+        let bytes = self.0.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes());
+        let plain = |byte: u8| if byte.is_ascii_graphic() { char::from(byte) } else { ' ' };
+        bytes.take(Self::LONGEST_TEXT.min(self.1 as usize)).map(plain).collect()
+    }
+}
+
 impl Inbound for Payload<'_> {
-    #[inline]
+    #[inline(always)]
     fn size(&self) -> u32 {
         self.1
     }
 
-    #[inline]
+    #[inline(always)]
     fn copy_to(&self, offset: u32, len: u32, to: Address, _: &impl Memory) -> Result<(), Fault> {
         assert!(offset <= self.1 && len <= self.1 - offset);
         let from = memory::address_of(self.0) + u64::from(offset);

@@ -4,16 +4,18 @@
 //! position is in a cache line that the requester seldom looks at, and also travels on the reader's
 //! own SENDs. So a ping-pong moves one cache line each way.
 
+use std::fmt::{self, Write as _};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
+use arrayvec::ArrayString;
 use os::clock::Ticks;
-use queue::{Fault, Piece};
+use queue::{Fault, Objection, Piece};
 use transport::{Outbound, Reply, Request, Response, ResponseLink};
 
 use crate::link::{FRAGMENT, Ring};
 use crate::ring::{Corrupt, Count, Position, Producer, Record};
-use crate::{Acknowledged, Envelope, Incoming, Link, Outcome, WholeSend, record};
+use crate::{Acknowledged, Envelope, Incoming, Link, Outcome, Payload, WholeSend, record};
 
 /// Each look at the peer's position makes its next update wait for the cache line. So polls leave
 /// this long between looks, and longer after a request, when the next one is likely to tell.
@@ -54,7 +56,7 @@ pub struct Receiver {
 
 impl Receiver {
     /// Whether there is a request or an outcome, or a QP that waited for room can go on.
-    #[inline]
+    #[inline(always)]
     pub fn has_work(&mut self, link: &Link, urgency: Urgency) -> bool {
         let (ours, answers) = (link.ours().requests(), link.ours().responses());
         if self.has_request(link.theirs().requests(), urgency)
@@ -279,9 +281,15 @@ pub struct Responses<'a> {
 
 impl Responses<'_> {
     /// Answers a request that no QP will take.
-    pub fn drop_request(mut self, request: &Request) {
-        let _ =
-            self.respond(Response { psn: request.psn, reply: Reply::Dropped }, Piece::Bytes(&[]));
+    pub fn drop_request(mut self, request: &Request, why: fmt::Arguments) {
+        self.explain(Response { psn: request.psn, reply: Reply::Dropped }, why);
+    }
+
+    #[cold]
+    fn explain(&mut self, response: Response, why: fmt::Arguments) {
+        let mut text = ArrayString::<{ Payload::LONGEST_TEXT }>::new();
+        let _ = text.write_fmt(why);
+        let _ = self.respond(response, Piece::Bytes(text.as_bytes()));
     }
 }
 
@@ -302,5 +310,10 @@ impl ResponseLink for Responses<'_> {
         let header = record::response_header(self.to, receiver.requests.count(), response);
         vacancy.publish(&mut receiver.answers, header);
         Ok(())
+    }
+
+    fn refuse(&mut self, response: Response, why: &Objection) {
+        let (pid, advice) = (std::process::id(), why.advice());
+        self.explain(response, format_args!("{why} of pid {pid}; {advice}"));
     }
 }

@@ -3,18 +3,18 @@
 //! | Word | Bits from 0 |
 //! |---|---|
 //! | 0 | destination QPN (24), PSN (24), kind (8), flags or RNR timer (8) |
-//! | 1 | source QPN (24), path MTU (8), epoch (32) |
-//! | 2 | path tag, or a datagram's interface (32); immediate data, or the length of a READ (32) |
+//! | 1 | source QPN (24), path MTU (8), epoch (20), low half of the SRQ number (12) |
+//! | 2 | path tag (20) and high half of the SRQ number (12), or a datagram's interface; the rider, the length of a READ, or the mode of a flush (32) |
 //! | 3 | remote address; for a SEND, how many requests its sender has read; the result of an atomic |
 //! | 4 | rkey, Q_Key, or the number of the request that a response is to (32), length of the message (32) |
 //!
-//! The payload of an atomic is its two operands; that of a datagram begins with its network header.
+//! The payload of an atomic or atomic write is its operands; that of a datagram begins with its network header.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use os::memory;
-use queue::{Atomic, Ending, Fault, Key, Origin, Piece, Remote};
+use queue::{Atomic, Command, Ending, Fault, Flush, Key, Origin, Piece, Remote, Rider};
 use transport::{Ask, Datagram, Nak, Outbound, Reply, Request, Response};
 use wire::{Grh, Mtu, Psn, Qpn};
 
@@ -26,7 +26,9 @@ const WRITE: u8 = 2;
 const READ: u8 = 3;
 const FETCH_ADD: u8 = 4;
 const COMPARE_SWAP: u8 = 5;
-const DATAGRAM: u8 = 6;
+const ATOMIC_WRITE: u8 = 6;
+const FLUSH: u8 = 7;
+const DATAGRAM: u8 = 8;
 
 const ACK: u8 = 16;
 const DATA: u8 = 17;
@@ -41,6 +43,12 @@ const IMMEDIATE: u8 = 1 << 2;
 const SOLICITED: u8 = 1 << 3;
 const IPV4: u8 = 1 << 4;
 const RELIABLE: u8 = 1 << 5;
+const INVALIDATE: u8 = 1 << 6;
+const XRC: u8 = 1 << 7;
+
+/// The bits that the epoch and the path tag each leave for the SRQ number.
+const SPARE: u32 = 32 - Epoch::BITS;
+const _: () = assert!(Epoch::BITS == PathTag::BITS && 2 * SPARE == 24);
 
 #[derive(Default)]
 struct Fields {
@@ -92,16 +100,25 @@ impl Fields {
 
     #[inline(always)]
     fn set_ending(&mut self, ending: Option<Ending>) {
-        if let Some(Ending { immediate, solicited }) = ending {
-            self.flags |= LAST | flag(IMMEDIATE, immediate.is_some()) | flag(SOLICITED, solicited);
-            self.immediate = immediate.unwrap_or(0);
+        if let Some(Ending { rider, solicited }) = ending {
+            let (kind, value) = match rider {
+                Rider::None => (0, 0),
+                Rider::Immediate(value) => (IMMEDIATE, value),
+                Rider::Invalidate(key) => (INVALIDATE, key),
+            };
+            self.flags |= LAST | kind | flag(SOLICITED, solicited);
+            self.immediate = value;
         }
     }
 
     #[inline(always)]
     fn ending(&self) -> Option<Ending> {
-        let immediate = self.has(IMMEDIATE).then_some(self.immediate);
-        self.has(LAST).then_some(Ending { immediate, solicited: self.has(SOLICITED) })
+        let rider = match self.flags & (IMMEDIATE | INVALIDATE) {
+            0 => Rider::None,
+            INVALIDATE if self.kind == SEND => Rider::Invalidate(self.immediate),
+            _ => Rider::Immediate(self.immediate),
+        };
+        self.has(LAST).then_some(Ending { rider, solicited: self.has(SOLICITED) })
     }
 
     #[inline]
@@ -140,20 +157,23 @@ pub(crate) fn start_of(piece: Piece) -> u64 {
     }
 }
 
-pub(crate) fn operands(atomic: Atomic) -> [u8; 16] {
-    let (first, second) = match atomic {
-        Atomic::FetchAdd(amount) => (amount, 0),
-        Atomic::CompareSwap { expected, new } => (expected, new),
+#[inline]
+pub(crate) fn operands(ask: &Ask) -> Option<[u8; 16]> {
+    let (first, second) = match *ask {
+        Ask::Atomic { atomic: Atomic::FetchAdd(amount), .. } => (amount, 0),
+        Ask::Atomic { atomic: Atomic::CompareSwap { expected, new }, .. } => (expected, new),
+        Ask::Command { command: Command::AtomicWrite(bytes), .. } => (u64::from_ne_bytes(bytes), 0),
+        _ => return None,
     };
     let mut bytes = [0; 16];
     bytes[..8].copy_from_slice(&first.to_ne_bytes());
     bytes[8..].copy_from_slice(&second.to_ne_bytes());
-    bytes
+    Some(bytes)
 }
 
 #[inline(always)]
 pub(crate) fn request_header(envelope: &Envelope, request: &Request, read: Count) -> Header {
-    let Envelope { source, destination, epoch, path: PathTag(path), mtu, reliable } = *envelope;
+    let Envelope { source, destination, epoch, path: PathTag(path), mtu, reliable, .. } = *envelope;
     let (psn, mtu) = (request.psn, mtu.code());
     let mut fields = Fields { destination, psn, source, mtu, epoch, path, ..Fields::default() };
     fields.kind = match request.ask {
@@ -179,8 +199,22 @@ pub(crate) fn request_header(envelope: &Envelope, request: &Request, read: Count
             fields.set_remote(remote, Atomic::LEN);
             if matches!(atomic, Atomic::FetchAdd(_)) { FETCH_ADD } else { COMPARE_SWAP }
         }
+        Ask::Command { remote, command: Command::AtomicWrite(_) } => {
+            fields.set_remote(remote, Atomic::LEN);
+            ATOMIC_WRITE
+        }
+        Ask::Command { remote, command: Command::Flush(Flush { len, mode }) } => {
+            fields.set_remote(remote, len);
+            fields.immediate = mode.into();
+            FLUSH
+        }
     };
     fields.flags |= flag(RELIABLE, reliable);
+    if let Some(srq) = request.srq {
+        fields.flags |= XRC;
+        fields.epoch.0 |= srq << Epoch::BITS;
+        fields.path |= srq >> SPARE << PathTag::BITS;
+    }
     fields.pack()
 }
 
@@ -203,7 +237,7 @@ pub(crate) fn datagram_header(datagram: &Datagram) -> Header {
 pub(crate) fn response_header(to: &Envelope, request: Count, response: Response) -> Header {
     let (kind, flags, address) = match response.reply {
         Reply::Ack => (ACK, 0, 0),
-        Reply::Data => (DATA, 0, 0),
+        Reply::Data | Reply::Done => (DATA, 0, 0),
         Reply::Atomic { previous } => (ATOMIC_ACK, 0, previous),
         Reply::NotReady { timer } => (NOT_READY, timer, 0),
         Reply::Dropped => (DROPPED, 0, 0),
@@ -223,7 +257,7 @@ impl<'a> Incoming<'a> {
     pub(crate) fn check(record: Record<'a>) -> Result<Self, Corrupt> {
         let fields = Fields::unpack(record.header);
         let is_sound = match fields.kind {
-            SEND..=COMPARE_SWAP => Mtu::from_code(fields.mtu.into()).is_some(),
+            SEND..=FLUSH => Mtu::from_code(fields.mtu.into()).is_some(),
             DATAGRAM => record.len >= Grh::LEN as u32,
             _ => false,
         };
@@ -265,8 +299,9 @@ impl<'a> Incoming<'a> {
     pub fn envelope(&self) -> Option<Envelope> {
         let fields @ Fields { source, destination, epoch, .. } = self.fields();
         let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.kind != DATAGRAM)?;
-        let (path, reliable) = (PathTag(fields.path), fields.has(RELIABLE));
-        Some(Envelope { source, destination, epoch, path, mtu, reliable })
+        let path = PathTag(fields.path % (1 << PathTag::BITS));
+        let (reliable, xrc) = (fields.has(RELIABLE), fields.has(XRC));
+        Some(Envelope { source, destination, epoch, path, mtu, reliable, xrc })
     }
 
     /// For a record with an envelope, which has the `mtu`.
@@ -286,12 +321,23 @@ impl<'a> Incoming<'a> {
                 0,
             ),
             FETCH_ADD => (Ask::Atomic { remote, atomic: Atomic::FetchAdd(operand(0)) }, 0, 0),
+            ATOMIC_WRITE => {
+                let command = Command::AtomicWrite(operand(0).to_ne_bytes());
+                (Ask::Command { remote, command }, 0, 0)
+            }
+            FLUSH => {
+                let command =
+                    Command::Flush(Flush { len: fields.len, mode: fields.immediate as u8 });
+                (Ask::Command { remote, command }, 0, 0)
+            }
             _ => {
                 let atomic = Atomic::CompareSwap { expected: operand(0), new: operand(1) };
                 (Ask::Atomic { remote, atomic }, 0, 0)
             }
         };
-        (Request { psn: fields.psn, packets: mtu.packets(span), ask }, Payload(payload, len))
+        let low = (self.0.header[1] >> (32 + Epoch::BITS)) as u32;
+        let srq = fields.has(XRC).then_some(fields.path >> PathTag::BITS << SPARE | low);
+        (Request { psn: fields.psn, packets: mtu.packets(span), ask, srq }, Payload(payload, len))
     }
 
     /// For a record without an envelope.
@@ -353,12 +399,13 @@ pub(crate) fn destination(header: Header) -> Qpn {
     Fields::unpack(header).destination
 }
 
-/// For a whole RC SEND, how many of our requests the peer had read when it sent it.
+/// For a whole RC SEND that invalidates nothing, how many of our requests the peer had read when it sent it.
 #[inline(always)]
 pub(crate) fn whole_send_read_count(header: Header) -> Option<Count> {
     const WHOLE: u8 = FIRST | LAST | RELIABLE;
     let fields = Fields::unpack(header);
-    (fields.kind == SEND && fields.flags & WHOLE == WHOLE).then_some(Count(fields.address as u32))
+    (fields.kind == SEND && fields.flags & (WHOLE | INVALIDATE | XRC) == WHOLE)
+        .then_some(Count(fields.address as u32))
 }
 
 /// The header words that all whole SENDs of one RC connection have in common.
@@ -368,7 +415,7 @@ pub struct Mould([u64; 3]);
 impl Mould {
     pub fn new(envelope: &Envelope) -> Self {
         let ask = Ask::Send { first: true, ending: Some(Ending::default()) };
-        let request = Request { psn: Psn::default(), packets: 1, ask };
+        let request = Request { psn: Psn::default(), packets: 1, ask, srq: None };
         let [first, second, third, ..] = request_header(envelope, &request, Count(0));
         Self([first, second, third])
     }

@@ -1,7 +1,7 @@
 //! Sending a QP's requests and datagrams over a link.
 
 use queue::{Fault, Memory, Piece, Posted, QueuePair};
-use transport::{Ask, Datagram, Outbound, Request, RequestLink, Unsent};
+use transport::{Datagram, Outbound, Request, RequestLink, Unsent};
 use wire::{Grh, Qpn, Slot};
 
 use crate::link::FRAGMENT;
@@ -49,7 +49,7 @@ impl Link {
             traffic_class: path.vector.traffic_class,
             flow_label: path.vector.flow_label,
             hop_limit: path.vector.hop_limit,
-            payload_len: Grh::datagram_len(payload.size(), datagram.ending.immediate.is_some()),
+            payload_len: Grh::datagram_len(payload.size(), datagram.ending.rider.is_some()),
         };
         let payload = Prefixed(&grh.encode(), payload);
         match self.push(datagram.source, waiting, record::datagram_header(datagram), &payload) {
@@ -110,8 +110,8 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
                 self.link.theirs().requests().read_count(),
             ),
         );
-        if let Ask::Atomic { atomic, .. } = request.ask {
-            self.link.push(qpn, self.waiting, header, &Piece::Bytes(&record::operands(atomic)))?;
+        if let Some(operands) = record::operands(&request.ask) {
+            self.link.push(qpn, self.waiting, header, &Piece::Bytes(&operands))?;
         } else {
             self.link.push(qpn, self.waiting, header, payload)?;
         }
@@ -126,6 +126,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
     #[inline]
     fn awaits_shortcut(&self, send: &Posted) -> bool {
         send.len >= WORTH_WAITING
+            && !self.envelope.xrc
             && self.link.copier.as_ref().is_some_and(|copier| copier.serves(send).is_some())
     }
 

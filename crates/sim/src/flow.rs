@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use queue::{
-    Atomic, Completion, Key, Operation, QueuePair, Remote, SendFlags, SendRequest, Sge, Status,
+    Atomic, Completion, Key, Operation, QueuePair, Remote, Rider, SendFlags, SendRequest, Sge,
+    Status,
 };
 
 use crate::host::{KEY, Ram, apply_atomic};
@@ -119,7 +120,7 @@ impl Flow {
         let immediate = (!self.reliable || rng.bool()).then_some(self.works.len() as u32);
         let (mut data, mut changed) = (random_bytes(rng, len), None);
         let operation = match if self.reliable { rng.u32(..4) } else { 0 } {
-            0 => Operation::Send { immediate },
+            0 => Operation::Send { rider: immediate.into() },
             1 => {
                 model[at..at + len].copy_from_slice(&data);
                 changed = Some(at..at + len);
@@ -165,7 +166,7 @@ impl Flow {
         let (wr_id, work) = (self.posted[0] as u64, &self.works[self.posted[0]]);
         let (operation, flags, sges) =
             (work.operation, work.flags, &split(work.local, work.data.len() as u32));
-        qp.post_send(&SendRequest { wr_id, operation, flags, sges, destination: None }, ram)
+        qp.post_send(&SendRequest { wr_id, operation, flags, sges, ..SendRequest::default() }, ram)
             .unwrap();
         self.posted[0] += 1;
     }
@@ -211,16 +212,19 @@ impl Flow {
                 .filter(|&at| self.works[at].takes_receive())
                 .nth(self.received)
                 .unwrap(),
-            false => completion.immediate.unwrap() as usize,
+            false => match completion.rider {
+                Rider::Immediate(index) => index as usize,
+                other => panic!("a UC message came with {other:?}"),
+            },
         };
         let work = &self.works[index];
         assert_eq!(completion.len as usize, work.data.len());
-        let (address, immediate) = match work.operation {
-            Operation::Write { remote, immediate } => (remote.iova, immediate),
-            Operation::Send { immediate } => (self.receives[self.received].0, immediate),
+        let (address, rider) = match work.operation {
+            Operation::Write { remote, immediate } => (remote.iova, immediate.into()),
+            Operation::Send { rider } => (self.receives[self.received].0, rider),
             _ => unreachable!(),
         };
-        assert_eq!(completion.immediate, immediate);
+        assert_eq!(completion.rider, rider);
         assert!(
             responder.get(address, work.data.len()) == work.data,
             "request {index} arrived damaged"

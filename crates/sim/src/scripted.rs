@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use queue::{Operation, QpState, QpType, Remote, SendFlags, SendRequest, Sge};
-use wire::packet::{self, Ack, Body, End, Header, Nak, Syndrome, Target};
+use queue::{Operation, QpState, QpType, Remote, SendRequest, Sge};
+use wire::packet::{self, Ack, Body, Header, Nak, Rider, Syndrome, Target};
 use wire::{Mtu, Psn};
 
 use crate::host::{Host, KEY, Pairing};
@@ -35,8 +35,7 @@ fn take(host: &mut Host) -> Vec<Header> {
 fn post_write(host: &mut Host, index: usize, len: u32, now: Instant) {
     let operation = Operation::Write { remote: Remote { iova: 0, key: KEY }, immediate: None };
     let sges = &[Sge { iova: 0, len, key: KEY }];
-    let request =
-        SendRequest { wr_id: 0, operation, flags: SendFlags::empty(), sges, destination: None };
+    let request = SendRequest { wr_id: 0, operation, sges, ..SendRequest::default() };
     host.with(index, now, |connection, qp, world| {
         qp.post_send(&request, world.memory).unwrap();
         connection.transmit(qp, world);
@@ -54,7 +53,7 @@ fn a_long_read_is_paced_and_later_responses_wait_behind_it() {
     let (mut host, now) = (host(1, 1), Instant::now());
     give(&mut host, 0, Body::Read(Target { address: 0, rkey: KEY.0, len: MIB }), now);
     let target = Some(Target { address: 0, rkey: 0, len: 0 });
-    give(&mut host, 1024, Body::Write { reliable: true, target, end: Some(End::default()) }, now);
+    give(&mut host, 1024, Body::Write { reliable: true, target, end: Some(Rider::None) }, now);
     let mut all = take(&mut host);
     assert!((1..=128).contains(&all.len()));
     while run_timer(&mut host).is_some() {

@@ -1,6 +1,6 @@
 //! UD sends: one packet each, finished once the link has it.
 
-use queue::{Destination, Ending, Memory, Operation, QueuePair, SendFlags, Status};
+use queue::{Cause, Defect, Destination, Ending, Memory, Operation, QpState, QueuePair, SendFlags};
 use wire::{Mtu, Qpn};
 
 use crate::link::Fragment;
@@ -24,20 +24,22 @@ pub fn send_datagrams(
     link: &mut impl DatagramLink,
     memory: &impl Memory,
 ) {
-    while let Some(&send) = qp.send(qp.oldest_send()) {
-        let too_long = (send.len > port_mtu.bytes()).then_some(Status::LocalLength);
-        let defect = send.defect.or(too_long);
-        let (Operation::Send { immediate }, None) = (send.operation, defect) else {
-            qp.fail_send(defect.unwrap_or(Status::LocalQpOperation));
-            break;
+    while qp.state() == QpState::Rts
+        && let Some(&send) = qp.send(qp.oldest_send())
+    {
+        let (Operation::Send { rider }, None) = (send.operation, send.defect) else {
+            return qp.fail_send(qp.explain(send.defect.unwrap_or(Defect::Opcode)));
         };
+        if send.len > port_mtu.bytes() {
+            return qp.fail_send(Cause::LongerThanMtu { len: send.len, mtu: port_mtu });
+        }
         let ticket = qp.oldest_send();
-        let ending = Ending { immediate, solicited: send.flags.contains(SendFlags::SOLICITED) };
+        let ending = Ending { rider, solicited: send.flags.contains(SendFlags::SOLICITED) };
         let datagram = Datagram { source: qp.qpn(), destination: qp.destination(ticket), ending };
         let payload = Fragment { qp, ticket, offset: 0, len: send.len, memory };
         match link.send(&datagram, &payload) {
             Ok(()) | Err(Unsent::Unreachable) => qp.finish_send(),
-            Err(Unsent::Fault) => qp.fail_send(Status::LocalProtection),
+            Err(Unsent::Fault) => qp.fail_send(qp.explain_fault(memory)),
             Err(Unsent::Full) => break,
         }
     }

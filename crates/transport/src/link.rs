@@ -1,6 +1,6 @@
 //! What the transport needs from a link.
 
-use queue::{Fault, Memory, Piece, Posted, QueuePair, Ticket};
+use queue::{Fault, Memory, Objection, Piece, Posted, QueuePair, Ticket};
 
 use crate::{Request, Response};
 
@@ -93,4 +93,9 @@ pub trait ResponseLink {
     fn read_limit(&self) -> u32;
 
     fn respond(&mut self, response: Response, payload: Piece) -> Result<(), Fault>;
+
+    /// Sends a NAK. A link that has room for it tells the requester why.
+    fn refuse(&mut self, response: Response, _why: &Objection) {
+        let _ = self.respond(response, Piece::Bytes(&[]));
+    }
 }

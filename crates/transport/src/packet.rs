@@ -1,6 +1,6 @@
 //! What the two ends of a connection say to each other, whatever the link's format.
 
-use queue::{Atomic, Ending, Remote};
+use queue::{Atomic, Command, Ending, Remote};
 use wire::Psn;
 pub use wire::packet::Nak;
 
@@ -10,6 +10,8 @@ pub struct Request {
     /// How many PSNs the sender counts for this fragment.
     pub packets: u32,
     pub ask: Ask,
+    /// Which of the target's SRQs an XRC request is for.
+    pub srq: Option<u32>,
 }
 
 /// An `ending` marks the last fragment of a message.
@@ -34,6 +36,18 @@ pub enum Ask {
         remote: Remote,
         atomic: Atomic,
     },
+    Command {
+        remote: Remote,
+        command: Command,
+    },
+}
+
+impl Ask {
+    /// Whether it is answered by more than an acknowledgement.
+    #[inline]
+    pub(crate) fn fetches(&self) -> bool {
+        !matches!(self, Self::Send { .. } | Self::Write { .. })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +62,8 @@ pub enum Reply {
     Ack,
     /// The payload is the data of a READ.
     Data,
+    /// A command has been carried out. It arrives as `Data` without any.
+    Done,
     Atomic {
         previous: u64,
     },
@@ -63,6 +79,6 @@ pub enum Reply {
 
 impl Reply {
     pub(crate) fn is_positive(self) -> bool {
-        matches!(self, Self::Ack | Self::Data | Self::Atomic { .. })
+        matches!(self, Self::Ack | Self::Data | Self::Done | Self::Atomic { .. })
     }
 }

@@ -2,9 +2,7 @@
 
 use std::collections::VecDeque;
 
-use queue::{
-    Ending, Fault, Inbound, Memory, Outcome, Piece, QpType, QueuePair, Refusal, Remote, limits,
-};
+use queue::{Ending, Fault, Inbound, Memory, Outcome, Piece, QueuePair, Refusal, Remote, limits};
 use wire::Psn;
 
 use crate::{Ask, Nak, Reply, Request, Response, ResponseLink};
@@ -47,7 +45,7 @@ impl Responder {
         link: &mut impl ResponseLink,
         memory: &impl Memory,
     ) -> bool {
-        let reliable = qp.config().qp_type == QpType::Rc;
+        let reliable = qp.config().qp_type.is_reliable();
         if !qp.state().receives() {
             if reliable {
                 self.reply(link, request.psn, Reply::Dropped);
@@ -62,7 +60,11 @@ impl Responder {
             self.on_out_of_order(qp, request, link, memory);
             return false;
         }
-        let outcome = self.execute(qp, request, payload, link, memory);
+        let selected = request.srq.map_or(Ok(()), |number| qp.select_srq(number));
+        let outcome = selected.and_then(|()| self.execute(qp, request, payload, link, memory));
+        if request.srq.is_some() {
+            qp.release_srq();
+        }
         match outcome {
             Ok(()) => (self.expected, self.latest_refused) = (request.psn + request.packets, None),
             Err(refusal) => self.refuse(qp, link, request.psn, refusal),
@@ -115,7 +117,7 @@ impl Responder {
         memory: &impl Memory,
     ) -> Result<(), Refusal> {
         if !is_well_formed(qp, request, payload.size()) {
-            return Err(qp.refuse(Refusal::InvalidRequest));
+            return Err(qp.refuse_malformed());
         }
         match request.ask {
             Ask::Read { remote, len, extent } => {
@@ -129,6 +131,11 @@ impl Responder {
                 }
                 self.atomics.push_back((request.psn, previous));
                 self.reply(link, request.psn, Reply::Atomic { previous });
+                Ok(())
+            }
+            Ask::Command { remote, command } => {
+                qp.run_command(remote, command, memory)?;
+                self.reply(link, request.psn, Reply::Done);
                 Ok(())
             }
             ask => place(qp, ask, payload, memory).map(|()| self.ack_due = true),
@@ -153,10 +160,12 @@ impl Responder {
         match request.ask {
             Ask::Send { .. } | Ask::Write { .. } => self.ack_due = true,
             Ask::Read { remote, len, extent } => {
-                if let Err(refusal) = read(qp, psn, remote, len, extent, link, memory) {
+                let again = |qp: &mut _| read(qp, psn, remote, len, extent, link, memory);
+                if let Err(refusal) = qp.as_if_for(request.srq, again) {
                     self.refuse(qp, link, psn, refusal);
                 }
             }
+            Ask::Command { .. } => self.reply(link, psn, Reply::Done),
             Ask::Atomic { .. } => {
                 let earlier = self.atomics.iter().rfind(|(done, _)| *done == psn);
                 let reply = earlier.map(|&(_, previous)| Reply::Atomic { previous });
@@ -198,7 +207,11 @@ impl Responder {
             Refusal::Operation => Reply::Nak(Nak::Operation),
         };
         self.latest_refused = Some(psn);
-        self.reply(link, psn, reply);
+        self.acknowledge(link);
+        match qp.objection().filter(|_| why != Refusal::NoReceive) {
+            Some(objection) => link.refuse(Response { psn, reply }, objection),
+            None => self.reply(link, psn, reply),
+        }
     }
 
     fn reply(&mut self, link: &mut impl ResponseLink, psn: Psn, reply: Reply) {
@@ -214,9 +227,9 @@ fn is_well_formed(qp: &QueuePair, request: &Request, size: u32) -> bool {
     let (continues_write, last, len) = match request.ask {
         Ask::Send { first, ending } => ((!first).then_some(false), ending.is_some(), size),
         Ask::Write { target, ending } => (target.is_none().then_some(true), ending.is_some(), size),
-        Ask::Read { .. } | Ask::Atomic { .. } if size != 0 => return false,
+        _ if size != 0 => return false,
         Ask::Read { len, .. } => (None, true, len),
-        Ask::Atomic { .. } => (None, true, 0),
+        Ask::Atomic { .. } | Ask::Command { .. } => (None, true, 0),
     };
     continues_write == qp.arriving_write()
         && request.packets == mtu.packets(len)
@@ -243,7 +256,7 @@ fn place(
             }
             qp.place(payload, ending, memory)
         }
-        _ => Err(qp.refuse(Refusal::InvalidRequest)),
+        _ => Err(qp.refuse_malformed()),
     }
 }
 
@@ -257,9 +270,9 @@ fn read(
     memory: &impl Memory,
 ) -> Result<(), Refusal> {
     if len > link.read_limit() {
-        return Err(qp.refuse(Refusal::InvalidRequest));
+        return Err(qp.refuse_malformed());
     }
     let data = qp.begin_read(remote, len, extent, memory)?;
     link.respond(Response { psn, reply: Reply::Data }, data)
-        .map_err(|Fault| qp.refuse(Refusal::Access))
+        .map_err(|Fault| qp.refuse_read(remote, len, memory))
 }

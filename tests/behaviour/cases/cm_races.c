@@ -147,13 +147,23 @@ static int find_route(__attribute__((unused)) struct sockaddr *to)
     return rdma_resolve_route(id, PATIENCE_MS);
 }
 
+static void check_holds_only(struct rdma_event_channel *channel, const char *ip, uint16_t held)
+{
+    for (uint16_t port = 7100; port < 7100 + RACERS; port++) {
+        struct rdma_cm_id *probe = new_id(channel, RDMA_PS_TCP);
+        CHECK_EQ(rdma_bind_addr(probe, ADDRESS(ip, port)) ? errno : 0,
+                 port == held ? EADDRINUSE : 0);
+        destroy_id(&probe);
+    }
+}
+
 CASE(of_concurrent_calls_one_wins_and_the_rest_change_nothing, ALONE)
 {
     struct rdma_event_channel *channel = open_channel(s);
     for (int round = 0; round < 20; round++) {
-        /* The same ports each time, so a loser that kept its own would show. */
         id = new_id(channel, RDMA_PS_TCP);
         uint16_t source = race(bind_to, s->address, 7100);
+        check_holds_only(channel, s->address, source);
         uint16_t destination = race(resolve_to, s->address, 7200);
         EXPECT_CM(channel, ADDR_RESOLVED, 0);
         race(find_route, s->address, 1);

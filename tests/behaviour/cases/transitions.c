@@ -29,8 +29,17 @@ static struct rule rule_for(enum ibv_qp_type type, enum ibv_qp_state from, enum 
         return (struct rule){true, required_mask(type, to), IBV_QP_PKEY_INDEX | rights};
     if (from == IBV_QPS_RTR && to == IBV_QPS_RTS)
         return (struct rule){true, required_mask(type, to), when_sending};
-    if (from == IBV_QPS_RTS && to == IBV_QPS_RTS)
+    if ((from == IBV_QPS_RTS || from == IBV_QPS_SQD) && to == IBV_QPS_RTS)
         return (struct rule){true, 0, when_sending};
+    if (from == IBV_QPS_RTS && to == IBV_QPS_SQD)
+        return (struct rule){true, 0, IBV_QP_EN_SQD_ASYNC_NOTIFY};
+    if (from == IBV_QPS_SQD && to == IBV_QPS_SQD) {
+        int path = IBV_QP_PKEY_INDEX | (type == IBV_QPT_UD ? 0 : IBV_QP_AV);
+        int reliable = IBV_QP_PORT | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                       IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC;
+        int settings = (when_sending & ~IBV_QP_CUR_STATE) | (type == IBV_QPT_RC ? reliable : 0);
+        return (struct rule){true, 0, path | settings};
+    }
     if (from == IBV_QPS_SQE && to == IBV_QPS_RTS)
         return (struct rule){true, 0, IBV_QP_CUR_STATE | rights};
     return (struct rule){false};
@@ -40,6 +49,8 @@ static void reach(struct end *e, enum ibv_qp_state state)
 {
     move_to(e, IBV_QPS_RESET);
     bring_to(e, state);
+    if (state == IBV_QPS_SQD)
+        move_to(e, state);
     if (state == IBV_QPS_SQE) {
         struct request r = request(e, IBV_WR_SEND, 1, 8);
         r.sge[0].lkey ^= 0x5a5a00;
@@ -85,8 +96,7 @@ static void check_transitions_from(struct end *e, enum ibv_qp_state from)
 {
     reach(e, from);
     for (enum ibv_qp_state to = IBV_QPS_RESET; to <= IBV_QPS_ERR; to++)
-        if (from != IBV_QPS_RTS || to != IBV_QPS_SQD)
-            check_transition(e, from, to, IBV_QP_STATE);
+        check_transition(e, from, to, IBV_QP_STATE);
 }
 
 static void check_table(struct side *s, enum ibv_qp_type type)
@@ -119,11 +129,10 @@ CASE(mask_without_state_means_the_current_one, ALONE, .rxe_differs = "does not c
     }
 }
 
-CASE(sqd_is_not_supported, ALONE, .rxe_differs = "has SQD")
+CASE(from_sqd, ALONE, .rxe_differs = "drains in the background")
 {
-    struct end *e = connect_ends(s, OPTIONS());
-    attempt(e, IBV_QPS_RTS, IBV_QPS_SQD, IBV_QP_STATE, EOPNOTSUPP);
-    check_traffic(e);
+    for (enum ibv_qp_type type = IBV_QPT_RC; type <= IBV_QPT_UD; type++)
+        check_transitions_from(open_end(s, OPTIONS(.type = type)), IBV_QPS_SQD);
 }
 
 CASE(query_returns_what_was_set, ALONE)

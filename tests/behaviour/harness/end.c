@@ -50,7 +50,7 @@ static void close_end(void *argument)
 
 struct ibv_qp *create_qp(struct end *e)
 {
-    struct ibv_qp_init_attr init = {
+    struct ibv_qp_init_attr_ex init = {
         .qp_context = e,
         .send_cq = e->send_cq,
         .recv_cq = e->recv_cq,
@@ -58,8 +58,12 @@ struct ibv_qp *create_qp(struct end *e)
         .cap = {e->options.depth, e->options.depth, MAX_SGE, MAX_SGE, .max_inline_data = 128},
         .qp_type = e->options.type,
         .sq_sig_all = e->options.signal_all,
+        .comp_mask =
+            IBV_QP_INIT_ATTR_PD | (e->options.send_ops ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0),
+        .pd = e->pd,
+        .send_ops_flags = e->options.send_ops,
     };
-    struct ibv_qp *qp = ibv_create_qp(e->pd, &init);
+    struct ibv_qp *qp = ibv_create_qp_ex(e->context, &init);
     CHECK(qp);
     e->cap = init.cap;
     return qp;
@@ -142,7 +146,7 @@ struct ibv_qp_attr attributes_for(const struct end *e, enum ibv_qp_state state)
 
 int required_mask(enum ibv_qp_type type, enum ibv_qp_state state)
 {
-    bool rc = type == IBV_QPT_RC, ud = type == IBV_QPT_UD;
+    bool ud = type == IBV_QPT_UD, rc = !ud && type != IBV_QPT_UC;
     switch (state) {
     case IBV_QPS_INIT:
         return IBV_QP_PKEY_INDEX | IBV_QP_PORT | (ud ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);

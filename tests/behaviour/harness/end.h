@@ -21,6 +21,7 @@ struct options {
     int cqe;
     size_t size; /* of each buffer */
     bool srq, channel, signal_all;
+    uint64_t send_ops; /* makes it an extended QP */
     unsigned qp_access;
     enum ibv_mtu path_mtu;
     uint8_t traffic_class, hop_limit;

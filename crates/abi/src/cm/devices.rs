@@ -13,7 +13,7 @@ use crate::edge::{Output, call};
 use crate::sys::*;
 use crate::verbs::context;
 use crate::verbs::device_list::{Listed, into_c_list};
-use crate::verbs::memory::ibv_alloc_pd;
+use crate::verbs::domain::ibv_alloc_pd;
 
 #[derive(Clone, Copy)]
 pub struct Shared {

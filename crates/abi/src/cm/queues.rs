@@ -18,6 +18,7 @@ use crate::verbs::cq::{
 };
 use crate::verbs::object;
 use crate::verbs::qp::{self, ibv_destroy_qp};
+use crate::verbs::qp_create::{self, Extension};
 use crate::verbs::srq::{ibv_create_srq, ibv_destroy_srq};
 
 /// A QP that is live for as long as this exists.
@@ -105,11 +106,22 @@ impl CmId {
     /// # Safety
     /// `pd` and the objects in `init` are null or live.
     pub unsafe fn create_qp(&self, pd: *mut ibv_pd, init: &mut ibv_qp_init_attr) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.create_extended_qp(Extension::in_pd(pd), init) }
+    }
+
+    /// # Safety
+    /// As for [`Self::create_qp`].
+    unsafe fn create_extended_qp(
+        &self,
+        mut extension: Extension,
+        init: &mut ibv_qp_init_attr,
+    ) -> Result<()> {
         if !self.qp().get().is_null() {
             return Err(Refusal::AlreadyHas("a QP").into());
         }
         // SAFETY: the caller's promise.
-        let pd = unsafe { self.choose_pd(pd) }?;
+        extension.pd = unsafe { self.choose_pd(extension.pd) }?;
         let [send, receive] = self.own_cqs();
         let build = || {
             let mut attr = ibv_qp_init_attr {
@@ -119,11 +131,11 @@ impl CmId {
                 ..*init
             };
             // SAFETY: the caller's promise.
-            self.qp().set(unsafe { qp::create(pd, &mut attr) }?);
+            self.qp().set(unsafe { qp_create::create(&mut attr, extension) }?);
             self.inner.prepare_qp(&LiveQp(self.qp().get())).map(|()| attr)
         };
         *init = build().inspect_err(|_| self.destroy_qp())?;
-        self.pd().set(pd);
+        self.pd().set(extension.pd);
         Ok(())
     }
 
@@ -204,16 +216,9 @@ unsafe extern "C" fn rdma_create_qp_ex(
     id: *mut rdma_cm_id,
     init: *mut ibv_qp_init_attr_ex,
 ) -> c_int {
-    call("rdma_create_qp_ex", || {
-        // SAFETY: see the module's comment.
-        let (id, &ibv_qp_init_attr_ex { comp_mask, pd, .. }) =
-            unsafe { (CmId::get(id)?, input(init, "qp_init_attr")?) };
-        if comp_mask & !IBV_QP_INIT_ATTR_PD != 0 {
-            return Err(Error::Unsupported("an extended QP"));
-        }
-        let pd = if comp_mask == 0 { null_mut() } else { pd };
-        // SAFETY: see the module's comment. The extended struct begins with the plain one's fields.
-        unsafe { id.create_qp(pd, &mut *init.cast()) }
+    // SAFETY: see the module's comment. The extended struct begins with the plain one's fields.
+    call("rdma_create_qp_ex", || unsafe {
+        CmId::get(id)?.create_extended_qp(Extension::read(init)?, &mut *init.cast())
     })
     .minus_one()
 }

@@ -6,7 +6,7 @@ use libc::{sockaddr, sockaddr_storage, socklen_t};
 
 use super::{
     be16, be32, ibv_ah_attr, ibv_comp_channel, ibv_context, ibv_cq, ibv_gid, ibv_pd, ibv_qp,
-    ibv_srq, ibv_srq_attr,
+    ibv_srq,
 };
 
 c_types! {
@@ -30,17 +30,6 @@ c_types! {
         pub packet_life_time_selector: u8,
         pub packet_life_time: u8,
         pub preference: u8,
-    }
-
-    pub struct ibv_srq_init_attr_ex {
-        pub srq_context: *mut c_void,
-        pub attr: ibv_srq_attr,
-        pub comp_mask: u32,
-        pub srq_type: u32,
-        pub pd: *mut ibv_pd,
-        pub xrcd: *mut c_void,
-        pub cq: *mut ibv_cq,
-        pub tm_cap: [u32; 2],
     }
 
     pub struct rdma_ib_addr {
@@ -180,11 +169,6 @@ c_constants! {
         RDMA_PS_TCP = 0x0106,
         RDMA_PS_UDP = 0x0111,
         RDMA_PS_IB = 0x013f,
-    }
-    u32 {
-        IBV_SRQT_BASIC = 0,
-        IBV_SRQ_INIT_ATTR_TYPE = 1 << 0,
-        IBV_SRQ_INIT_ATTR_PD = 1 << 1,
     }
     u8 {
         RDMA_MAX_RESP_RES = 0xff,

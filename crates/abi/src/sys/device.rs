@@ -4,10 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 use libc::pthread_mutex_t;
 
-use super::{
-    IBV_SYSFS_NAME_MAX, IBV_SYSFS_PATH_MAX, ibv_cq, ibv_qp, ibv_qp_init_attr_ex, ibv_recv_wr,
-    ibv_send_wr, ibv_srq, ibv_wc,
-};
+use super::*;
 
 /// A 16-bit integer in network byte order.
 pub type be16 = u16;
@@ -32,7 +29,15 @@ type QueryDeviceEx = unsafe extern "C" fn(
 /// The caller's struct ends before `ibv_port_attr::port_cap_flags2`.
 type CompatQueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
 type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> c_int;
-type CreateQpEx = unsafe extern "C" fn(*mut ibv_context, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
+type Create<A, T> = unsafe extern "C" fn(*mut ibv_context, *mut A) -> *mut T;
+type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
+type AllocMw = unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw;
+type BindMw = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> c_int;
+type AdviseMr = unsafe extern "C" fn(*mut ibv_pd, u32, u32, *mut ibv_sge, u32) -> c_int;
+type AllocNullMr = unsafe extern "C" fn(*mut ibv_pd) -> *mut ibv_mr;
+type RegDmMr = unsafe extern "C" fn(*mut ibv_pd, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr;
+type QueryRtValues = unsafe extern "C" fn(*mut ibv_context, *mut ibv_values_ex) -> c_int;
+type GetSrqNum = unsafe extern "C" fn(*mut ibv_srq, *mut u32) -> c_int;
 type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
 type ReqNotifyCq = unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int;
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
@@ -78,9 +83,9 @@ c_types! {
         pub _compat_reg_mr: UnusedSlot,
         pub _compat_rereg_mr: UnusedSlot,
         pub _compat_dereg_mr: UnusedSlot,
-        pub alloc_mw: UnusedSlot,
-        pub bind_mw: UnusedSlot,
-        pub dealloc_mw: UnusedSlot,
+        pub alloc_mw: Option<AllocMw>,
+        pub bind_mw: Option<BindMw>,
+        pub dealloc_mw: Option<Destroy<ibv_mw>>,
         pub _compat_create_cq: UnusedSlot,
         pub poll_cq: Option<PollCq>,
         pub req_notify_cq: Option<ReqNotifyCq>,
@@ -124,22 +129,22 @@ c_types! {
         pub dealloc_dmah: UnusedSlot,
         pub alloc_dmah: UnusedSlot,
         pub query_port: Option<QueryPort>,
-        pub advise_mr: UnusedSlot,
-        pub alloc_null_mr: UnusedSlot,
+        pub advise_mr: Option<AdviseMr>,
+        pub alloc_null_mr: Option<AllocNullMr>,
         pub read_counters: UnusedSlot,
         pub attach_counters_point_flow: UnusedSlot,
         pub create_counters: UnusedSlot,
         pub destroy_counters: UnusedSlot,
-        pub reg_dm_mr: UnusedSlot,
-        pub alloc_dm: UnusedSlot,
-        pub free_dm: UnusedSlot,
+        pub reg_dm_mr: Option<RegDmMr>,
+        pub alloc_dm: Option<Create<ibv_alloc_dm_attr, ibv_dm>>,
+        pub free_dm: Option<Destroy<ibv_dm>>,
         pub modify_flow_action_esp: UnusedSlot,
         pub destroy_flow_action: UnusedSlot,
         pub create_flow_action_esp: UnusedSlot,
         pub modify_qp_rate_limit: UnusedSlot,
-        pub alloc_parent_domain: UnusedSlot,
-        pub dealloc_td: UnusedSlot,
-        pub alloc_td: UnusedSlot,
+        pub alloc_parent_domain: Option<Create<ibv_parent_domain_init_attr, ibv_pd>>,
+        pub dealloc_td: Option<Destroy<ibv_td>>,
+        pub alloc_td: Option<Create<ibv_td_init_attr, ibv_td>>,
         pub modify_cq: UnusedSlot,
         pub post_srq_ops: UnusedSlot,
         pub destroy_rwq_ind_table: UnusedSlot,
@@ -147,8 +152,8 @@ c_types! {
         pub destroy_wq: UnusedSlot,
         pub modify_wq: UnusedSlot,
         pub create_wq: UnusedSlot,
-        pub query_rt_values: UnusedSlot,
-        pub create_cq_ex: UnusedSlot,
+        pub query_rt_values: Option<QueryRtValues>,
+        pub create_cq_ex: Option<Create<ibv_cq_init_attr_ex, ibv_cq_ex>>,
         pub r#priv: *mut c_void,
         pub query_device_ex: Option<QueryDeviceEx>,
         pub ibv_destroy_flow: UnusedSlot,
@@ -156,11 +161,11 @@ c_types! {
         pub ibv_create_flow: UnusedSlot,
         pub ABI_placeholder1: UnusedSlot,
         pub open_qp: UnusedSlot,
-        pub create_qp_ex: Option<CreateQpEx>,
-        pub get_srq_num: UnusedSlot,
-        pub create_srq_ex: UnusedSlot,
-        pub open_xrcd: UnusedSlot,
-        pub close_xrcd: UnusedSlot,
+        pub create_qp_ex: Option<Create<ibv_qp_init_attr_ex, ibv_qp>>,
+        pub get_srq_num: Option<GetSrqNum>,
+        pub create_srq_ex: Option<Create<ibv_srq_init_attr_ex, ibv_srq>>,
+        pub open_xrcd: Option<Create<ibv_xrcd_init_attr, ibv_xrcd>>,
+        pub close_xrcd: Option<Destroy<ibv_xrcd>>,
         pub _ABI_placeholder3: u64,
         pub sz: usize,
         pub context: ibv_context,
@@ -217,7 +222,7 @@ c_types! {
     pub struct ibv_device_attr_ex {
         pub orig_attr: ibv_device_attr,
         pub comp_mask: u32,
-        pub odp_caps: [u64; 3],
+        pub odp_caps: ibv_odp_caps,
         pub completion_timestamp_mask: u64,
         pub hca_core_clock: u64,
         pub device_cap_flags_ex: u64,

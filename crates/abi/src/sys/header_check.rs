@@ -4,11 +4,11 @@ use std::fmt::Write as _;
 use std::path::Path;
 use std::process::Command;
 
-use super::{cm, constants, device, queue};
+use super::{cm, constants, device, extended, queue};
 
 const HEADERS: &[&str] = &["infiniband/verbs.h", "rdma/rdma_cma.h"];
-const LAYOUTS: &[&[Layout]] = &[cm::LAYOUTS, device::LAYOUTS, queue::LAYOUTS];
-const CONSTANTS: &[&[(&str, i128)]] = &[cm::CONSTANTS, constants::CONSTANTS];
+const LAYOUTS: &[&[Layout]] = &[cm::LAYOUTS, device::LAYOUTS, extended::LAYOUTS, queue::LAYOUTS];
+const CONSTANTS: &[&[(&str, i128)]] = &[cm::CONSTANTS, constants::CONSTANTS, extended::CONSTANTS];
 
 /// Fields and constants that release 44 lacks. A struct with such a field was smaller then.
 const ADDED_SINCE_44: &[&str] = &[
@@ -23,6 +23,10 @@ const ADDED_SINCE_44: &[&str] = &[
     "IBV_ACCESS_FLUSH_PERSISTENT",
     "IBV_EVENT_DEVICE_SPEED_CHANGE",
     "IBV_WR_FLUSH",
+    "wr_flush",
+    "IBV_QP_EX_WITH_FLUSH",
+    "IBV_ODP_SUPPORT_FLUSH",
+    "IBV_ODP_SUPPORT_ATOMIC_WRITE",
     "arg",
     "RAI_SA",
     "RDMA_CM_EVENT_ADDRINFO_RESOLVED",

@@ -13,9 +13,11 @@ mod header_check;
 mod cm;
 mod constants;
 mod device;
+mod extended;
 mod queue;
 
 pub use cm::*;
 pub use constants::*;
 pub use device::*;
+pub use extended::*;
 pub use queue::*;

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::{pthread_cond_t, pthread_mutex_t};
 
-use super::{be32, ibv_ah, ibv_ah_attr, ibv_context, ibv_pd};
+use super::{be32, ibv_ah, ibv_ah_attr, ibv_context, ibv_pd, ibv_send_wr_bind, ibv_xrcd};
 
 c_types! {
     pub struct ibv_comp_channel {
@@ -106,7 +106,7 @@ c_types! {
         pub sq_sig_all: c_int,
         pub comp_mask: u32,
         pub pd: *mut ibv_pd,
-        pub xrcd: *mut c_void,
+        pub xrcd: *mut ibv_xrcd,
         pub create_flags: u32,
         pub max_tso_header: u16,
         pub rwq_ind_tbl: *mut c_void,
@@ -159,8 +159,9 @@ c_types! {
         pub send_flags: u32,
         pub imm_data: be32,
         pub wr: ibv_send_wr_target,
+        /// The remote SRQ of an XRC request.
         pub qp_type: u32,
-        pub bind_mw: [u64; 6],
+        pub bind_mw: ibv_send_wr_bind,
     }
 
     pub union ibv_send_wr_target in ibv_send_wr.wr {

@@ -12,6 +12,7 @@ use crate::edge::{Output, call, input};
 use crate::sys::*;
 
 impl Handle for ibv_ah {
+    type Whole = Self;
     type Inner = Ah;
     const NAME: &str = "ah";
 }
@@ -65,7 +66,7 @@ unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: see the module's comment.
-    call("ibv_destroy_ah", || unsafe { object::destroy(ah, |_| Ok(())) }).errno()
+    unsafe { object::destroy("ibv_destroy_ah", ah, |_| Ok(())) }
 }
 
 /// The way back to the sender of a datagram.

@@ -14,7 +14,9 @@ use os::fork::Generation;
 use queue::Event;
 
 use super::device_list::Listed;
-use super::{cq, object, post, query};
+use super::{
+    cq, cq_ex, device_memory, domain, memory, object, post, qp_create, query, srq, window,
+};
 use crate::edge::{Output, call, input, set_errno, take_token};
 use crate::sys::*;
 
@@ -110,12 +112,30 @@ pub fn open(device: Arc<Listed>) -> Result<*mut ibv_context> {
     let public = verbs_context {
         query_port: Some(query::query_port),
         query_device_ex: Some(query::query_device_ex),
+        advise_mr: Some(memory::advise),
+        alloc_null_mr: Some(memory::alloc_null),
+        alloc_dm: Some(device_memory::alloc),
+        free_dm: Some(device_memory::free),
+        reg_dm_mr: Some(device_memory::register),
+        alloc_parent_domain: Some(domain::alloc_parent),
+        alloc_td: Some(domain::alloc_td),
+        dealloc_td: Some(domain::dealloc_td),
+        open_xrcd: Some(domain::open_xrcd),
+        close_xrcd: Some(domain::close_xrcd),
+        create_cq_ex: Some(cq_ex::create),
+        query_rt_values: Some(cq_ex::query_clock),
+        create_qp_ex: Some(qp_create::create_extended),
+        create_srq_ex: Some(srq::create_extended),
+        get_srq_num: Some(srq::number),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
             device: Arc::as_ptr(&device).cast_mut().cast(),
             ops: ibv_context_ops {
                 _compat_query_device: Some(query::ibv_query_device),
                 _compat_query_port: Some(query::ibv_query_port),
+                alloc_mw: Some(window::alloc),
+                bind_mw: Some(window::bind),
+                dealloc_mw: Some(window::dealloc),
                 poll_cq: Some(cq::poll_cq),
                 req_notify_cq: Some(cq::req_notify_cq),
                 post_send: Some(post::post_send),
@@ -189,7 +209,7 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
     -1
 }
 
-const EVENTS: [(AsyncEvent, u32); 11] = [
+const EVENTS: [(AsyncEvent, u32); 12] = [
     (AsyncEvent::CqOverrun, IBV_EVENT_CQ_ERR),
     (AsyncEvent::SrqLimitReached, IBV_EVENT_SRQ_LIMIT_REACHED),
     (AsyncEvent::Qp(Event::Fatal), IBV_EVENT_QP_FATAL),
@@ -197,6 +217,7 @@ const EVENTS: [(AsyncEvent, u32); 11] = [
     (AsyncEvent::Qp(Event::AccessViolation), IBV_EVENT_QP_ACCESS_ERR),
     (AsyncEvent::Qp(Event::CommunicationEstablished), IBV_EVENT_COMM_EST),
     (AsyncEvent::Qp(Event::LastReceiveReached), IBV_EVENT_QP_LAST_WQE_REACHED),
+    (AsyncEvent::Qp(Event::SendQueueDrained), IBV_EVENT_SQ_DRAINED),
     (AsyncEvent::PortActive, IBV_EVENT_PORT_ACTIVE),
     (AsyncEvent::PortError, IBV_EVENT_PORT_ERR),
     (AsyncEvent::GidChange, IBV_EVENT_GID_CHANGE),

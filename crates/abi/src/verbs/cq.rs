@@ -2,11 +2,12 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use device::{Channel, Cq, Error};
-use queue::{Arm, Completion};
+use device::{Channel, Cq, CqSetup, Error, Result};
+use queue::{Arm, Completion, Rider};
 
+use super::cq_ex::WholeCq;
 use super::object::{self, Handle};
-use crate::edge::{Output, call, hot_call, take_token, unsigned};
+use crate::edge::{Output, call, call_on, hot_call, hot_call_on, take_token, unsigned};
 use crate::sys::*;
 
 /// All vectors behave alike. There are several for programs that spread their CQs.
@@ -17,11 +18,13 @@ const PACKET_IPV6: u8 = 1;
 const PACKET_IPV4: u8 = 2;
 
 impl Handle for ibv_comp_channel {
+    type Whole = Self;
     type Inner = Channel;
     const NAME: &str = "channel";
 }
 
 impl Handle for ibv_cq {
+    type Whole = WholeCq;
     type Inner = Cq;
     const NAME: &str = "cq";
 }
@@ -43,8 +46,23 @@ pub unsafe extern "C" fn ibv_create_comp_channel(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
     // SAFETY: see the module's comment.
-    call("ibv_destroy_comp_channel", || unsafe { object::destroy(channel, Channel::retire) })
-        .errno()
+    unsafe { object::destroy("ibv_destroy_comp_channel", channel, Channel::retire) }
+}
+
+/// # Safety
+/// The context in `public` is null or open.
+pub(super) unsafe fn create(public: ibv_cq_ex, vector: i64, setup: CqSetup) -> Result<*mut ibv_cq> {
+    if !(0..VECTORS.into()).contains(&vector) {
+        return Err(Error::invalid("comp_vector", vector));
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        object::create(public.context, |open, cookie| {
+            let (cq, mut whole) = (Cq::new(&open.context, setup, cookie)?, WholeCq::default());
+            whole.public = ibv_cq_ex { handle: cq.id(), cqe: cq.capacity() as c_int, ..public };
+            Ok((whole, cq))
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -57,50 +75,63 @@ pub unsafe extern "C" fn ibv_create_cq(
 ) -> *mut ibv_cq {
     // SAFETY: see the module's comment.
     call("ibv_create_cq", || unsafe {
-        object::create(context, |open, cookie| {
-            if !(0..VECTORS).contains(&vector) {
-                return Err(Error::invalid("comp_vector", vector));
-            }
-            let cq =
-                Cq::new(&open.context, unsigned(cqe, "cqe")?, object::optional(channel)?, cookie)?;
-            let (handle, cqe) = (cq.id(), cq.capacity() as c_int);
-            Ok((ibv_cq { context, channel, cq_context, handle, cqe, ..Default::default() }, cq))
-        })
+        let (entries, inner) = (unsigned(cqe, "cqe")?, object::optional(channel)?);
+        let public = ibv_cq_ex { context, channel, cq_context, ..Default::default() };
+        create(public, vector.into(), CqSetup { entries, channel: inner, ..CqSetup::default() })
     })
     .pointer()
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
+    // SAFETY: see the module's comment.
+    unsafe {
+        call_on("ibv_resize_cq", cq, |inner| {
+            inner.resize(unsigned(cqe, "cqe")?)?;
+            (*cq).cqe = inner.capacity() as c_int;
+            Ok(())
+        })
+    }
+    .errno()
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: see the module's comment.
-    call("ibv_destroy_cq", || unsafe { object::destroy(cq, Cq::retire) }).errno()
+    unsafe { object::destroy("ibv_destroy_cq", cq, Cq::retire) }
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wc: *mut ibv_wc) -> c_int {
-    let polled = hot_call("ibv_poll_cq", || {
-        // SAFETY: see the module's comment.
-        let (cq, most) = (unsafe { object::get(cq) }?, unsigned(most, "num_entries")?);
+    let poll = |cq: &Cq| {
+        let most = unsigned(most, "num_entries")? as usize;
         if wc.is_null() && most > 0 {
             return Err(Error::Null("wc"));
         }
         // SAFETY: the caller's array has `most` entries.
-        Ok(cq.poll(most as usize, |at, completion| unsafe { wc.add(at).write(to_wc(completion)) }))
-    });
+        Ok(cq.poll(most, |at, completion, _| unsafe { wc.add(at).write(to_wc(completion)) }))
+    };
+    // SAFETY: see the module's comment.
+    let polled = unsafe { hot_call_on("ibv_poll_cq", cq, poll) };
     polled.0.map_or_else(|errno| -errno, |count| count as c_int)
 }
 
 #[inline]
-fn to_wc(completion: &Completion) -> ibv_wc {
-    let Completion { wr_id, qpn, status, opcode, len, immediate, origin } = *completion;
+pub(super) fn to_wc(completion: &Completion) -> ibv_wc {
+    let Completion { wr_id, qpn, status, opcode, len, rider, origin } = *completion;
+    let (rider_flag, imm_data) = match rider {
+        Rider::None => (0, 0),
+        Rider::Immediate(data) => (IBV_WC_WITH_IMM, data),
+        Rider::Invalidate(rkey) => (IBV_WC_WITH_INV, rkey),
+    };
     ibv_wc {
         wr_id,
         status: status as u32,
         opcode: opcode as u32,
         byte_len: len,
-        imm_data: immediate.unwrap_or(0),
+        imm_data,
         qp_num: qpn.get(),
         src_qp: origin.map_or(0, |origin| origin.qpn.get()),
-        wc_flags: immediate.map_or(0, |_| IBV_WC_WITH_IMM) | origin.map_or(0, |_| IBV_WC_GRH),
+        wc_flags: rider_flag | origin.map_or(0, |_| IBV_WC_GRH),
         sl: origin.map_or(0, |origin| if origin.over_ipv4 { PACKET_IPV4 } else { PACKET_IPV6 }),
         ..Default::default()
     }

@@ -1,53 +1,52 @@
-//! Protection domains and memory regions.
+//! Memory regions.
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use device::{Error, Mr, Pd, Result};
-use queue::{Access, Address};
+use device::{Advice, Error, Extent, Mr, Pd, Result};
+use queue::{Access, Address, Key};
 
 use super::object::{self, Handle};
-use crate::edge::call;
+use super::post;
+use crate::edge::call_on;
 use crate::sys::*;
 
-impl Handle for ibv_pd {
-    type Inner = Pd;
-    const NAME: &str = "pd";
-}
-
 impl Handle for ibv_mr {
+    type Whole = Self;
     type Inner = Mr;
     const NAME: &str = "mr";
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
-    // SAFETY: see the module's comment.
-    call("ibv_alloc_pd", || unsafe {
-        object::create(context, |open, _| {
-            let pd = Pd::new(&open.context)?;
-            Ok((ibv_pd { context, handle: pd.id().0 }, pd))
-        })
-    })
-    .pointer()
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
-    // SAFETY: see the module's comment.
-    call("ibv_dealloc_pd", || unsafe { object::destroy(pd, Pd::retire) }).errno()
-}
-
-fn region_access(flags: u32) -> Result<Access> {
-    const UNSUPPORTED: u32 = IBV_ACCESS_ZERO_BASED
-        | IBV_ACCESS_ON_DEMAND
-        | IBV_ACCESS_FLUSH_GLOBAL
-        | IBV_ACCESS_FLUSH_PERSISTENT;
+pub(super) fn access(flags: u32) -> Result<Access> {
     const HINTS: u32 = IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
-    let access = Access::from_bits(flags & !(HINTS | UNSUPPORTED));
-    match access.ok_or(Error::invalid("access", flags))? {
-        _ if flags & UNSUPPORTED != 0 => Err(Error::Unsupported("this kind of region")),
-        access => Ok(access),
+    Access::from_bits(flags & !HINTS).ok_or(Error::invalid("access", flags))
+}
+
+fn extent(addr: *mut c_void, length: usize, iova: u64) -> Extent {
+    Extent { start: Address(addr.expose_provenance() as u64), len: length as u64, iova }
+}
+
+/// Runs the entry point `name`, which makes a region.
+///
+/// # Safety
+/// `pd` is null or live.
+pub(super) unsafe fn create(
+    name: &str,
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    make: impl FnOnce(&Pd) -> Result<Mr>,
+) -> *mut ibv_mr {
+    // SAFETY: the caller's promise, and the context of a live object is open.
+    unsafe {
+        call_on(name, pd, |domain| {
+            let (mr, context) = (make(domain)?, object::with_context(pd)?.1);
+            let (handle, lkey) = (mr.id(), mr.key().0);
+            let rkey = if mr.key() == Key::NULL { 0 } else { lkey };
+            let public = ibv_mr { context, pd, addr, length, handle, lkey, rkey };
+            object::create(context, |_, _| Ok((public, mr)))
+        })
     }
+    .pointer()
 }
 
 #[unsafe(no_mangle)]
@@ -56,19 +55,11 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     addr: *mut c_void,
     length: usize,
     iova: u64,
-    access: c_uint,
+    flags: c_uint,
 ) -> *mut ibv_mr {
-    call("ibv_reg_mr", || {
-        // SAFETY: see the module's comment.
-        let (domain, context) = unsafe { object::with_context(pd) }?;
-        let start = Address(addr.expose_provenance() as u64);
-        let mr = Mr::new(domain, start, length as u64, iova, region_access(access)?)?;
-        let (handle, key) = (mr.id(), mr.key().0);
-        let public = ibv_mr { context, pd, addr, length, handle, lkey: key, rkey: key };
-        // SAFETY: the context of a live object is open.
-        unsafe { object::create(context, |_, _| Ok((public, mr))) }
-    })
-    .pointer()
+    let make = |pd: &Pd| Mr::new(pd, extent(addr, length, iova), access(flags)?);
+    // SAFETY: see the module's comment.
+    unsafe { create("ibv_reg_mr", pd, addr, length, make) }
 }
 
 #[unsafe(no_mangle)]
@@ -94,8 +85,83 @@ unsafe extern "C" fn ibv_reg_mr(
     unsafe { ibv_reg_mr_iova(pd, addr, length, addr.addr() as u64, access) }
 }
 
+pub unsafe extern "C" fn alloc_null(pd: *mut ibv_pd) -> *mut ibv_mr {
+    // SAFETY: see the module's comment.
+    unsafe { create("ibv_alloc_null_mr", pd, std::ptr::null_mut(), usize::MAX, Mr::null) }
+}
+
+/// The keys stay the same. After a failure so does the region, which is what `ERR_INPUT` says.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_rereg_mr(
+    mr: *mut ibv_mr,
+    flags: c_int,
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    new_access: c_int,
+) -> c_int {
+    let changes = |bit| flags & bit != 0;
+    // SAFETY: see the module's comment.
+    let changed = unsafe {
+        call_on("ibv_rereg_mr", mr, |region| {
+            if flags == 0 || changes(!IBV_REREG_MR_FLAGS_SUPPORTED) {
+                return Err(Error::invalid("flags", flags));
+            }
+            if new_access != 0 && !changes(IBV_REREG_MR_CHANGE_ACCESS) {
+                return Err(Error::invalid(
+                    "access, without IBV_REREG_MR_CHANGE_ACCESS,",
+                    new_access,
+                ));
+            }
+            let moves = changes(IBV_REREG_MR_CHANGE_TRANSLATION);
+            region.change(
+                changes(IBV_REREG_MR_CHANGE_PD).then(|| object::get(pd)).transpose()?,
+                moves.then(|| extent(addr, length, addr.addr() as u64)),
+                changes(IBV_REREG_MR_CHANGE_ACCESS)
+                    .then(|| access(new_access as u32))
+                    .transpose()?,
+            )?;
+            if changes(IBV_REREG_MR_CHANGE_PD) {
+                (*mr).pd = pd;
+            }
+            if moves {
+                ((*mr).addr, (*mr).length) = (addr, length);
+            }
+            Ok(())
+        })
+    };
+    changed.0.map_or(IBV_REREG_MR_ERR_INPUT, |()| 0)
+}
+
+/// Pages are always brought in before this returns, whether or not the flags ask for that.
+pub unsafe extern "C" fn advise(
+    pd: *mut ibv_pd,
+    advice: u32,
+    flags: u32,
+    list: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    // SAFETY: see the module's comment.
+    unsafe {
+        call_on("ibv_advise_mr", pd, |pd| {
+            let advice = match advice {
+                IBV_ADVISE_MR_ADVICE_PREFETCH => Advice::Read,
+                IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => Advice::Write,
+                IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Advice::NoFault,
+                _ => return Err(Error::Unsupported("this advice")),
+            };
+            if flags & !IBV_ADVISE_MR_FLAG_FLUSH != 0 {
+                return Err(Error::invalid("flags", flags));
+            }
+            (0..count as usize)
+                .try_for_each(|at| pd.advise(post::sges(list.wrapping_add(at), 1)?[0], advice))
+        })
+    }
+    .errno()
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: see the module's comment.
-    call("ibv_dereg_mr", || unsafe { object::destroy(mr, |_| Ok(())) }).errno()
+    unsafe { object::destroy("ibv_dereg_mr", mr, Mr::retire) }
 }

@@ -5,13 +5,19 @@
 //! manual page says, and an object is one that we returned and that has not been destroyed.
 
 pub mod ah;
+mod builders;
 pub mod context;
 pub mod cq;
+mod cq_ex;
 pub mod device_list;
-pub mod memory;
+mod device_memory;
+pub mod domain;
+mod memory;
 mod multicast;
 pub mod object;
 mod post;
 pub mod qp;
+pub mod qp_create;
 mod query;
 pub mod srq;
+mod window;

@@ -1,8 +1,9 @@
 //! The objects behind the pointers that C holds.
 
 use std::cell::UnsafeCell;
+use std::ffi::c_int;
 
-use device::{Cookie, Error, Result};
+use device::{Cookie, Error, Labelled, Result};
 use os::fork::Generation;
 
 use super::context::{self, Open};
@@ -10,7 +11,9 @@ use crate::sys::ibv_context;
 
 /// A C struct that stands for one of the device's objects.
 pub trait Handle: Sized + 'static {
-    type Inner: Send + Sync;
+    /// The C struct with all that follows it in memory.
+    type Whole;
+    type Inner: Labelled + Send + Sync;
     /// The name of the argument, for errors.
     const NAME: &'static str;
 }
@@ -19,7 +22,7 @@ pub trait Handle: Sized + 'static {
 #[repr(C)]
 struct Object<H: Handle> {
     /// The application reads this and writes some of it.
-    public: UnsafeCell<H>,
+    public: UnsafeCell<H::Whole>,
     generation: Generation,
     inner: H::Inner,
     context: *mut ibv_context,
@@ -45,7 +48,7 @@ impl<H: Handle> Drop for Owner<H> {
 /// `context` is null or open.
 pub unsafe fn create<H: Handle>(
     context: *mut ibv_context,
-    make: impl FnOnce(&Open, Cookie) -> Result<(H, H::Inner)>,
+    make: impl FnOnce(&Open, Cookie) -> Result<(H::Whole, H::Inner)>,
 ) -> Result<*mut H> {
     // SAFETY: the caller's promise.
     let open = unsafe { context::get(context) }?;
@@ -112,18 +115,28 @@ pub unsafe fn with_context<'a, H: Handle>(
     unsafe { whole(handle) }.map(|object| (&object.inner, object.context))
 }
 
-/// Frees an object, if `retire` agrees.
+/// Runs the entry point `name`, which frees an object if `retire` agrees.
 ///
 /// # Safety
 /// `handle` is null, or came from [`create`] and is not used after this succeeds.
 pub unsafe fn destroy<H: Handle>(
+    name: &str,
     handle: *mut H,
     retire: impl FnOnce(&H::Inner) -> Result<()>,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let object = unsafe { whole(handle) }?;
-    retire(&object.inner)?;
-    // SAFETY: closing the context would have freed the object.
-    unsafe { context::get(object.context) }?.release(object.serial);
-    Ok(())
+) -> c_int {
+    // SAFETY: the caller's promise. Closing the context would have freed the object.
+    let retired = unsafe {
+        crate::edge::call_on(name, handle, |inner| {
+            retire(inner)?;
+            let object = whole(handle)?;
+            Ok((context::get(object.context)?, object.serial))
+        })
+    };
+    let release = |(open, serial): (&Open, u64)| {
+        crate::edge::call(name, || {
+            open.release(serial);
+            Ok(())
+        })
+    };
+    retired.0.map_or_else(|errno| errno, |retired| release(retired).errno())
 }

@@ -4,12 +4,15 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use device::{Error, Result};
-use queue::{Atomic, Destination, Key, Operation, QpType, Remote, SendFlags, SendRequest, Sge};
+use device::{Error, Qp, Result};
+use queue::{
+    Atomic, Destination, Key, Local, Operation, QpType, Remote, Rider, SendFlags, SendRequest, Sge,
+};
 use wire::Qpn;
 
-use super::object;
-use crate::edge::{hot_call, unsigned};
+use super::object::{self, Handle};
+use super::window;
+use crate::edge::{hot_call_on, unsigned};
 use crate::sys::*;
 
 const _: () = assert!(
@@ -21,15 +24,17 @@ const _: () = assert!(
 /// Runs `post` with a cursor at the list's first request. If it fails, `bad` gets the cursor.
 ///
 /// # Safety
-/// `bad` is null or writable.
+/// `queue` is null or live, and `bad` is null or writable.
 #[inline]
-unsafe fn post_list<W>(
+unsafe fn post_list<H: Handle, W>(
     name: &str,
+    queue: *mut H,
     mut cursor: *mut W,
     bad: *mut *mut W,
-    post: impl FnOnce(&mut *mut W) -> Result<()>,
+    post: impl FnOnce(&H::Inner, &mut *mut W) -> Result<()>,
 ) -> c_int {
-    let errno = hot_call(name, || post(&mut cursor)).errno();
+    // SAFETY: the caller's promise.
+    let errno = unsafe { hot_call_on(name, queue, |queue| post(queue, &mut cursor)) }.errno();
     if errno != 0 && !bad.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad.write(cursor) };
@@ -40,7 +45,7 @@ unsafe fn post_list<W>(
 /// # Safety
 /// `list` is null or has `count` entries, unless that is more than any queue takes.
 #[inline(always)]
-unsafe fn sges<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
+pub(super) unsafe fn sges<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
     /// Stands for a list that is too long, which we must not look at.
     static TOO_MANY: [Sge; queue::limits::MAX_SGE as usize + 1] =
         [Sge { iova: 0, len: 0, key: Key(0) }; _];
@@ -53,8 +58,10 @@ unsafe fn sges<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [Sge]> {
     }
 }
 
+/// # Safety
+/// The objects that a bind names are null or live.
 #[inline]
-fn operation(wr: &ibv_send_wr) -> Result<Operation> {
+unsafe fn operation(wr: &ibv_send_wr) -> Result<Operation> {
     // SAFETY: both members are plain integers.
     let (rdma, atomic) = unsafe { (&wr.wr.rdma, &wr.wr.atomic) };
     let remote = || Remote { iova: rdma.remote_addr, key: Key(rdma.rkey) };
@@ -63,8 +70,9 @@ fn operation(wr: &ibv_send_wr) -> Result<Operation> {
         atomic: operation,
     };
     Ok(match wr.opcode {
-        IBV_WR_SEND => Operation::Send { immediate: None },
-        IBV_WR_SEND_WITH_IMM => Operation::Send { immediate: Some(wr.imm_data) },
+        IBV_WR_SEND => Operation::Send { rider: Rider::None },
+        IBV_WR_SEND_WITH_IMM => Operation::Send { rider: Rider::Immediate(wr.imm_data) },
+        IBV_WR_SEND_WITH_INV => Operation::Send { rider: Rider::Invalidate(wr.imm_data) },
         IBV_WR_RDMA_WRITE => Operation::Write { remote: remote(), immediate: None },
         IBV_WR_RDMA_WRITE_WITH_IMM => {
             Operation::Write { remote: remote(), immediate: Some(wr.imm_data) }
@@ -74,8 +82,14 @@ fn operation(wr: &ibv_send_wr) -> Result<Operation> {
         IBV_WR_ATOMIC_CMP_AND_SWP => {
             on_word(Atomic::CompareSwap { expected: atomic.compare_add, new: atomic.swap })
         }
-        IBV_WR_LOCAL_INV..=IBV_WR_DRIVER1 | IBV_WR_FLUSH | IBV_WR_ATOMIC_WRITE => {
-            return Err(Error::Unsupported("this opcode"));
+        IBV_WR_LOCAL_INV => Operation::Local(Local::Invalidate(Key(wr.imm_data))),
+        IBV_WR_BIND_MW => {
+            let ibv_send_wr_bind { mw, rkey, bind_info } = &wr.bind_mw;
+            // SAFETY: the caller's promise.
+            unsafe { window::bind_by_request(*mw, *rkey, bind_info) }?
+        }
+        IBV_WR_TSO | IBV_WR_DRIVER1 | IBV_WR_FLUSH | IBV_WR_ATOMIC_WRITE => {
+            return Err(Error::Unsupported("this opcode in ibv_post_send"));
         }
         other => return Err(Error::invalid("opcode", other)),
     })
@@ -139,26 +153,26 @@ unsafe fn post_any_sends(
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
-    let post = |cursor: &mut *mut ibv_send_wr| {
-        // SAFETY: the caller's promise.
-        let qp = unsafe { object::get(qp) }?;
+    let post = |qp: &Qp, cursor: &mut *mut ibv_send_wr| {
         let (mut batch, is_datagram) = (qp.sends(), qp.config().qp_type == QpType::Ud);
         // SAFETY: each request of the list is valid.
         while let Some(wr) = unsafe { cursor.as_ref() } {
-            let operation = operation(wr)?;
+            // SAFETY: as above.
+            let operation = unsafe { operation(wr) }?;
             let has_handle = is_datagram && matches!(operation, Operation::Send { .. });
             // SAFETY: as above.
             let destination = if has_handle { unsafe { destination(wr) }? } else { None };
+            let count = if matches!(operation, Operation::Local(_)) { 0 } else { wr.num_sge };
             // SAFETY: as above.
-            let sges = unsafe { sges(wr.sg_list, wr.num_sge) }?;
+            let (sges, srq) = (unsafe { sges(wr.sg_list, count) }?, Some(wr.qp_type));
             let (wr_id, flags, destination) = (wr.wr_id, send_flags(wr), destination.as_ref());
-            batch.post(&SendRequest { wr_id, operation, flags, sges, destination })?;
+            batch.post(&SendRequest { wr_id, operation, flags, sges, destination, srq })?;
             *cursor = wr.next;
         }
         Ok(())
     };
     // SAFETY: the caller's promise.
-    unsafe { post_list("ibv_post_send", first, bad, post) }
+    unsafe { post_list("ibv_post_send", qp, first, bad, post) }
 }
 
 /// # Safety
@@ -202,8 +216,8 @@ unsafe fn post_any_receives(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        post_list("ibv_post_recv", first, bad, |cursor| {
-            let mut batch = object::get(qp)?.receives();
+        post_list("ibv_post_recv", qp, first, bad, |qp, cursor| {
+            let mut batch = qp.receives();
             post_receives(cursor, |wr_id, sges| batch.post(wr_id, sges))
         })
     }
@@ -216,8 +230,7 @@ pub unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: see the module's comment.
     unsafe {
-        post_list("ibv_post_srq_recv", first, bad, |cursor| {
-            let srq = object::get(srq)?;
+        post_list("ibv_post_srq_recv", srq, first, bad, |srq, cursor| {
             post_receives(cursor, |wr_id, sges| srq.post(wr_id, sges))
         })
     }

@@ -1,16 +1,18 @@
-//! Creating, changing and destroying queue pairs.
+//! Changing, querying and destroying queue pairs.
 
 use std::ffi::c_int;
 
-use device::{Error, Qp, QpSetup, Result};
-use queue::{Access, Attributes, Capacity, Mask, QpState, QpType};
+use device::{Error, Labelled, Qp, Result};
+use queue::{Access, Attributes, Capacity, Mask, QpState};
 use wire::{Mtu, Psn, Qpn};
 
+use super::builders::WholeQp;
 use super::object::{self, Handle};
-use crate::edge::{Output, call, input};
+use crate::edge::{Output, call_about, call_on, input};
 use crate::sys::*;
 
 impl Handle for ibv_qp {
+    type Whole = WholeQp;
     type Inner = Qp;
     const NAME: &str = "qp";
 }
@@ -59,6 +61,8 @@ impl From<&Attributes> for ibv_qp_attr {
             timeout: attributes.timeout,
             retry_cnt: attributes.retry_count,
             rnr_retry: attributes.rnr_retry,
+            en_sqd_async_notify: attributes.notify_drained.into(),
+            sq_draining: attributes.draining.into(),
             ..Self::default()
         }
     }
@@ -98,64 +102,9 @@ fn to_attributes(attr: &ibv_qp_attr, mask: Mask) -> Result<Attributes> {
         max_dest_rd_atomic: attr.max_dest_rd_atomic,
         min_rnr_timer: attr.min_rnr_timer,
         destination: Qpn::new(attr.dest_qp_num),
+        notify_drained: attr.en_sqd_async_notify != 0,
+        draining: false,
     })
-}
-
-fn to_qp_type(code: u32) -> Result<QpType> {
-    match code {
-        IBV_QPT_RC => Ok(QpType::Rc),
-        IBV_QPT_UC => Ok(QpType::Uc),
-        IBV_QPT_UD => Ok(QpType::Ud),
-        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
-            Err(Error::Unsupported("this type of QP"))
-        }
-        _ => Err(Error::invalid("qp_type", code)),
-    }
-}
-
-/// # Safety
-/// As for `ibv_create_qp`.
-pub unsafe fn create(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> Result<*mut ibv_qp> {
-    // SAFETY: the caller's promise.
-    let ((domain, context), asked) =
-        unsafe { (object::with_context(pd)?, *input(init, "qp_init_attr")?) };
-    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = asked;
-    let (kind, capacity, signal_all) = (to_qp_type(qp_type)?, cap.into(), sq_sig_all != 0);
-    // SAFETY: the caller's promise.
-    let queues = unsafe { (object::get(send_cq)?, object::get(recv_cq)?, object::optional(srq)?) };
-    let make = |_: &_, cookie| {
-        let qp = {
-            let (send_cq, recv_cq, srq) = queues;
-            Qp::new(
-                domain,
-                QpSetup { qp_type: kind, capacity, signal_all, send_cq, recv_cq, srq, cookie },
-            )?
-        };
-        // SAFETY: `init` was read above, and is also for results.
-        unsafe { (*init).cap = qp.config().capacity.into() };
-        let qp_num = qp.qpn().get();
-        let public = ibv_qp {
-            context,
-            qp_context,
-            pd,
-            send_cq,
-            recv_cq,
-            srq,
-            handle: qp_num,
-            qp_num,
-            qp_type,
-            ..Default::default()
-        };
-        Ok((public, qp))
-    };
-    // SAFETY: the context of a live object is open.
-    unsafe { object::create(context, make) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
-    // SAFETY: see the module's comment.
-    call("ibv_create_qp", || unsafe { create(pd, init) }).pointer()
 }
 
 /// Modifies the QP, and keeps its `state` field in step.
@@ -175,8 +124,23 @@ pub unsafe fn modify(qp: *mut ibv_qp, mask: Mask, change: &Attributes) -> Result
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     let mask = Mask::from_bits_retain(mask as u32);
+    let subject =
+        || {
+            // SAFETY: see the module's comment.
+            let (qp, attr) = unsafe { (object::usable(qp)?, attr.as_ref()?) };
+            let from = qp.state();
+            let to = if mask.contains(Mask::STATE) {
+                QpState::ALL.get(attr.qp_state as usize)
+            } else {
+                Some(&from)
+            };
+            Some(to.map_or_else(
+                || qp.label().to_string(),
+                |to| format!("{}, {from} -> {to}", qp.label()),
+            ))
+        };
     // SAFETY: see the module's comment.
-    call("ibv_modify_qp", || unsafe {
+    call_about("ibv_modify_qp", subject, || unsafe {
         modify(qp, mask, &to_attributes(input(attr, "attr")?, mask)?)
     })
     .errno()
@@ -190,11 +154,9 @@ unsafe extern "C" fn ibv_query_qp(
     mask: c_int,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
-    call("ibv_query_qp", || {
+    let query = |inner: &Qp| {
         // SAFETY: see the module's comment.
-        let (inner, attr, init) = unsafe {
-            (object::get(qp)?, Output::new(attr, "attr")?, Output::new(init, "init_attr")?)
-        };
+        let (attr, init) = unsafe { (Output::new(attr, "attr")?, Output::new(init, "init_attr")?) };
         let (attributes, config) = (inner.query()?, inner.config());
         // SAFETY: it is live.
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = unsafe { *qp };
@@ -206,8 +168,9 @@ unsafe extern "C" fn ibv_query_qp(
             unsafe { (*qp).state = attributes.state as u32 };
         }
         Ok(())
-    })
-    .errno()
+    };
+    // SAFETY: see the module's comment.
+    unsafe { call_on("ibv_query_qp", qp, query) }.errno()
 }
 
 /// Only the last byte of a message is sure to land after the others, which is less than either
@@ -225,5 +188,5 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
         Ok(())
     };
     // SAFETY: see the module's comment.
-    call("ibv_destroy_qp", || unsafe { object::destroy(qp, retire) }).errno()
+    unsafe { object::destroy("ibv_destroy_qp", qp, retire) }
 }

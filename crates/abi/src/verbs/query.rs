@@ -20,6 +20,15 @@ const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
 const PHYSICAL_DISABLED: u8 = 3;
 const PHYSICAL_LINK_UP: u8 = 5;
+const CLOCK_KHZ: u64 = 1_000_000;
+/// Nothing is ever pinned, so every operation works on demand.
+const ON_DEMAND_UD: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+const ON_DEMAND_UC: u32 = ON_DEMAND_UD | IBV_ODP_SUPPORT_WRITE;
+const ON_DEMAND_RC: u32 = ON_DEMAND_UC
+    | IBV_ODP_SUPPORT_READ
+    | IBV_ODP_SUPPORT_ATOMIC
+    | IBV_ODP_SUPPORT_FLUSH
+    | IBV_ODP_SUPPORT_ATOMIC_WRITE;
 
 /// # Safety
 /// `context` is null, or open for as long as the result is used.
@@ -59,12 +68,18 @@ fn device_attributes(device: &Device) -> ibv_device_attr {
         max_qp_wr: max_wr,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS
+            | IBV_DEVICE_XRC
             | IBV_DEVICE_RC_RNR_NAK_GEN,
         max_sge,
         max_sge_rd: max_sge,
         max_cq: most(Kind::Cq),
         max_cqe: limits::MAX_CQE as c_int,
         max_mr: most(Kind::Mr),
+        max_mw: most(Kind::Mw),
         max_pd: most(Kind::Pd),
         max_qp_rd_atom: reads,
         max_res_rd_atom: reads * most(Kind::Qp),
@@ -110,6 +125,14 @@ pub unsafe extern "C" fn query_device_ex(
         let all = ibv_device_attr_ex {
             orig_attr,
             device_cap_flags_ex,
+            odp_caps: ibv_odp_caps {
+                general_caps: IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                per_transport_caps: [ON_DEMAND_RC, ON_DEMAND_UC, ON_DEMAND_UD],
+            },
+            xrc_odp_caps: ON_DEMAND_RC,
+            completion_timestamp_mask: u64::MAX,
+            hca_core_clock: CLOCK_KHZ,
+            max_dm_size: device::MAX_DEVICE_MEMORY,
             phys_port_cnt_ex: 1,
             ..Default::default()
         };

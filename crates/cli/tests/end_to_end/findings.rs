@@ -76,7 +76,7 @@ fn a_mistake_is_misuse_and_a_fault_is_not() {
     Stuck::install(&rig);
     let (_, findings) = audit(&rig, "--ignore leak", "stuck bad-key");
     assert_eq!(types(&findings, "misuse"), ["qp"]);
-    assert!(findings[0]["message"].as_str().unwrap().contains("wr_id 7: LOC_PROT_ERR"));
+    assert!(findings[0]["message"].as_str().unwrap().contains("wr_id 7 SEND: LOC_PROT_ERR"));
     let (_, findings) = audit(&rig, "--ignore leak", "stuck excess-ack");
     assert_eq!(types(&findings, "excess-ack"), ["cq"]);
 

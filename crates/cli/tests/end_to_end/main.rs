@@ -10,6 +10,7 @@ mod command;
 mod control_plane;
 mod cycles;
 mod doctor;
+mod examples;
 mod findings;
 mod inspection;
 mod libraries;

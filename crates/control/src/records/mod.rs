@@ -31,12 +31,16 @@ pub enum Kind {
     Channel,
     CmId,
     CmChannel,
+    Mw,
+    Dm,
+    Td,
+    Xrcd,
 }
 
 impl Kind {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 14] = {
         use Kind::*;
-        [Context, Pd, Mr, Cq, Qp, Srq, Ah, Channel, CmId, CmChannel]
+        [Context, Pd, Mr, Cq, Qp, Srq, Ah, Channel, CmId, CmChannel, Mw, Dm, Td, Xrcd]
     };
 
     pub fn name(self) -> &'static str {
@@ -51,6 +55,10 @@ impl Kind {
             Self::Channel => "comp_channel",
             Self::CmId => "cm_id",
             Self::CmChannel => "cm_channel",
+            Self::Mw => "mw",
+            Self::Dm => "dm",
+            Self::Td => "td",
+            Self::Xrcd => "xrcd",
         }
     }
 }
@@ -100,6 +108,8 @@ pub struct Object {
     /// The id of its context. The connection manager's objects have none.
     pub context: Option<u32>,
     pub detail: Detail,
+    /// Objects that it keeps busy, besides those in its detail.
+    pub also_uses: Vec<Label>,
 }
 
 impl Object {
@@ -118,7 +128,8 @@ impl Object {
             ],
             _ => Vec::new(),
         };
-        used.into_iter().filter_map(|(kind, id)| Some(Label { kind, id: id?.into() }))
+        let used = used.into_iter().filter_map(|(kind, id)| Some(Label { kind, id: id?.into() }));
+        used.chain(self.also_uses.iter().copied())
     }
 }
 
@@ -149,8 +160,9 @@ pub enum Detail {
     CmId(CmIdDetail),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QpDetail {
+    /// 0 for what an XRC QP lacks.
     pub pd: u32,
     pub send_cq: u32,
     pub recv_cq: u32,

@@ -148,7 +148,8 @@ mod tests {
     fn object(id: u64, detail: Detail) -> Record {
         let (device, context) = (Some(DeviceKey(u32::MAX)), Some(u32::MAX));
         let label = Label { kind: Kind::Pd, id };
-        Record::Object(Object { label, origin: Origin::Application, device, context, detail })
+        let (origin, also_uses) = Default::default();
+        Record::Object(Object { label, origin, device, context, detail, also_uses })
     }
 
     fn ids(ledger: &Ledger) -> Vec<u64> {

@@ -4,6 +4,7 @@ use shm::{Incoming, Link, Receiver, Urgency, WholeSend};
 
 use super::Engine;
 use super::peers::Inlet;
+use crate::qp::Live;
 
 /// How much one drain may take from one peer.
 #[derive(Clone, Copy)]
@@ -35,7 +36,7 @@ struct Step {
 
 impl Engine {
     /// Returns whether there was anything to do.
-    #[inline]
+    #[inline(always)]
     pub(super) fn drain(&self, inlet: &mut Inlet, budget: Budget) -> bool {
         let has_work = inlet.receiver.has_work(&inlet.link, budget.urgency);
         if has_work {
@@ -95,7 +96,11 @@ impl Engine {
             } else {
                 let Some(run) = receiver.take_acknowledged(link) else { break };
                 if let Some(run) = run {
-                    self.qps.with(run.qpn, |live| live.on_acknowledged(self, link, run));
+                    self.qps.with(
+                        run.qpn,
+                        #[inline(always)]
+                        |live| live.on_acknowledged(self, link, run),
+                    );
                 }
             }
             taken += 1;
@@ -138,7 +143,7 @@ impl Engine {
                 }
                 let completions = live.qp.outcomes.len();
                 if !live.on_request(self, link, receiver, &request) {
-                    drop_request(link, receiver, &request);
+                    drop_request(link, receiver, &request, Some(live));
                 }
                 receiver.pass_request(&request);
                 budget.records -= 1;
@@ -163,7 +168,7 @@ impl Engine {
         });
         if found.is_none() {
             self.on_local_multicast(link, receiver, &request);
-            drop_request(link, receiver, &request);
+            drop_request(link, receiver, &request, None);
             receiver.pass_request(&request);
             receiver.acknowledge(link);
             budget.records -= 1;
@@ -173,8 +178,11 @@ impl Engine {
 }
 
 #[cold]
-fn drop_request(link: &Link, receiver: &mut Receiver, incoming: &Incoming) {
+fn drop_request(link: &Link, receiver: &mut Receiver, incoming: &Incoming, qp: Option<&Live>) {
     if let Some(from) = incoming.envelope().filter(|from| from.reliable) {
-        receiver.responses(link, &from).drop_request(&incoming.request(from.mtu).0);
+        let absent = || "does not exist; it has been destroyed, or dest_qp_num is wrong".into();
+        let (excuse, pid) = (qp.map_or_else(absent, |qp| qp.excuse(&from)), std::process::id());
+        let why = format_args!("the peer, qp {} of pid {pid}, {excuse}", from.destination);
+        receiver.responses(link, &from).drop_request(&incoming.request(from.mtu).0, why);
     }
 }

@@ -12,7 +12,7 @@ mod timers;
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Instant;
@@ -36,8 +36,10 @@ use self::network::{Network, Outlet};
 use self::peers::Peers;
 use self::polling::Activity;
 use self::timers::Timers;
+use crate::mw::Windows;
 use crate::numbers::{Numbers, limit};
 use crate::qp::QpTable;
+use crate::xrcd::Domains;
 use crate::{Error, Kind, Result, cm, lock};
 
 pub(crate) struct Engine {
@@ -57,6 +59,10 @@ pub(crate) struct Engine {
     groups: multicast::Groups,
     pub qps: QpTable,
     pub timers: Timers,
+    pub windows: Windows,
+    pub xrc_domains: Domains,
+    /// The bytes that are allocated.
+    pub device_memory: AtomicU64,
     pub numbers: [Mutex<Numbers>; Kind::ALL.len()],
     pub cm: cm::Agent,
     /// What the background thread sleeps on.
@@ -222,6 +228,9 @@ fn attach(thread: Tid) -> Result<Background> {
         groups: Default::default(),
         qps: QpTable::default(),
         timers: Timers::new()?,
+        windows: Windows::default(),
+        xrc_domains: Domains::default(),
+        device_memory: AtomicU64::new(0),
         numbers: Default::default(),
         cm: cm::Agent::new(welcome.slot, random.u64(..)),
         activity: Activity::default(),

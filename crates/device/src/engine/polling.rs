@@ -1,8 +1,8 @@
 //! Progress that the application's own calls make.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use shm::Urgency;
 
@@ -21,8 +21,8 @@ const YIELD_FROM: u32 = 1024;
 const YIELD_EVERY: u32 = 64;
 
 thread_local! {
-    /// This thread's polls, and how many of the latest were empty.
-    static POLLS: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
+    /// How many of this thread's latest polls were empty.
+    static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
 }
 
 /// What the application has done since the background thread last looked.
@@ -32,31 +32,51 @@ pub(super) struct Activity {
     pub armed: AtomicBool,
 }
 
-impl Engine {
-    /// Advances every QP for a poll that has room for `wanted` more completions, then has `take`
-    /// take them. Returns how many that took.
+impl Activity {
     #[inline(always)]
-    pub fn poll(&self, wanted: usize, take: impl FnOnce() -> usize) -> usize {
-        if !self.activity.polled.load(Relaxed) {
-            self.activity.polled.store(true, Relaxed);
+    fn note_poll(&self) {
+        if !self.polled.load(Relaxed) {
+            self.polled.store(true, Relaxed);
         }
-        POLLS.with(|counts| {
-            let (polls, empty) = counts.get();
-            let receives = wanted.max(polls.is_multiple_of(POLLS_PER_REQUEST).into());
-            let budget = Budget { records: RECORDS_PER_POLL, receives, urgency: Urgency::Soon };
-            let worked = receives > 0 && self.drain_unattended(budget) | self.poll_wire();
-            let taken = take();
-            let empty = if worked || taken > 0 { 0 } else { empty.wrapping_add(1) };
-            counts.set((polls.wrapping_add(1), empty));
-            if empty != 0 && empty.is_multiple_of(YIELD_EVERY) {
-                self.idle(empty);
-            }
-            taken
-        })
+    }
+}
+
+impl Engine {
+    /// Advances every QP for a poll that has room for `wanted` more completions, of a CQ whose
+    /// length is `waiting`.
+    #[inline(always)]
+    pub fn poll(&self, wanted: usize, waiting: &AtomicUsize) {
+        self.activity.note_poll();
+        let budget = Budget { records: RECORDS_PER_POLL, receives: wanted, urgency: Urgency::Soon };
+        let worked = self.drain_unattended(budget) | self.poll_wire();
+        let is_empty = !worked && waiting.load(Relaxed) == 0;
+        let empty = EMPTY_POLLS.with(|count| {
+            count.set(if is_empty { count.get().wrapping_add(1) } else { 0 });
+            count.get()
+        });
+        if is_empty && empty.is_multiple_of(YIELD_EVERY) {
+            self.idle(empty);
+        }
+    }
+
+    /// For a poll whose CQ holds all that it wants. Threads may lose each other's `count`.
+    #[inline(always)]
+    pub fn poll_rarely(&self, count: &AtomicU32) {
+        self.activity.note_poll();
+        let polls = count.load(Relaxed).wrapping_add(1);
+        count.store(polls, Relaxed);
+        if polls.is_multiple_of(POLLS_PER_REQUEST) {
+            self.take_one_request();
+        }
+    }
+
+    #[cold]
+    fn take_one_request(&self) {
+        self.poll(1, &AtomicUsize::new(1));
     }
 
     /// Drains the peers that no other thread is draining.
-    #[inline]
+    #[inline(always)]
     fn drain_unattended(&self, budget: Budget) -> bool {
         let mut worked = false;
         for slot in self.endpoint.bell().active(self.peers.highest()) {

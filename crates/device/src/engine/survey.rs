@@ -10,7 +10,7 @@ use control::survey::{Counters, Survey};
 
 use super::Engine;
 use crate::numbers::Number;
-use crate::{Error, Result, lock};
+use crate::{Result, lock};
 
 /// An object that a survey cannot find through the table of QPs.
 pub(crate) trait Gauged: Send + Sync + 'static {
@@ -39,10 +39,7 @@ impl<T: Gauged> Surveyed<T> {
 
     /// Refuses to let the object go while any but this and the surveys hold it.
     pub fn check_unused(&self) -> Result<()> {
-        match Arc::strong_count(&self.0) - 2 {
-            0 => Ok(()),
-            users => Err(Error::Busy { kind: self.0.number().record.label.kind, users }),
-        }
+        if Arc::strong_count(&self.0) == 2 { Ok(()) } else { Err(self.0.number().busy()) }
     }
 }
 

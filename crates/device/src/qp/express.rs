@@ -3,7 +3,7 @@
 //! Like a direct copy, it is a shortcut that can only succeed. Each call returns false on any doubt,
 //! and the general way then decides.
 
-use queue::{Ending, Operation, SendFlags, SendRequest, Sge, Side};
+use queue::{Ending, Rider, SendFlags, Sge, Side};
 use shm::{Acknowledged, Link, Receiver, WholeSend};
 
 use super::Live;
@@ -23,23 +23,23 @@ impl Live {
         let (Route::Local(route), qp) = (&mut self.route, &mut self.qp) else { return false };
         let (Some(link), Some(mould)) = (&route.link, &route.own_sends) else { return false };
         let Some(psn) = route.requester.express_psn(qp) else { return false };
-        let operation = Operation::Send { immediate: None };
-        let request = SendRequest { wr_id, operation, flags, sges: &[sge], destination: None };
-        if !qp.post_express(&request, engine) {
+        if !qp.takes_express(sge, flags) {
             return false;
         }
-        let ending = Ending { immediate: None, solicited: flags.contains(SendFlags::SOLICITED) };
-        if link.send_express(mould, (psn, sge.len, ending), || qp.locate(sge, flags, engine)) {
+        // The queue's own copy is made while the message is on its way.
+        let ending = Ending { rider: Rider::None, solicited: flags.contains(SendFlags::SOLICITED) };
+        let message = (psn, sge.len, ending);
+        let sent = link.send_express(
+            mould,
+            message,
+            #[inline(always)]
+            || qp.locate(sge, flags, engine),
+        );
+        if sent {
+            qp.post_express(wr_id, sge, flags, engine);
             route.requester.sent_express(sge.len, qp.attributes().mtu);
-        } else {
-            self.advance_rarely(engine);
         }
-        true
-    }
-
-    #[cold]
-    fn advance_rarely(&mut self, engine: &Engine) {
-        self.advance(engine);
+        sent
     }
 
     /// Returns whether the SEND was received and passed.
@@ -55,6 +55,7 @@ impl Live {
         let Some((_, mould)) = route.granted.as_ref().filter(|_| route.uses(link)) else {
             return false;
         };
+        let Some(outlet) = &self.outlets[Side::Receive as usize] else { return false };
         let Some((psn, ending, payload)) = send.open(mould) else { return false };
         let Some(outcome) = route.responder.on_express(&mut self.qp, psn, ending, &payload, engine)
         else {
@@ -63,7 +64,7 @@ impl Live {
         self.behind_since = None;
         // The peer hears of its request before our application does.
         receiver.pass_express(link, send);
-        if !self.outlets[Side::Receive as usize].deliver_one(&outcome) {
+        if !outlet.deliver_one(&outcome) {
             self.on_broken_cq(engine);
         }
         true
@@ -75,10 +76,17 @@ impl Live {
         if route.envelope.epoch != run.epoch || !route.uses(link) {
             return;
         }
-        let (outlet, mut delivered) = (&self.outlets[Side::Send as usize], true);
-        let done = route.requester.acknowledge_express(&mut self.qp, run.end, |outcome| {
-            delivered &= outlet.deliver_one(outcome);
-        });
+        let (Some(outlet), mut delivered) = (&self.outlets[Side::Send as usize], true) else {
+            return;
+        };
+        let done = route.requester.acknowledge_express(
+            &mut self.qp,
+            run.end,
+            #[inline(always)]
+            |outcome| {
+                delivered &= outlet.deliver_one(outcome);
+            },
+        );
         if !delivered {
             self.on_broken_cq(engine);
         } else if !done {

@@ -1,7 +1,6 @@
 //! A QP as a survey shows it.
 
 use control::survey::{Counter, Counters, QpGauge, Unfinished};
-use queue::Operation;
 
 use super::Live;
 
@@ -33,7 +32,7 @@ impl Live {
             posted_receives: gauge.posted_receives,
             oldest: self.qp.send(self.qp.oldest_send()).map(|send| Unfinished {
                 wr_id: send.wr_id,
-                operation: name(&send.operation).as_str().into(),
+                operation: send.operation.opcode().to_string().as_str().into(),
                 len: send.len,
             }),
             awaits_receive: self.route.transport().is_some_and(|(it, _)| it.awaits_receive()),
@@ -41,8 +40,4 @@ impl Live {
             counters,
         }
     }
-}
-
-fn name(operation: &Operation) -> String {
-    format!("{:?}", operation.opcode()).to_uppercase()
 }

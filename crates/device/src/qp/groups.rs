@@ -22,7 +22,7 @@ impl Qp {
         if self.config.qp_type != QpType::Ud {
             return Err(MulticastError::NotUd(gid).into());
         }
-        let group = MulticastGroup { interface: self.pd.context().device().interface(), gid };
+        let group = MulticastGroup { interface: self.context.device().interface(), gid };
         let mut seats = lock(&self.seats);
         if seats.iter().all(|seat| seat.group != group) {
             seats.push(Seat::take(&self.number.engine, group, self.qpn)?);
@@ -40,7 +40,7 @@ impl Qp {
     /// Refuses to let the QP go while it is in a group, unless its device has failed: an id
     /// whose device is gone can no longer leave.
     pub fn check_detached(&self) -> Result<()> {
-        match lock(&self.seats).first().filter(|_| self.pd.context().check_working().is_ok()) {
+        match lock(&self.seats).first().filter(|_| self.context.check_working().is_ok()) {
             Some(seat) => Err(MulticastError::StillAttached(seat.group.gid).into()),
             None => Ok(()),
         }

@@ -13,7 +13,6 @@ use super::roce::WireRoute;
 use super::upkeep::Void;
 use crate::cq::Outlet;
 use crate::engine::{Alarm, Engine, Way};
-use crate::events::EventQueue;
 use crate::records::Record;
 use crate::{AsyncEvent, Context, Cookie, Result};
 
@@ -46,9 +45,9 @@ pub(crate) struct Live {
     pub(super) behind_since: Option<Instant>,
     /// The deadline that the engine's timers hold for this QP.
     alarm: Option<Instant>,
-    /// By [`queue::Side`].
-    pub(super) outlets: [Outlet; 2],
-    pub(super) events: Arc<EventQueue<AsyncEvent>>,
+    /// By [`queue::Side`]. An XRC QP lacks one or both.
+    pub(super) outlets: [Option<Outlet>; 2],
+    pub(super) context: Context,
     cookie: Cookie,
     pub(super) interface: u32,
     pub(super) port_mtu: Mtu,
@@ -61,7 +60,7 @@ pub(crate) struct Live {
 impl Live {
     pub(super) fn new(
         qp: QueuePair,
-        outlets: [Outlet; 2],
+        outlets: [Option<Outlet>; 2],
         context: &Context,
         cookie: Cookie,
         record: Arc<Record>,
@@ -74,7 +73,7 @@ impl Live {
             behind_since: None,
             alarm: None,
             outlets,
-            events: context.events().clone(),
+            context: context.clone(),
             cookie,
             interface: context.device().interface(),
             port_mtu: context.device().port()?.mtu,
@@ -140,7 +139,7 @@ impl Live {
         self.qp.reset();
         (self.datagrams, self.waiting, self.behind_since) = Default::default();
         self.set_alarm(engine, None);
-        self.outlets.iter().for_each(Outlet::purge);
+        self.outlets.iter().flatten().for_each(Outlet::purge);
     }
 
     fn revoke(&mut self, engine: &Engine) {
@@ -198,8 +197,9 @@ impl Live {
     /// Makes what the QP has done visible. Every change to it ends with this.
     #[inline(always)]
     pub fn settle(&mut self, engine: &Engine) {
-        let has_news = !(self.qp.outcomes.is_empty() && self.qp.events.is_empty());
-        if has_news || self.qp.state() == QpState::Err {
+        let qp = &self.qp;
+        let has_news = !(qp.outcomes.is_empty() && qp.events.is_empty() && qp.failures.is_empty());
+        if has_news || qp.state() > QpState::Rts {
             self.deliver(engine);
         }
         // An alarm that comes too early is cheaper than moving it.
@@ -211,15 +211,30 @@ impl Live {
     }
 
     fn deliver(&mut self, engine: &Engine) {
+        // The reason comes first, since the application may exit as soon as it sees the error.
+        if !self.qp.failures.is_empty() {
+            self.explain_failures(engine);
+        }
+        if self.qp.attributes().draining
+            && self.route.transport().is_none_or(|(it, _)| it.is_idle())
+        {
+            self.qp.note_idle();
+        }
         loop {
             // A flush hands buffers back, so the peer must be out of them first.
             if matches!(self.qp.state(), QpState::Sqe | QpState::Err) {
                 self.revoke(engine);
-                self.record_failure(engine);
+                self.record_failure();
             }
             let mut delivered = true;
             for run in self.qp.outcomes.chunk_by(|one, next| one.side == next.side) {
-                delivered &= self.outlets[run[0].side as usize].deliver(run);
+                delivered &= match &self.outlets[run[0].side as usize] {
+                    Some(outlet) => outlet.deliver(run),
+                    None => {
+                        let served = self.qp.served.drain(..).zip(run);
+                        served.fold(true, |whole, (srq, outcome)| whole & srq.deliver(outcome))
+                    }
+                };
             }
             self.qp.outcomes.clear();
             if delivered {
@@ -229,7 +244,7 @@ impl Live {
         }
         if !self.qp.events.is_empty() {
             for event in self.qp.events.drain(..) {
-                self.events.push(self.cookie, AsyncEvent::Qp(event));
+                self.context.events().push(self.cookie, AsyncEvent::Qp(event));
             }
         }
     }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use queue::{Path, QpType, QueuePair};
+use queue::{Inbound, Path, QpState, QpType, QueuePair};
 use shm::{
     Envelope, Epoch, Grant, Incoming, Link, Mould, Outcome, PathTag, Postmark, Receiver, Revoked,
 };
-use transport::{Outbound, Request, RequestLink, Requester, Responder, Unsent};
+use transport::{Outbound, Reply, Request, RequestLink, Requester, Responder, Unsent};
 use wire::Slot;
 
 use super::Live;
@@ -26,7 +26,10 @@ pub(super) struct LocalRoute {
     /// `None` if no process has the peer's QPN.
     pub link: Option<Arc<Link>>,
     pub envelope: Envelope,
-    /// `None` for UC, which has no express lane.
+    pub peer_has_ended: bool,
+    /// Why the peer last refused or dropped a request.
+    pub peer_says: Option<String>,
+    /// `None` except for RC, which alone has an express lane.
     pub own_sends: Option<Mould>,
     /// The path on which the peer's requests must come.
     return_path: PathTag,
@@ -43,7 +46,8 @@ impl LocalRoute {
             epoch: engine.next_epoch(),
             path: PathTag::new(ours, theirs),
             mtu: qp.attributes().mtu,
-            reliable: qp.config().qp_type == QpType::Rc,
+            reliable: qp.config().qp_type.is_reliable(),
+            xrc: qp.config().qp_type.is_xrc(),
         };
         let (requester, responder) = (Requester::default(), Responder::new(qp));
         Self {
@@ -51,7 +55,9 @@ impl LocalRoute {
             responder,
             link,
             envelope,
-            own_sends: envelope.reliable.then(|| Mould::new(&envelope)),
+            peer_has_ended: false,
+            peer_says: None,
+            own_sends: (qp.config().qp_type == QpType::Rc).then(|| Mould::new(&envelope)),
             return_path: PathTag::new(theirs, ours),
             granted: None,
         }
@@ -105,7 +111,7 @@ impl Live {
         self.behind_since.get_or_insert_with(Instant::now).elapsed() < TIME_TO_CATCH_UP
     }
 
-    /// Returns false if the request is not from this QP's peer, and is left unanswered.
+    /// Returns false if the request is not for this QP as it is, and is left unanswered.
     #[inline(always)]
     pub fn on_request(
         &mut self,
@@ -120,7 +126,10 @@ impl Live {
         };
         let Route::Local(route) = &mut self.route else { return false };
         let expected = (route.envelope.destination, route.return_path, route.envelope.reliable);
-        if (from.source, from.path, from.reliable) != expected || !route.uses(link) {
+        let is_served =
+            from.xrc == route.envelope.xrc && self.qp.config().qp_type != QpType::XrcSend;
+        let is_ready = self.qp.state().receives() && is_served;
+        if (from.source, from.path, from.reliable) != expected || !is_ready || !route.uses(link) {
             return false;
         }
         let (qp, back) = (&mut self.qp, &mut receiver.responses(link, &from));
@@ -132,12 +141,33 @@ impl Live {
         route.responder.waive_acknowledgement();
         // Only now is it certain that the two ends agree on addresses and PSNs.
         let is_granted = route.granted.is_some_and(|(epoch, _)| epoch == from.epoch);
-        if !is_granted && from.reliable && from.mtu == route.envelope.mtu {
+        if !is_granted && route.own_sends.is_some() && from.mtu == route.envelope.mtu {
             let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
             engine.endpoint.grants.grant(qp.qpn(), grant);
             route.granted = Some((from.epoch, Mould::new(&from)));
         }
         true
+    }
+
+    /// Why it has been left, for the requester to tell its user.
+    #[cold]
+    pub fn excuse(&self, from: &Envelope) -> String {
+        let (state, qp_type) = (self.qp.state(), self.qp.config().qp_type);
+        let (peer, source) = (self.qp.attributes().destination, self.qp.attributes().vector);
+        let same_kind = qp_type == if from.xrc { QpType::XrcRecv } else { QpType::Rc };
+        match &self.route {
+            _ if !same_kind => format!("is of type {qp_type}; check dest_qp_num"),
+            _ if state == QpState::Err => "is in ERR; its own first error has the cause".into(),
+            _ if !state.receives() => format!("is in {state}; let it reach RTR before sending"),
+            _ if !self.port_up => "is on a port that is down".into(),
+            _ if peer != from.source => format!("is connected to qp {peer}; check its dest_qp_num"),
+            Route::Local(route) if route.link.is_none() => "has no link to this process".into(),
+            _ => format!(
+                "uses other GIDs (its sgid_index is {}, and its dgid {}); each end's dgid must be \
+                 the GID at the other's sgid_index",
+                source.source_index, source.destination
+            ),
+        }
     }
 
     #[inline(never)]
@@ -154,6 +184,11 @@ impl Live {
             && route.envelope.epoch == outcome.epoch
             && route.uses(link)
         {
+            if matches!(outcome.response.reply, Reply::Dropped | Reply::Nak(_))
+                && outcome.payload.size() > 0
+            {
+                route.peer_says = Some(outcome.payload.text());
+            }
             route.requester.on_response(
                 &mut self.qp,
                 outcome.response,
@@ -180,7 +215,7 @@ impl Live {
             && route.uses(link)
         {
             route.revoke(engine);
-            route.link = None;
+            (route.link, route.peer_has_ended) = (None, true);
             route.requester.expect_silence(&self.qp, engine);
             self.on_room(engine);
         } else if self.waiting == Some(link.peer_slot()) {

@@ -1,6 +1,9 @@
 //! Queue pairs, as the application holds them.
 
+mod batch;
 mod datagrams;
+mod draft;
+mod explain;
 mod express;
 mod gauge;
 mod groups;
@@ -12,29 +15,32 @@ mod upkeep;
 
 use std::sync::{Arc, Mutex};
 
+pub use batch::{ReceiveBatch, SendBatch};
 use control::records::{Detail, QpDetail};
+pub use draft::Draft;
 pub(crate) use live::Live;
 use os::lock::Guard;
-use os::thread::NoCancel;
 use queue::{
-    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge,
-    SharedReceives, Side,
+    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendFlags, Sge, SharedReceives,
+    Side,
 };
 use rustix::thread::CapabilitySet;
 pub(crate) use table::QpTable;
 use wire::Qpn;
 
+use crate::cq::Outlet;
 use crate::engine::Engine;
 use crate::numbers::Number;
 use crate::records::GidRef;
-use crate::{Cookie, Cq, Error, Kind, Pd, Result, Srq, lock};
+use crate::{Context, Cookie, Cq, Error, Kind, Pd, Result, Srq, Xrcd, lock};
 
 pub struct QpSetup<'a> {
     pub qp_type: QpType,
     pub capacity: Capacity,
     pub signal_all: bool,
     pub send_cq: &'a Cq,
-    pub recv_cq: &'a Cq,
+    /// An XRC QP has none.
+    pub recv_cq: Option<&'a Cq>,
     pub srq: Option<&'a Srq>,
     pub cookie: Cookie,
 }
@@ -48,7 +54,9 @@ pub struct Qp {
     qpn: Qpn,
     cell: Arc<table::Cell>,
     config: Config,
-    pd: Pd,
+    /// Its PD or XRC domain, which it keeps busy.
+    _domain: Arc<dyn Send + Sync>,
+    context: Context,
     cookie: Cookie,
 }
 
@@ -58,38 +66,63 @@ impl Qp {
         let context = pd.context();
         if let Some(srq) = srq {
             context.check_owns(Kind::Srq, srq.0.pd.context())?;
+            srq.xrc_number().map_or(Ok(()), |_| Err(Error::XrcSrq))?;
         }
         let number = context.number(Kind::Qp)?;
-        let qpn = number.engine.qpn(number.get());
         let shared = srq.map(|srq| srq.0.clone() as Arc<dyn SharedReceives>);
-        let qp =
-            QueuePair::new(qpn, Config { qp_type, pd: pd.id(), capacity, signal_all }, shared)?;
-        let config = *qp.config();
+        let config = Config { qp_type, pd: pd.id(), capacity, signal_all };
+        // Nobody sends much on a queue of one, so such a QP is made to see whether it can be.
+        let qp = QueuePair::new(number.engine.qpn(number.get()), config, shared)
+            .map_err(if capacity.send_wr <= 1 { Error::Probe } else { Error::Queue })?;
         let outlets = [
-            send_cq.attach(context, qp.occupancy(Side::Send))?,
-            recv_cq.attach(context, qp.occupancy(Side::Receive))?,
+            Some(send_cq.attach(context, qp.occupancy(Side::Send))?),
+            recv_cq.map(|cq| cq.attach(context, qp.occupancy(Side::Receive))).transpose()?,
         ];
+        let (send_cq, recv_cq, srq) = (send_cq.id(), recv_cq.map_or(0, Cq::id), srq.map(Srq::id));
         number.record.describe(Detail::Qp(QpDetail {
-            pd: pd.id().0,
-            send_cq: send_cq.id(),
-            recv_cq: recv_cq.id(),
-            srq: srq.map(Srq::id),
-            qp_type: qp_type.to_string(),
-            state: qp.state().to_string(),
-            send_depth: config.capacity.send_wr,
-            recv_depth: config.capacity.recv_wr,
-            sq_psn: 0,
-            rq_psn: 0,
-            peer: None,
+            pd: pd.own_id(),
+            send_cq,
+            recv_cq,
+            srq,
+            ..detail(&qp)
         }));
-        let live = Live::new(qp, outlets, context, cookie, number.record.clone())?;
+        Self::install(qp, outlets, number, context, Arc::new(pd.clone()), cookie)
+    }
+
+    /// An XRC target.
+    pub fn target(xrcd: &Xrcd, cookie: Cookie) -> Result<Self> {
+        let number = xrcd.context().number(Kind::Qp)?;
+        let qp = QueuePair::target(number.engine.qpn(number.get()), xrcd.domain().clone())?;
+        number.record.describe(Detail::Qp(detail(&qp)));
+        number.record.uses(xrcd.number());
+        Self::install(qp, [None, None], number, xrcd.context(), Arc::new(xrcd.clone()), cookie)
+    }
+
+    fn install(
+        qp: QueuePair,
+        outlets: [Option<Outlet>; 2],
+        number: Number,
+        context: &Context,
+        _domain: Arc<dyn Send + Sync>,
+        cookie: Cookie,
+    ) -> Result<Self> {
+        let (qpn, config, context) = (qp.qpn(), *qp.config(), context.clone());
+        let live = Live::new(qp, outlets, &context, cookie, number.record.clone())?;
         let cell = number.engine.qps.cell(qpn).clone();
         *cell.lock() = Some(Box::new(live));
         let (seats, source) = Default::default();
-        let qp = Self { seats, source, number, qpn, cell, config, pd: pd.clone(), cookie };
+        let qp = Self { seats, source, number, qpn, cell, config, _domain, context, cookie };
         // Now that it is in the table, it misses no later change.
-        qp.lock().live()?.follow_port(qp.engine(), context.device().port()?);
+        qp.lock().live()?.follow_port(qp.engine(), qp.context.device().port()?);
         Ok(qp)
+    }
+
+    pub(crate) fn number(&self) -> &Number {
+        &self.number
+    }
+
+    pub fn state(&self) -> QpState {
+        self.lock().live().map_or(QpState::Reset, |live| live.qp.state())
     }
 
     pub fn qpn(&self) -> Qpn {
@@ -112,7 +145,7 @@ impl Qp {
     }
 
     pub fn query(&self) -> Result<Attributes> {
-        self.pd.context().check_present()?;
+        self.context.check_present()?;
         self.engine().catch_up();
         Ok(self.lock().live()?.attributes())
     }
@@ -125,8 +158,11 @@ impl Qp {
             return Err(Error::ControlledQkey);
         }
         let (mut peer, mut source) = (None, None);
-        if mask.contains(Mask::AV) {
-            let device = self.pd.context().device();
+        if mask.contains(Mask::AV) && self.state() == QpState::Sqd {
+            let is_same = self.lock().live()?.qp.attributes().vector == change.vector;
+            is_same.then_some(()).ok_or(Error::Unsupported("a new path for a connected QP"))?;
+        } else if mask.contains(Mask::AV) {
+            let device = self.context.device();
             let (path, held) = device.resolve(&change.vector, self.number.record.label)?;
             source = Some(held);
             peer = Some((path, engine.choose_way(&path, change.destination)?));
@@ -134,8 +170,11 @@ impl Qp {
         // A UD QP listens for anybody. If the port is taken it still hears this host, and the
         // first address handle for another says why that fails.
         let listens = self.config.qp_type == QpType::Ud && change.state == QpState::Rtr;
-        if listens && mask.contains(Mask::STATE) && !engine.settings.local {
-            let _ = engine.open_port();
+        if listens && mask.contains(Mask::STATE) {
+            engine.expect_datagrams();
+            if !engine.settings.local {
+                let _ = engine.open_port();
+            }
         }
         // A NIC would have dealt with what the peer has sent so far in the old state.
         engine.catch_up();
@@ -155,7 +194,7 @@ impl Qp {
     fn check_modify(&self, live: &Live, mask: Mask, change: &Attributes) -> Result<()> {
         let is_teardown = matches!(change.state, QpState::Err | QpState::Reset);
         if !(mask.contains(Mask::STATE) && is_teardown) {
-            self.pd.context().check_working()?;
+            self.context.check_working()?;
         }
         Ok(live.qp.check_modify(mask, change).map(drop)?)
     }
@@ -164,7 +203,8 @@ impl Qp {
     #[inline(always)]
     pub fn send_express(&self, wr_id: u64, flags: SendFlags, sge: Sge) -> bool {
         let mut locked = self.lock();
-        locked.0.as_deref_mut().is_some_and(|it| it.post_express(self.engine(), wr_id, flags, sge))
+        let Some(live) = locked.0.as_deref_mut() else { return false };
+        live.post_express(self.engine(), wr_id, flags, sge)
     }
 
     /// Posts a receive with one buffer, or returns false and leaves it to [`Self::receives`].
@@ -173,18 +213,8 @@ impl Qp {
         self.lock().0.as_deref_mut().is_some_and(|live| live.qp.post_receive_express(wr_id, sge))
     }
 
-    #[inline]
-    pub fn sends(&self) -> SendBatch<'_> {
-        SendBatch { qp: self, locked: None }
-    }
-
-    #[inline]
-    pub fn receives(&self) -> ReceiveBatch<'_> {
-        ReceiveBatch { engine: self.engine(), locked: self.lock() }
-    }
-
     pub fn retire(&self) {
-        let (on_entry, context) = (self.shut_down().unwrap_or_default(), self.pd.context());
+        let (on_entry, context) = (self.shut_down().unwrap_or_default(), &self.context);
         context.events().settle(self.cookie, || {
             let name = context.device().name_of(self.number.record.label);
             format!("{name} (in {on_entry} on entry, now in {})", QpState::Reset)
@@ -212,6 +242,18 @@ impl Drop for Qp {
     }
 }
 
+/// The record of a new QP, without the objects that it uses.
+fn detail(qp: &QueuePair) -> QpDetail {
+    let Config { qp_type, capacity, .. } = qp.config();
+    QpDetail {
+        qp_type: qp_type.to_string(),
+        state: qp.state().to_string(),
+        send_depth: capacity.send_wr,
+        recv_depth: capacity.recv_wr,
+        ..QpDetail::default()
+    }
+}
+
 fn has_raw_network_access() -> bool {
     let capabilities = rustix::thread::capabilities(None);
     capabilities.is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_RAW))
@@ -226,59 +268,5 @@ impl Locked<'_> {
             Some(live) => Ok(live),
             None => Err(Error::Null("the QP, which is being destroyed,")),
         }
-    }
-}
-
-/// A list of sends being posted. They are transmitted together when it is dropped.
-pub struct SendBatch<'a> {
-    qp: &'a Qp,
-    locked: Option<Locked<'a>>,
-}
-
-impl SendBatch<'_> {
-    #[inline(always)]
-    pub fn post(&mut self, request: &SendRequest) -> Result<()> {
-        let (qp, engine) = (self.qp, self.qp.engine());
-        if let Some(destination) = request.destination
-            && !datagrams::is_prepared(engine, destination)
-        {
-            self.transmit();
-            let _no_cancel = NoCancel::begin();
-            datagrams::prepare(engine, destination)?;
-        }
-        let live = self.locked.get_or_insert_with(|| qp.lock()).live()?;
-        Ok(live.qp.post_send(request, engine)?)
-    }
-
-    #[inline]
-    fn transmit(&mut self) {
-        if let Some(Some(live)) = self.locked.take().as_mut().map(|locked| &mut *locked.0) {
-            live.advance(self.qp.engine());
-        }
-    }
-}
-
-impl Drop for SendBatch<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.transmit();
-    }
-}
-
-/// A list of receives being posted.
-pub struct ReceiveBatch<'a> {
-    engine: &'a Engine,
-    locked: Locked<'a>,
-}
-
-impl ReceiveBatch<'_> {
-    #[inline(always)]
-    pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
-        let live = self.locked.live()?;
-        live.qp.post_receive(wr_id, sges)?;
-        if !live.qp.outcomes.is_empty() {
-            live.settle(self.engine);
-        }
-        Ok(())
     }
 }

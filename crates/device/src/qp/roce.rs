@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use os::udp::Addressing;
 use queue::{Ending, Origin, Path, QpType, QueuePair};
+use rustix::io::Errno;
 use transport::roce::{Connection, DropCause, Surroundings};
 use wire::packet::{Body, Carrier, Header};
 use wire::{Grh, Qpn};
@@ -38,6 +39,18 @@ impl WireRoute {
         let (way, window) = (addressing(path), engine.network.window(path.vector.destination));
         let (connection, carrier) = (Connection::new(qp), outlet.carrier(&way));
         Self { connection, outlet, window, way, carrier, held: None, listed: false, port_up: true }
+    }
+
+    /// What the network has said of our packets to the peer in the last `period`.
+    pub fn bounce(&self, period: Duration) -> Option<String> {
+        let host = self.way.destination;
+        Some(match self.outlet.bounce(host, period)? {
+            Errno::CONNREFUSED => format!(
+                "UDP port 4791 is unreachable at {host}; nothing runs there, its process has \
+                 ended, or a firewall rejects the packets"
+            ),
+            other => format!("packets to {host} have bounced: {}", std::io::Error::from(other)),
+        })
     }
 
     /// Does `work`, and sends its packets. Returns whether other QPs are then due for the window.
@@ -166,7 +179,6 @@ impl Live {
         match () {
             () if !self.qp.state().receives() => return Err(DropCause::NotReady),
             () if !is_ours && !destination.is_multicast() => return Err(DropCause::Address),
-            () if qkey != self.qp.attributes().qkey => return Err(DropCause::Qkey),
             () if payload.len() > self.port_mtu.bytes() as usize => return Err(DropCause::Length),
             () => {}
         }
@@ -176,12 +188,17 @@ impl Live {
             traffic_class: way.traffic_class,
             flow_label: way.flow_label,
             hop_limit: way.hop_limit,
-            payload_len: Grh::datagram_len(payload.len() as u32, end.immediate.is_some()),
+            payload_len: Grh::datagram_len(payload.len() as u32, end.is_some()),
         };
         let origin = Origin { qpn: source, over_ipv4: way.source.is_ipv4() };
-        let ending = Ending { immediate: end.immediate, solicited: header.solicited };
+        let ending = Ending { rider: end, solicited: header.solicited };
         let placed = self.qp.receive_datagram(&grh.encode(), payload, qkey, origin, ending, engine);
-        placed.then_some(()).ok_or(DropCause::NoReceive)
+        let is_wrong_key = qkey != self.qp.attributes().qkey;
+        placed.then_some(()).ok_or(if is_wrong_key {
+            DropCause::Qkey
+        } else {
+            DropCause::NoReceive
+        })
     }
 
     /// Sends an acknowledgement that has been held back for `age`. Returns whether none is left.

@@ -11,16 +11,16 @@ use super::Live;
 use super::live::Route;
 use crate::engine::Engine;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Device, Kind, Port, misuse};
+use crate::{AsyncEvent, Device, Port};
 
 impl Live {
     pub fn device(&self) -> &Device {
-        self.outlets[0].device()
+        self.context.device()
     }
 
     /// Whether the QP is in the context that has these events.
     pub fn reports_to(&self, events: &Arc<EventQueue<AsyncEvent>>) -> bool {
-        Arc::ptr_eq(&self.events, events)
+        Arc::ptr_eq(self.context.events(), events)
     }
 
     /// While the port is down, all that the QP sends or is sent is lost. Retries bridge a short gap.
@@ -53,16 +53,9 @@ impl Live {
 
     /// For when the QP may have failed, which is the only change that posts and polls record.
     #[cold]
-    pub(super) fn record_failure(&mut self, engine: &Engine) {
+    pub(super) fn record_failure(&mut self) {
         if self.recorded != self.qp.state() {
             self.update_record();
-        }
-        for outcome in &self.qp.outcomes {
-            let Some(defect) = misuse::defect(outcome) else { continue };
-            let (name, wr_id) =
-                (self.device().name_of(self.record.label), outcome.completion.wr_id);
-            let what = format_args!("{name}: wr_id {wr_id}: {defect}");
-            engine.report_misuse(Some(self.device()), Kind::Qp, what);
         }
     }
 

@@ -8,10 +8,12 @@
 compile_error!("softverbs has fault-recovering copy routines for x86-64 only");
 
 mod maps;
+mod pages;
 mod recovery;
 mod x86_64;
 
 pub use maps::is_accessible;
+pub use pages::{persist, populate};
 pub(crate) use recovery::FAULTS;
 pub use recovery::recover_from_faults;
 

@@ -7,15 +7,20 @@ use super::Receives;
 use super::responder::Arrival;
 use crate::{
     Access, Address, Completion, Ending, Inbound, Memory, Opcode, Outcome, QueuePair, SendFlags,
-    SendRequest, Sge, Side, Status, limits,
+    Sge, Side, Status, limits,
 };
 
 impl QueuePair {
-    /// Like [`Self::post_send`], for a SEND with one buffer on an RC QP in RTS.
+    /// Whether an RC QP in RTS would accept a SEND with one buffer.
     #[inline(always)]
-    pub fn post_express(&mut self, request: &SendRequest, memory: &impl Memory) -> bool {
-        let len = Sge::total(request.sges);
-        len <= limits::MAX_MESSAGE.into() && self.sends.post(request, len, None, memory).is_ok()
+    pub fn takes_express(&self, sge: Sge, flags: SendFlags) -> bool {
+        sge.len <= limits::MAX_MESSAGE && self.sends.takes(sge, flags)
+    }
+
+    /// Posts a SEND that the QP takes, and whose buffer has just been read.
+    #[inline(always)]
+    pub fn post_express(&mut self, wr_id: u64, sge: Sge, flags: SendFlags, memory: &impl Memory) {
+        self.sends.post_single(wr_id, sge, flags, memory);
     }
 
     /// Where the bytes of a SEND that is being posted are.
@@ -41,7 +46,7 @@ impl QueuePair {
         queue.post(wr_id, &[sge]).is_ok()
     }
 
-    /// Places a whole SEND in the next receive.
+    /// Places a whole SEND that invalidates nothing in the next receive.
     #[inline(always)]
     pub fn receive_express(
         &mut self,
@@ -59,7 +64,7 @@ impl QueuePair {
         }
         queue.pass();
         let bare = Completion::bare(wr_id, self.qpn, Status::Success, Opcode::Receive);
-        let completion = Completion { len, immediate: ending.immediate, ..bare };
+        let completion = Completion { len, rider: ending.rider, ..bare };
         Some(Outcome { completion, side: Side::Receive, solicited: ending.solicited, frees: 1 })
     }
 }

@@ -49,7 +49,7 @@ impl QueuePair {
     pub fn gauge(&self) -> Gauge {
         let (taken, posted_receives) = match &self.receives {
             Receives::Own(queue) => (queue.taken(), Some(queue.posted() + u32::from(self.claimed))),
-            Receives::Shared(_) => (self.shared_claims, None),
+            Receives::Shared(_) | Receives::Domain(..) => (self.shared_claims, None),
         };
         Gauge {
             sends: self.sends.retired() - self.troubles.lost_sends,

@@ -2,20 +2,23 @@
 
 mod express;
 mod gauge;
+mod remote;
 mod requester;
 mod responder;
 
 use std::sync::Arc;
 
 pub use gauge::{Gauge, Troubles};
-pub use responder::{Ending, Refusal, Rights};
+pub use remote::Rights;
+pub use responder::{Ending, Refusal};
 use wire::Qpn;
 
 use self::responder::Arrival;
 use crate::send_queue::SendQueue;
 use crate::{
-    Attributes, Capacity, Claim, Completion, Error, Event, Mask, Occupancy, Opcode, Outcome, PdId,
-    QpState, QpType, ReceiveQueue, Sge, SharedReceives, Side, Status, limits, transition,
+    Attributes, Capacity, Claim, Completion, Error, Event, Failure, Mask, Occupancy, Opcode,
+    Outcome, PdId, QpState, QpType, ReceiveQueue, Sge, SharedReceives, Side, SrqDomain, Status,
+    limits, transition,
 };
 
 /// What is fixed when a QP is created.
@@ -30,6 +33,19 @@ pub struct Config {
 enum Receives {
     Own(ReceiveQueue),
     Shared(Arc<dyn SharedReceives>),
+    /// An XRC target's SRQs, and the one that the arriving message is for.
+    Domain(Arc<dyn SrqDomain>, Option<Arc<dyn SharedReceives>>),
+}
+
+impl Receives {
+    #[inline]
+    fn srq(&self) -> Option<&Arc<dyn SharedReceives>> {
+        match self {
+            Self::Own(_) => None,
+            Self::Shared(srq) => Some(srq),
+            Self::Domain(_, srq) => srq.as_ref(),
+        }
+    }
 }
 
 pub struct QueuePair {
@@ -47,6 +63,10 @@ pub struct QueuePair {
     /// Completions and events in the order they happened, for the owner to take and deliver.
     pub outcomes: Vec<Outcome>,
     pub events: Vec<Event>,
+    /// What the user should be told.
+    pub failures: Vec<Failure>,
+    /// On an XRC target, the SRQ of each outcome, whose CQ it goes to.
+    pub served: Vec<Arc<dyn SharedReceives>>,
     pub troubles: Troubles,
     /// Of the requests that have succeeded.
     send_bytes: u64,
@@ -61,7 +81,7 @@ impl QueuePair {
         srq: Option<Arc<dyn SharedReceives>>,
     ) -> Result<Self, Error> {
         let capacity = &mut config.capacity;
-        if srq.is_some() {
+        if srq.is_some() || config.qp_type.is_xrc() {
             (capacity.recv_wr, capacity.recv_sge) = (0, 0);
         }
         Error::check_range("max_send_wr", capacity.send_wr, 0, limits::MAX_WR)?;
@@ -89,7 +109,7 @@ impl QueuePair {
             attributes: Attributes::default(),
             reached_rts: false,
             heard_from_peer: false,
-            sends: SendQueue::new(config.qp_type, &config.capacity)?,
+            sends: SendQueue::new(config)?,
             receives,
             claim: Claim::default(),
             claimed: false,
@@ -99,7 +119,16 @@ impl QueuePair {
             troubles: Troubles::default(),
             send_bytes: 0,
             shared_claims: 0,
+            failures: Vec::new(),
+            served: Vec::new(),
         })
+    }
+
+    /// An XRC target, which takes its PD and its receive from the SRQ that each request names.
+    pub fn target(qpn: Qpn, domain: Arc<dyn SrqDomain>) -> Result<Self, Error> {
+        let (pd, capacity) = Default::default();
+        let config = Config { qp_type: QpType::XrcRecv, pd, capacity, signal_all: false };
+        Ok(Self { receives: Receives::Domain(domain, None), ..Self::new(qpn, config, None)? })
     }
 
     #[inline]
@@ -127,7 +156,7 @@ impl QueuePair {
         match (side, &self.receives) {
             (Side::Send, _) => self.sends.occupancy(),
             (Side::Receive, Receives::Own(queue)) => queue.occupancy(),
-            (Side::Receive, Receives::Shared(srq)) => srq.occupancy(),
+            (Side::Receive, other) => other.srq().map(|srq| srq.occupancy()).unwrap_or_default(),
         }
     }
 
@@ -139,7 +168,13 @@ impl QueuePair {
         if mask.contains(Mask::CUR_STATE) && change.current_state != from {
             return Err(Error::WrongCurrentState { claimed: change.current_state, actual: from });
         }
-        self.attributes.with(mask, change)
+        if to == QpState::Sqd && self.attributes.draining {
+            return Err(Error::StillDraining);
+        }
+        let mut attributes = self.attributes.with(mask, change)?;
+        attributes.draining = (from, to) == (QpState::Rts, QpState::Sqd);
+        attributes.notify_drained &= mask.contains(Mask::EN_SQD_ASYNC_NOTIFY);
+        Ok(attributes)
     }
 
     /// Changes everything that `mask` names, or nothing. After a RESET the owner purges the CQs.
@@ -156,6 +191,13 @@ impl QueuePair {
         Ok(())
     }
 
+    /// No request is under way. That ends the draining of a QP in SQD.
+    pub fn note_idle(&mut self) {
+        if std::mem::take(&mut self.attributes.draining) && self.attributes.notify_drained {
+            self.events.push(Event::SendQueueDrained);
+        }
+    }
+
     /// Discards all requests, without completions.
     pub fn reset(&mut self) {
         self.troubles.lost_sends += u64::from(self.sends.unfinished());
@@ -167,10 +209,11 @@ impl QueuePair {
                 self.troubles.lost_receives += u64::from(queue.posted());
                 queue.discard(claimed);
             }
-            Receives::Shared(srq) => srq.occupancy().free(claimed.into()),
+            other => other.srq().into_iter().for_each(|srq| srq.occupancy().free(claimed.into())),
         }
         self.attributes = Attributes::default();
         (self.reached_rts, self.heard_from_peer, self.arrival) = (false, false, Arrival::None);
+        self.release_srq();
     }
 
     /// Enters the error state for a reason that no completion can report.
@@ -188,8 +231,9 @@ impl QueuePair {
             return;
         }
         self.flush_sends();
-        self.arrival = Arrival::None;
+        (self.arrival, self.attributes.draining) = (Arrival::None, false);
         self.flush_receives();
+        self.release_srq();
         if matches!(self.receives, Receives::Shared(_)) {
             self.events.push(Event::LastReceiveReached);
         }
@@ -197,6 +241,9 @@ impl QueuePair {
 
     #[inline]
     pub fn post_receive(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), Error> {
+        if self.config.qp_type.is_xrc() {
+            return Err(Error::NoSuchQueue(self.config.qp_type));
+        }
         let Receives::Own(queue) = &mut self.receives else { return Err(Error::ReceiveOnSharedQp) };
         if self.attributes.state == QpState::Reset {
             return Err(Error::ReceiveInReset);
@@ -214,7 +261,7 @@ impl QueuePair {
         match &self.receives {
             _ if self.claimed || !self.state().receives() => None,
             Receives::Own(queue) => queue.exhausted_by(),
-            Receives::Shared(srq) => srq.exhausted_by(),
+            other => other.srq()?.exhausted_by(),
         }
     }
 
@@ -231,8 +278,8 @@ impl QueuePair {
         self.claimed = self.claimed
             || match &mut self.receives {
                 Receives::Own(queue) => queue.claim(&mut self.claim),
-                Receives::Shared(srq) => {
-                    let claimed = srq.claim(&mut self.claim);
+                other => {
+                    let claimed = other.srq().is_some_and(|srq| srq.claim(&mut self.claim));
                     self.shared_claims += u64::from(claimed);
                     claimed
                 }
@@ -251,5 +298,8 @@ impl QueuePair {
     fn complete_receive(&mut self, completion: Completion, solicited: bool) {
         self.claimed = false;
         self.outcomes.push(Outcome { completion, side: Side::Receive, solicited, frees: 1 });
+        if let Receives::Domain(_, Some(srq)) = &self.receives {
+            self.served.push(srq.clone());
+        }
     }
 }

@@ -2,21 +2,19 @@
 
 use crate::region::Buffer;
 use crate::{
-    Access, Atomic, Completion, Destination, Error, Fault, Inbound, Memory, Operation, Outcome,
-    Piece, Posted, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge, Side, Status, Ticket,
-    limits,
+    Access, Atomic, Cause, Completion, Defect, Destination, Error, Failure, Fault, Inbound, Local,
+    Memory, Operation, Outcome, Piece, Posted, QpState, QpType, QueuePair, Rider, SendFlags,
+    SendRequest, Sge, Side, Status, Ticket, WindowError, limits,
 };
 
 impl QueuePair {
     #[inline(always)]
     pub fn post_send(&mut self, request: &SendRequest, memory: &impl Memory) -> Result<(), Error> {
-        if !self.reached_rts {
-            return Err(Error::SendBeforeRts(self.state()));
-        }
+        self.check_started()?;
         if request.operation.fetches() && request.flags.contains(SendFlags::INLINE) {
             return Err(Error::InlineResponse);
         }
-        let sending = self.state() == QpState::Rts;
+        let sending = self.state().sends();
         let len = Sge::total(request.sges);
         let defect = self.defect(&request.operation, len);
         let is_datagram = self.config.qp_type == QpType::Ud;
@@ -24,30 +22,95 @@ impl QueuePair {
             return Err(Error::NoDestination);
         }
         let destination = request.destination.filter(|_| is_datagram);
-        self.sends.post(&SendRequest { destination, ..*request }, len, defect, memory)?;
+        let srq = self.config.qp_type.is_xrc().then_some(request.srq.unwrap_or(0));
+        self.sends.post(&SendRequest { destination, srq, ..*request }, len, defect, memory)?;
         if !sending {
             self.flush_sends();
         }
         Ok(())
     }
 
-    /// A NIC accepts these requests, and fails them when it comes to them.
     #[inline(always)]
-    fn defect(&self, operation: &Operation, len: u64) -> Option<Status> {
+    fn check_started(&self) -> Result<(), Error> {
+        match self.config.qp_type {
+            QpType::XrcRecv => Err(Error::NoSuchQueue(QpType::XrcRecv)),
+            _ if !self.reached_rts => Err(Error::SendBeforeRts(self.state())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether `count` requests would be accepted, if each is sound in itself.
+    pub fn check_room_for(&self, count: u32) -> Result<(), Error> {
+        self.check_started()?;
+        self.sends.check_room(count)
+    }
+
+    /// Makes the request that has just been posted fail with `status` when its turn comes.
+    pub fn spoil_newest_send(&mut self, status: Status) {
+        self.sends.spoil_newest(Defect::Injected(status));
+    }
+
+    #[inline(always)]
+    fn defect(&self, operation: &Operation, len: u64) -> Option<Defect> {
+        let invalidates = matches!(operation, Operation::Send { rider: Rider::Invalidate(_) });
         let supported = match self.config.qp_type {
-            QpType::Rc => true,
-            QpType::Uc => !operation.fetches(),
-            QpType::Ud => matches!(operation, Operation::Send { .. }),
+            QpType::Uc => !operation.fetches() && !invalidates,
+            QpType::Ud => matches!(operation, Operation::Send { .. }) && !invalidates,
+            _ => true,
         };
         let fits = match operation {
             Operation::Atomic { .. } => len == Atomic::LEN.into(),
+            Operation::Command { .. } => len == 0,
             _ => len <= limits::MAX_MESSAGE.into(),
         };
         match (supported, fits) {
-            (false, _) => Some(Status::LocalQpOperation),
-            (_, false) => Some(Status::LocalLength),
+            (false, _) => Some(Defect::Opcode),
+            (_, false) => Some(Defect::Length),
             _ => None,
         }
+    }
+
+    /// What is wrong with the oldest request, which has this defect.
+    #[cold]
+    pub fn explain(&self, defect: Defect) -> Cause {
+        let ticket = self.sends.oldest();
+        match (defect, self.sends.get(ticket)) {
+            (Defect::Injected(status), _) => Cause::Injected(status),
+            (Defect::Length, Some(send)) if matches!(send.operation, Operation::Atomic { .. }) => {
+                Cause::AtomicLength(send.len)
+            }
+            (Defect::Length, Some(send)) => {
+                Cause::TooLong(Sge::total(self.sends.sges(ticket, send)))
+            }
+            _ => Cause::Opcode(self.config.qp_type),
+        }
+    }
+
+    /// Why the oldest request's buffer could not be used.
+    #[cold]
+    pub fn explain_fault(&self, memory: &impl Memory) -> Cause {
+        let ticket = self.sends.oldest();
+        let diagnose = |send| self.buffer(ticket, send).diagnose(memory);
+        Cause::Buffer(self.sends.get(ticket).map(diagnose).unwrap_or_default())
+    }
+
+    /// Carries out a request that sends nothing.
+    #[cold]
+    pub fn run_local(&self, local: Local, memory: &impl Memory) -> Result<(), Cause> {
+        let (Local::Bind(crate::Binding { key, .. }) | Local::Invalidate(key)) = local;
+        let done = memory.with_window(key, |window| match local {
+            Local::Bind(binding) => {
+                window.bind(&binding, memory.region(binding.region), self.config.pd, self.qpn)
+            }
+            Local::Invalidate(key) => window.invalidate(key, self.config.pd, None),
+        });
+        done.unwrap_or(Err(WindowError::Unknown)).map_err(|error| Cause::Window(key, error))
+    }
+
+    /// The SRQ that an unfinished request of an XRC QP is for.
+    #[inline]
+    pub fn srq_of(&self, ticket: Ticket) -> Option<u32> {
+        self.config.qp_type.is_xrc().then(|| self.sends.srq(ticket))
     }
 
     /// The oldest unfinished request, or the next to be posted if there is none.
@@ -127,12 +190,15 @@ impl QueuePair {
 
     /// The oldest request failed, and so do all after it. An unreliable QP goes on receiving.
     #[cold]
-    pub fn fail_send(&mut self, status: Status) {
-        self.complete_send(status);
-        if self.config.qp_type == QpType::Rc {
+    pub fn fail_send(&mut self, cause: Cause) {
+        if let Some(&send) = self.sends.get(self.sends.oldest()) {
+            self.failures.push(Failure::Send { send, cause });
+        }
+        self.complete_send(cause.status());
+        if self.config.qp_type.is_reliable() {
             self.fail();
         } else {
-            self.attributes.state = QpState::Sqe;
+            (self.attributes.state, self.attributes.draining) = (QpState::Sqe, false);
             self.flush_sends();
         }
     }
@@ -158,8 +224,7 @@ impl QueuePair {
             self.troubles.count(status);
             self.troubles.lost_sends += 1;
         }
-        let signaled = self.config.signal_all || send.flags.contains(SendFlags::SIGNALED);
-        if !signaled && status == Status::Success {
+        if !send.flags.contains(SendFlags::SIGNALED) && status == Status::Success {
             return Some(None);
         }
         let bare = Completion::bare(send.wr_id, self.qpn, status, send.operation.opcode());

@@ -2,12 +2,13 @@
 
 use wire::Grh;
 
+use super::Receives;
 use crate::{
-    Access, Address, Atomic, Completion, Event, Fault, Inbound, Memory, Opcode, Origin, PdId,
-    Piece, QpState, QpType, QueuePair, Region, Remote, Status, limits,
+    Access, Completion, Event, Failure, Fault, Ground, Inbound, Key, Memory, Objection, Opcode,
+    Origin, QpState, QpType, QueuePair, Remote, Rider, Status, WindowError, limits,
 };
 
-/// Why a request was not carried out. Except for `NoReceive`, an RC QP is then in the error state.
+/// Why a request was not carried out. Except for `NoReceive`, a reliable QP is then in the error state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     NoReceive,
@@ -19,36 +20,8 @@ pub enum Refusal {
 /// What the last fragment of a message says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ending {
-    pub immediate: Option<u32>,
+    pub rider: Rider,
     pub solicited: bool,
-}
-
-/// What a QP lets its peer do to memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rights {
-    pub pd: PdId,
-    pub access: Access,
-}
-
-impl Rights {
-    /// Where `len` bytes at `iova` of `region` are, if the peer may use them as `needed`.
-    #[inline]
-    pub fn resolve(
-        self,
-        region: Option<Region>,
-        needed: Access,
-        iova: u64,
-        len: u32,
-    ) -> Result<Address, Refusal> {
-        if !self.access.contains(needed) || len > limits::MAX_MESSAGE {
-            return Err(Refusal::InvalidRequest);
-        }
-        if len == 0 {
-            // No memory is named, so no key is checked.
-            return Ok(Address::default());
-        }
-        region.and_then(|region| region.resolve(self.pd, needed, iova, len)).ok_or(Refusal::Access)
-    }
 }
 
 /// The message that is arriving.
@@ -60,15 +33,6 @@ pub(super) enum Arrival {
 }
 
 impl QueuePair {
-    #[inline]
-    pub fn rights(&self) -> Rights {
-        let mut access = self.attributes.access;
-        if self.attributes.max_dest_rd_atomic == 0 {
-            access -= Access::REMOTE_READ | Access::REMOTE_ATOMIC;
-        }
-        Rights { pd: self.config.pd, access }
-    }
-
     /// Notes that a packet of the connected peer has arrived.
     #[inline]
     pub fn hear_from_peer(&mut self) {
@@ -86,6 +50,41 @@ impl QueuePair {
     /// Gives up a partly placed message. Its receive is kept for the next one.
     pub fn abandon_message(&mut self) {
         self.arrival = Arrival::None;
+    }
+
+    /// Has an XRC target serve the SRQ with this number until [`Self::release_srq`].
+    pub fn select_srq(&mut self, number: u32) -> Result<(), Refusal> {
+        if let Receives::Domain(domain, selected @ None) = &mut self.receives {
+            let Some(srq) = domain.find(number) else {
+                return Err(self.refuse(Ground::NoSrq(number)));
+            };
+            self.config.pd = selected.insert(srq).pd();
+        }
+        Ok(())
+    }
+
+    /// Does `work` in the PD of an XRC request's SRQ, even while a message for another is arriving.
+    #[inline]
+    pub fn as_if_for<T>(
+        &mut self,
+        srq: Option<u32>,
+        work: impl FnOnce(&mut Self) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let before = self.config.pd;
+        if let (Some(number), Receives::Domain(domain, _)) = (srq, &self.receives) {
+            let found = domain.find(number).ok_or_else(|| self.refuse(Ground::NoSrq(number)));
+            self.config.pd = found?.pd();
+        }
+        let done = work(self);
+        self.config.pd = before;
+        done
+    }
+
+    /// Lets go of the selected SRQ, unless a message for it is still arriving.
+    pub fn release_srq(&mut self) {
+        if let (Receives::Domain(_, selected), Arrival::None) = (&mut self.receives, self.arrival) {
+            *selected = None;
+        }
     }
 
     #[inline(always)]
@@ -112,11 +111,14 @@ impl QueuePair {
         memory: &impl Memory,
     ) -> Result<(), Refusal> {
         match self.arrival {
-            Arrival::None => Err(self.refuse(Refusal::InvalidRequest)),
+            Arrival::None => Err(self.refuse_malformed()),
             Arrival::Send { placed } => {
                 let placed = self.fill_receive(placed, payload, memory)?;
                 self.arrival = Arrival::Send { placed };
                 if let Some(ending) = ending {
+                    if let Rider::Invalidate(key) = ending.rider {
+                        self.invalidate(Key(key), memory)?;
+                    }
                     self.finish(Opcode::Receive, placed, ending, None);
                 }
                 Ok(())
@@ -125,6 +127,13 @@ impl QueuePair {
                 self.place_write(remote, len, placed, payload, ending, memory)
             }
         }
+    }
+
+    #[cold]
+    fn invalidate(&mut self, key: Key, memory: &impl Memory) -> Result<(), Refusal> {
+        let done = memory.with_window(key, |it| it.invalidate(key, self.config.pd, Some(self.qpn)));
+        done.unwrap_or(Err(WindowError::Unknown))
+            .map_err(|error| self.refuse(Ground::Invalidate(key, error)))
     }
 
     /// Returns how much of the receive is filled afterwards.
@@ -137,11 +146,12 @@ impl QueuePair {
     ) -> Result<u32, Refusal> {
         let end = u64::from(offset) + u64::from(payload.size());
         if end > self.claim.capacity.min(limits::MAX_MESSAGE.into()) {
-            return Err(self.spoil_receive(Status::LocalLength, Refusal::InvalidRequest));
+            let capacity = self.claim.capacity;
+            return Err(self.refuse(Ground::ShortReceive { len: end, capacity }));
         }
         match self.claim.buffer().scatter(offset, payload, memory) {
             Ok(()) => Ok(end as u32),
-            Err(Fault) => Err(self.spoil_receive(Status::LocalProtection, Refusal::Operation)),
+            Err(Fault) => Err(self.refuse(Ground::Receive(self.claim.buffer().diagnose(memory)))),
         }
     }
 
@@ -157,23 +167,21 @@ impl QueuePair {
     ) -> Result<(), Refusal> {
         let (size, left) = (payload.size(), len - placed);
         if size > left || ending.is_some() != (size == left) {
-            return Err(self.refuse(Refusal::InvalidRequest));
+            return Err(self.refuse_malformed());
         }
-        let notice = ending.filter(|ending| ending.immediate.is_some());
+        let notice = ending.filter(|ending| ending.rider.is_some());
         if notice.is_some() && !self.claim_receive() {
             if placed == 0 {
                 self.abandon_message();
             }
             return Err(Refusal::NoReceive);
         }
-        let written = self
-            .resolve(remote.advanced(placed), Access::REMOTE_WRITE, left, memory)
-            .and_then(|to| payload.copy_to(0, size, to, memory).map_err(|Fault| Refusal::Access));
-        if let Err(refusal) = written {
-            if notice.is_some() && self.config.qp_type == QpType::Rc {
-                self.fail_receive(Status::LocalAccess);
-            }
-            return Err(self.refuse(refusal));
+        let (rest, needed) = (remote.advanced(placed), Access::REMOTE_WRITE);
+        let to = self.resolve(rest, needed, left, memory);
+        if to.is_none_or(|to| payload.copy_to(0, size, to, memory).is_err()) {
+            let fails_receive = notice.is_some() && self.config.qp_type.is_reliable();
+            let ground = self.diagnose(remote, needed, len, memory);
+            return Err(self.refuse_with(ground, fails_receive.then_some(Status::LocalAccess)));
         }
         match (ending, notice) {
             (None, _) => self.arrival = Arrival::Write { remote, len, placed: placed + size },
@@ -186,7 +194,7 @@ impl QueuePair {
     #[inline(always)]
     fn finish(&mut self, opcode: Opcode, len: u32, ending: Ending, origin: Option<Origin>) {
         let bare = Completion::bare(self.claim.wr_id, self.qpn, Status::Success, opcode);
-        let completion = Completion { len, immediate: ending.immediate, origin, ..bare };
+        let completion = Completion { len, rider: ending.rider, origin, ..bare };
         self.arrival = Arrival::None;
         self.complete_receive(completion, ending.solicited);
     }
@@ -202,11 +210,21 @@ impl QueuePair {
         memory: &impl Memory,
     ) -> bool {
         let len = (Grh::LEN as u32).saturating_add(payload.size());
-        let placed = self.config.qp_type == QpType::Ud
-            && self.state().receives()
-            && qkey == self.attributes.qkey
-            && self.claim_receive()
-            && self.claim.capacity >= len.into()
+        if self.config.qp_type != QpType::Ud || !self.state().receives() {
+            return false;
+        }
+        let ground = match () {
+            () if qkey != self.attributes.qkey => {
+                Some(Ground::Qkey { theirs: qkey, ours: self.attributes.qkey })
+            }
+            () if !self.claim_receive() => return false,
+            () if self.claim.capacity < len.into() => Some(Ground::ShortForDatagram {
+                len: payload.size(),
+                capacity: self.claim.capacity,
+            }),
+            () => None,
+        };
+        let placed = ground.map(|ground| self.refuse(ground)).is_none()
             && self.fill_receive(0, header.as_slice(), memory).is_ok()
             && self.fill_receive(Grh::LEN as u32, payload, memory).is_ok();
         if placed {
@@ -215,52 +233,29 @@ impl QueuePair {
         placed
     }
 
-    /// The first `len` bytes of a READ of `extent` bytes. If they then cannot be read, the caller
-    /// refuses the request with [`Refusal::Access`].
-    pub fn begin_read(
-        &mut self,
-        remote: Remote,
-        len: u32,
-        extent: u32,
-        memory: &impl Memory,
-    ) -> Result<Piece<'static>, Refusal> {
-        self.resolve(remote, Access::REMOTE_READ, extent.max(len), memory)
-            .map(|address| Piece::Memory { address, len })
-            .map_err(|refusal| self.refuse(refusal))
-    }
-
-    /// Returns the previous value.
-    pub fn run_atomic(
-        &mut self,
-        remote: Remote,
-        atomic: Atomic,
-        memory: &impl Memory,
-    ) -> Result<u64, Refusal> {
-        if !remote.iova.is_multiple_of(Atomic::LEN.into()) {
-            return Err(self.refuse(Refusal::InvalidRequest));
-        }
-        self.resolve(remote, Access::REMOTE_ATOMIC, Atomic::LEN, memory)
-            .and_then(|at| memory.atomic(at, atomic).map_err(|Fault| Refusal::Access))
-            .map_err(|refusal| self.refuse(refusal))
-    }
-
-    #[inline]
-    fn resolve(
-        &self,
-        remote: Remote,
-        needed: Access,
-        len: u32,
-        memory: &impl Memory,
-    ) -> Result<Address, Refusal> {
-        self.rights().resolve(memory.region(remote.key), needed, remote.iova, len)
-    }
-
-    /// The requester is at fault. An RC connection ends; an unreliable one loses the message.
+    /// A reliable connection ends; an unreliable one loses the message, unless its own receive is
+    /// at fault.
     #[cold]
-    pub fn refuse(&mut self, refusal: Refusal) -> Refusal {
+    pub fn refuse(&mut self, ground: Ground) -> Refusal {
+        self.refuse_with(ground, ground.receive_status())
+    }
+
+    /// The claimed receive fails with `status`, if there is one.
+    #[cold]
+    fn refuse_with(&mut self, ground: Ground, status: Option<Status>) -> Refusal {
+        let (refusal, reliable) = (ground.refusal(), self.config.qp_type.is_reliable());
         self.troubles.refused += 1;
         self.abandon_message();
-        if self.config.qp_type == QpType::Rc {
+        // An unreliable QP meets the rest of a message whose start was lost in the ordinary way.
+        if reliable || !matches!(ground, Ground::Malformed(_)) {
+            let (objection, wr_id) = (Objection { qpn: self.qpn, ground }, self.claim.wr_id);
+            self.failures.push(Failure::Request { objection, receive: status.zip(Some(wr_id)) });
+        }
+        status.into_iter().for_each(|status| self.fail_receive(status));
+        // Where the receive is at fault, its completion says so and no event is needed.
+        if ground.receive_status().is_some() {
+            self.fail();
+        } else if reliable {
             self.events.push(match refusal {
                 Refusal::Access => Event::AccessViolation,
                 _ => Event::InvalidRequest,
@@ -270,11 +265,17 @@ impl QueuePair {
         refusal
     }
 
-    /// The receive is at fault. Its completion says so, and no event is needed.
+    /// Refuses a fragment that does not continue the message, or was cut by another path MTU.
     #[cold]
-    fn spoil_receive(&mut self, status: Status, refusal: Refusal) -> Refusal {
-        self.fail_receive(status);
-        self.fail();
-        refusal
+    pub fn refuse_malformed(&mut self) -> Refusal {
+        self.refuse(Ground::Malformed(self.attributes.mtu))
+    }
+
+    /// Why the latest request was refused, until the owner has taken the failures.
+    pub fn objection(&self) -> Option<&Objection> {
+        self.failures.iter().rev().find_map(|failure| match failure {
+            Failure::Request { objection, .. } => Some(objection),
+            _ => None,
+        })
     }
 }

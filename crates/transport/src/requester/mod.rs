@@ -7,7 +7,7 @@ mod transmit;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use queue::{QpState, QueuePair, Status, Ticket};
+use queue::{Cause, QueuePair, Silence, Ticket};
 use wire::{Mtu, Psn};
 
 use crate::{Clock, timing};
@@ -78,6 +78,10 @@ pub struct Requester {
     /// A missing response has caused a resend, so those that follow it need none.
     recovering: bool,
     timer: Timer,
+    /// The PSN that the peer has asked for, if that is none of ours.
+    wanted: Option<Psn>,
+    /// The load before a request that has met RNR, and since when. `None` once that was reported.
+    stall: Option<(u64, Option<Instant>)>,
 }
 
 impl Requester {
@@ -113,21 +117,37 @@ impl Requester {
             return;
         }
         let expired = std::mem::take(&mut self.timer);
-        if qp.state() != QpState::Rts || !matches!(expired, Timer::Answer(_)) {
+        if !qp.state().sends() || !matches!(expired, Timer::Answer(_)) {
             return;
         }
         if self.retries >= qp.attributes().retry_count {
-            return self.fail(qp, Status::RetryExceeded);
+            return self.fail(qp, Cause::Silence(self.silence(qp)));
         }
         self.retries += 1;
         qp.troubles.timeouts += 1;
         self.rewind();
     }
 
+    fn silence(&self, qp: &QueuePair) -> Silence {
+        // Once the two ends have agreed, a PSN that is not ours only marks a late answer.
+        let answered_before = self.oldest.load > 0;
+        Silence {
+            tries: self.retries + 1,
+            timeout: timing::ack_timeout(qp.attributes().timeout).unwrap_or_default(),
+            answered_before,
+            psns: self.wanted.filter(|_| !answered_before).map(|theirs| (self.oldest.psn, theirs)),
+        }
+    }
+
+    /// Whether every request that has begun has finished.
+    pub fn is_idle(&self) -> bool {
+        self.in_flight() == 0 && self.frontier.offset == 0
+    }
+
     /// No answer will come for what is in flight, so its timeout begins to count.
     pub fn expect_silence(&mut self, qp: &QueuePair, clock: &impl Clock) {
         if self.timer == Timer::Off
-            && qp.state() == QpState::Rts
+            && qp.state().sends()
             && self.in_flight() > 0
             && let Some(timeout) = timing::ack_timeout(qp.attributes().timeout)
         {
@@ -163,10 +183,10 @@ impl Requester {
     }
 
     #[cold]
-    fn fail(&mut self, qp: &mut QueuePair, status: Status) {
-        qp.fail_send(status);
+    fn fail(&mut self, qp: &mut QueuePair, cause: Cause) {
+        qp.fail_send(cause);
         // A UC QP may return to RTS, and then goes on after the flushed requests.
         let end = Cursor { ticket: qp.oldest_send(), offset: 0, ..self.frontier };
-        (self.oldest, self.next, self.timer) = (end, end, Timer::Off);
+        (self.oldest, self.next, self.frontier, self.timer) = (end, end, end, Timer::Off);
     }
 }

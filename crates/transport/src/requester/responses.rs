@@ -1,11 +1,15 @@
 //! Retiring requests by their responses.
 
-use queue::{Inbound, Memory, Operation, QpState, QueuePair, Status};
+use std::time::{Duration, Instant};
+
+use queue::{Cause, Failure, Inbound, Memory, Operation, QueuePair, Refusal};
 
 use super::{Requester, Timer};
 use crate::{Clock, Nak, Reply, Response, timing};
 
 const RETRY_FOREVER: u8 = 7;
+/// A request that has met RNR for this long is worth a warning.
+const STALLED: Duration = Duration::from_secs(3);
 
 impl Requester {
     /// Transmit afterwards.
@@ -18,7 +22,7 @@ impl Requester {
         memory: &impl Memory,
         clock: &impl Clock,
     ) {
-        if qp.state() != QpState::Rts {
+        if !qp.state().sends() {
             return;
         }
         let before = psn - self.oldest.psn;
@@ -31,6 +35,7 @@ impl Requester {
         }
         if before >= self.in_flight() {
             // The peer counts differently, and will never give an answer that we accept.
+            self.wanted = Some(psn + u32::from(reply == Reply::Ack));
             return self.expect_silence(qp, clock);
         }
         if !self.acknowledge(qp, before + u32::from(reply == Reply::Ack)) {
@@ -38,7 +43,7 @@ impl Requester {
         }
         match reply {
             Reply::Ack | Reply::Dropped => {}
-            Reply::Data => self.on_data(qp, false, payload, memory),
+            Reply::Data | Reply::Done => self.on_data(qp, false, payload, memory),
             Reply::Atomic { previous } => {
                 self.on_data(qp, true, previous.to_ne_bytes().as_slice(), memory);
             }
@@ -47,9 +52,11 @@ impl Requester {
                 qp.troubles.sequence_naks += 1;
                 self.rewind();
             }
-            Reply::Nak(Nak::InvalidRequest) => self.fail(qp, Status::RemoteInvalidRequest),
-            Reply::Nak(Nak::Access) => self.fail(qp, Status::RemoteAccess),
-            Reply::Nak(Nak::Operation) => self.fail(qp, Status::RemoteOperation),
+            Reply::Nak(Nak::InvalidRequest) => {
+                self.fail(qp, Cause::Refused(Refusal::InvalidRequest))
+            }
+            Reply::Nak(Nak::Access) => self.fail(qp, Cause::Refused(Refusal::Access)),
+            Reply::Nak(Nak::Operation) => self.fail(qp, Cause::Refused(Refusal::Operation)),
         }
     }
 
@@ -92,7 +99,7 @@ impl Requester {
     ) {
         let (Some(&send), Some(&end)) = (qp.send(self.oldest.ticket), self.fetch_ends.front())
         else {
-            return self.fail(qp, Status::BadResponse);
+            return self.fail(qp, Cause::BadResponse);
         };
         let (mtu, size, left) =
             (qp.attributes().mtu, payload.size(), send.len - self.oldest.offset);
@@ -101,10 +108,10 @@ impl Requester {
             && atomic == matches!(send.operation, Operation::Atomic { .. })
             && mtu.packets(size) <= end - self.oldest.psn;
         if !(expected && whole_packets) {
-            return self.fail(qp, Status::BadResponse);
+            return self.fail(qp, Cause::BadResponse);
         }
         if qp.place_response(self.oldest.offset, payload, memory).is_err() {
-            return self.fail(qp, Status::LocalProtection);
+            return self.fail(qp, qp.explain_fault(memory));
         }
         self.progress(qp, size, send.len);
         if self.oldest.psn == end {
@@ -120,12 +127,24 @@ impl Requester {
         let allowed = qp.attributes().rnr_retry;
         if allowed != RETRY_FOREVER {
             if self.rnr_retries >= allowed {
-                return self.fail(qp, Status::RnrRetryExceeded);
+                return self.fail(qp, Cause::Refused(Refusal::NoReceive));
             }
             self.rnr_retries += 1;
         }
         (self.next, self.retries) = (self.oldest, 0);
-        self.timer = Timer::NotReady(clock.now() + timing::rnr_delay(timer));
+        let now = clock.now();
+        self.timer = Timer::NotReady(now + timing::rnr_delay(timer));
+        self.watch_stall(qp, now);
+    }
+
+    fn watch_stall(&mut self, qp: &mut QueuePair, now: Instant) {
+        self.stall.take_if(|(load, _)| *load != self.oldest.load);
+        let (_, since) = self.stall.get_or_insert((self.oldest.load, Some(now)));
+        if let Some(since) = since.take_if(|since| now - *since >= STALLED)
+            && let Some(&send) = qp.send(self.oldest.ticket)
+        {
+            qp.failures.push(Failure::Stalled { send, seconds: (now - since).as_secs() });
+        }
     }
 
     /// The data for the oldest request did not arrive, although a later response did.

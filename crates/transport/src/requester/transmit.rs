@@ -1,6 +1,8 @@
 //! Cutting posted requests into fragments.
 
-use queue::{Ending, Memory, Operation, Posted, QpState, QpType, QueuePair, SendFlags, Status};
+use queue::{
+    Defect, Ending, Local, Memory, Operation, Posted, QpState, QpType, QueuePair, SendFlags,
+};
 use wire::Psn;
 
 use super::{Requester, Timer};
@@ -13,12 +15,15 @@ pub(super) const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
 /// Why the next request was not sent.
 enum Stop {
     Wait,
-    Fail(Status),
+    Defect(Defect),
+    Fault,
+    /// It sends nothing.
+    Local(Local),
 }
 
 impl From<Unsent> for Stop {
     fn from(unsent: Unsent) -> Self {
-        if unsent == Unsent::Fault { Self::Fail(Status::LocalProtection) } else { Self::Wait }
+        if unsent == Unsent::Fault { Self::Fault } else { Self::Wait }
     }
 }
 
@@ -32,7 +37,7 @@ impl Requester {
         memory: &impl Memory,
         clock: &impl Clock,
     ) {
-        if qp.state() != QpState::Rts || matches!(self.timer, Timer::NotReady(_)) {
+        if !qp.state().sends() || matches!(self.timer, Timer::NotReady(_)) {
             return;
         }
         if qp.config().qp_type == QpType::Uc && self.next.ticket < qp.oldest_send() {
@@ -41,15 +46,37 @@ impl Requester {
         }
         while self.has_unsent(qp) {
             if let Err(stop) = self.send_next(qp, link, memory, clock) {
-                // Requests finish in order, so a bad one is tried again when it is the oldest.
-                if let Stop::Fail(status) = stop
-                    && self.next.ticket == qp.oldest_send()
-                {
-                    self.fail(qp, status);
+                // Requests finish in order, so any other is tried again when it is the oldest.
+                let is_due = !matches!(stop, Stop::Wait) && self.next.ticket == qp.oldest_send();
+                if !(is_due && self.finish_unsent(qp, stop, memory)) {
+                    break;
                 }
-                break;
             }
         }
+    }
+
+    /// Finishes the oldest request without sending it, and returns whether it has succeeded.
+    #[cold]
+    fn finish_unsent(&mut self, qp: &mut QueuePair, stop: Stop, memory: &impl Memory) -> bool {
+        let outcome = match stop {
+            Stop::Wait => return false,
+            Stop::Defect(defect) => Err(qp.explain(defect)),
+            Stop::Fault => Err(qp.explain_fault(memory)),
+            Stop::Local(local) => qp.run_local(local, memory),
+        };
+        match outcome {
+            Ok(()) => self.finish_without_packets(qp),
+            Err(cause) => self.fail(qp, cause),
+        }
+        outcome.is_ok()
+    }
+
+    /// The request has used no PSNs, since the responder never saw it.
+    #[inline]
+    fn finish_without_packets(&mut self, qp: &mut QueuePair) {
+        qp.finish_send();
+        self.next.ticket = self.next.ticket.next();
+        (self.oldest, self.frontier) = (self.next, self.next);
     }
 
     #[inline]
@@ -75,15 +102,12 @@ impl Requester {
                     || !is_oldest && self.next.offset == 0 && link.awaits_shortcut(send))
     }
 
-    /// A request that takes the shortcut uses no PSNs, since the responder never sees it.
     #[inline]
     fn try_shortcut(&mut self, qp: &mut QueuePair, link: &mut impl RequestLink) -> bool {
         let reliable = qp.config().qp_type == QpType::Rc;
         let taken = reliable && self.next.offset == 0 && link.take_shortcut(qp);
         if taken {
-            qp.finish_send();
-            self.next.ticket = self.next.ticket.next();
-            self.oldest = self.next;
+            self.finish_without_packets(qp);
         }
         taken
     }
@@ -98,11 +122,13 @@ impl Requester {
     ) -> Result<(), Stop> {
         let send = *qp.send(self.next.ticket).ok_or(Stop::Wait)?;
         let is_oldest = self.next.ticket == qp.oldest_send();
+        let is_unbegun = self.next.offset == 0 && self.next.psn == self.frontier.psn;
         match send.defect {
-            Some(status) => Err(Stop::Fail(status)),
+            _ if qp.state() == QpState::Sqd && is_unbegun => Err(Stop::Wait),
+            Some(defect) => Err(Stop::Defect(defect)),
             None if self.must_wait(qp, &send, is_oldest, link) => Err(Stop::Wait),
             None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),
-            None => Ok(self.send_fragment(qp, &send, link, memory, clock)?),
+            None => self.send_fragment(qp, &send, link, memory, clock),
         }
     }
 
@@ -114,7 +140,7 @@ impl Requester {
         link: &mut impl RequestLink,
         memory: &impl Memory,
         clock: &impl Clock,
-    ) -> Result<(), Unsent> {
+    ) -> Result<(), Stop> {
         let (at, mtu) = (self.next, qp.attributes().mtu);
         let fetches = send.operation.fetches();
         // A READ that is asked for again must end where it ended before.
@@ -124,8 +150,8 @@ impl Requester {
         let limit = earlier_end.map_or(most, |&end| (end - at.psn) * mtu.bytes());
         let len = limit.min(send.len - at.offset);
 
-        let request =
-            Request { psn: at.psn, packets: mtu.packets(len), ask: ask(send, at.offset, len) };
+        let (ask, srq) = (ask(send, at.offset, len)?, qp.srq_of(at.ticket));
+        let request = Request { psn: at.psn, packets: mtu.packets(len), ask, srq };
         let payload_len = if fetches { 0 } else { len };
         let payload =
             Fragment { qp, ticket: at.ticket, offset: at.offset, len: payload_len, memory };
@@ -158,18 +184,21 @@ impl Requester {
 }
 
 #[inline(always)]
-fn ask(send: &Posted, offset: u32, len: u32) -> Ask {
+fn ask(send: &Posted, offset: u32, len: u32) -> Result<Ask, Stop> {
     let first = offset == 0;
     let solicited = send.flags.contains(SendFlags::SOLICITED);
-    let ending = |immediate| (offset + len == send.len).then_some(Ending { immediate, solicited });
-    match send.operation {
-        Operation::Send { immediate } => Ask::Send { first, ending: ending(immediate) },
-        Operation::Write { remote, immediate } => {
-            Ask::Write { target: first.then_some((remote, send.len)), ending: ending(immediate) }
-        }
+    let ending = |rider| (offset + len == send.len).then_some(Ending { rider, solicited });
+    Ok(match send.operation {
+        Operation::Send { rider } => Ask::Send { first, ending: ending(rider) },
+        Operation::Write { remote, immediate } => Ask::Write {
+            target: first.then_some((remote, send.len)),
+            ending: ending(immediate.into()),
+        },
         Operation::Read { remote } => {
             Ask::Read { remote: remote.advanced(offset), len, extent: send.len - offset }
         }
         Operation::Atomic { remote, atomic } => Ask::Atomic { remote, atomic },
-    }
+        Operation::Command { remote, command } => Ask::Command { remote, command },
+        Operation::Local(local) => return Err(Stop::Local(local)),
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use queue::{Memory, QpState, QpType, QueuePair};
+use queue::{Memory, QpType, QueuePair};
 use wire::packet::Header;
 
 use super::replies::{self, Replies};
@@ -115,18 +115,23 @@ impl Connection {
         payload: &[u8],
         world: &mut Surroundings<L, M, C>,
     ) -> Result<(), DropCause> {
-        let (mtu, is_rc) = (qp.attributes().mtu, qp.config().qp_type == QpType::Rc);
+        let (mtu, qp_type) = (qp.attributes().mtu, qp.config().qp_type);
         if !qp.state().receives() {
             return Err(DropCause::NotReady);
         }
-        if let Some(response) = replies::parse(header).filter(|_| is_rc) {
+        if header.srq.is_some() != qp_type.is_xrc() {
+            return Err(DropCause::Opcode);
+        }
+        if let Some(response) = replies::parse(header).filter(|_| qp_type.is_reliable()) {
             if payload.len() > mtu.bytes() as usize {
                 return Err(DropCause::Length);
             }
             self.on_response(qp, response, payload, world);
             return Ok(());
         }
-        let parsed = requests::parse(header, mtu).filter(|&(_, reliable)| reliable == is_rc);
+        let parsed = requests::parse(header, mtu).filter(|&(_, reliable)| {
+            reliable == qp_type.is_reliable() && qp_type != QpType::XrcSend
+        });
         let (request, _) = parsed.ok_or(DropCause::Opcode)?;
         if !self.replies.expect(&request, self.responder.expected_psn(), mtu) {
             return Err(DropCause::Overrun);
@@ -201,7 +206,7 @@ impl Connection {
     #[inline]
     fn hold_share(&mut self, qp: &QueuePair, window: &mut Window) {
         let [acknowledged, next, _] = self.requester.marks();
-        let counts = qp.state() == QpState::Rts && self.caution.is_none();
+        let counts = qp.state().sends() && self.caution.is_none();
         window.hold(&mut self.share, if counts { next - acknowledged } else { 0 });
     }
 
@@ -212,11 +217,11 @@ impl Connection {
         world: &mut Surroundings<L, M, C>,
         has_turn: bool,
     ) {
-        if qp.state() != QpState::Rts || qp.send(qp.oldest_send()).is_none() {
+        if !qp.state().sends() || qp.send(qp.oldest_send()).is_none() {
             (self.probe, self.resumption) = (None, None);
             return self.leave(world.window);
         }
-        let (reliable, now) = (qp.config().qp_type == QpType::Rc, world.clock.now());
+        let (reliable, now) = (qp.config().qp_type.is_reliable(), world.clock.now());
         let [acknowledged, next, frontier] = self.requester.marks();
         let allowance = match self.caution {
             _ if !reliable => self.pace.allowance(now),
@@ -249,7 +254,7 @@ impl Connection {
         }
         self.hold_share(qp, world.window);
         let [acknowledged, next, _] = self.requester.marks();
-        if next > acknowledged && qp.state() == QpState::Rts {
+        if next > acknowledged && qp.state().sends() {
             self.requester.expect_silence(qp, &now);
             let delay = world.window.probe_delay().saturating_mul(1 << self.probes.min(10));
             self.probe.get_or_insert(now + delay.min(LONGEST_PROBE_DELAY));

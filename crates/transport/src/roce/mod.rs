@@ -15,7 +15,7 @@ pub use pace::Pace;
 use queue::{Ending, Fault};
 pub use window::Window;
 use wire::Psn;
-use wire::packet::{Body, End, Header, Malformed};
+use wire::packet::{Body, Header, Malformed};
 
 pub use crate::requester::load;
 use crate::{Datagram, Outbound};
@@ -75,7 +75,7 @@ impl From<Malformed> for DropCause {
 }
 
 pub fn datagram_header(datagram: &Datagram, psn: Psn) -> Header {
-    let (to, Ending { immediate, solicited }) = (&datagram.destination, datagram.ending);
-    let body = Body::Datagram { qkey: to.qkey, source: datagram.source, end: End { immediate } };
+    let (to, Ending { rider, solicited }) = (&datagram.destination, datagram.ending);
+    let body = Body::Datagram { qkey: to.qkey, source: datagram.source, end: rider };
     Header { solicited, ..Header::new(to.qpn, psn, body) }
 }

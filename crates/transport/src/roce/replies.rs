@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use queue::{Fault, Memory, Piece, QueuePair, Refusal, Remote, limits};
+use queue::{Fault, Memory, Piece, QueuePair, Remote, limits};
 use wire::packet::{Ack, Body, Header, Syndrome};
 use wire::{Mtu, Psn};
 
@@ -23,6 +23,7 @@ struct Read {
     len: u32,
     sent: u32,
     ack: Ack,
+    srq: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +36,7 @@ enum Pending {
 pub(super) struct Replies {
     pending: VecDeque<Pending>,
     /// The READ request that is being handled. Its key is checked again for each packet.
-    asked: (Remote, u32),
+    asked: (Remote, u32, Option<u32>),
     msn: u32,
     pace: Pace,
     pub resumption: Option<Instant>,
@@ -47,7 +48,7 @@ impl ResponseLink for Replies {
     }
 
     fn respond(&mut self, Response { psn, reply }: Response, _: Piece) -> Result<(), Fault> {
-        let (ack, (remote, len)) = (Ack { msn: self.msn, ..Ack::default() }, self.asked);
+        let (ack, (remote, len, srq)) = (Ack { msn: self.msn, ..Ack::default() }, self.asked);
         let bare = |syndrome| Pending::Bare(psn, Body::Ack(Ack { syndrome, ..ack }));
         let next = match reply {
             Reply::Dropped => return Ok(()),
@@ -55,7 +56,8 @@ impl ResponseLink for Replies {
             Reply::NotReady { timer } => bare(Syndrome::NotReady { timer }),
             Reply::Nak(nak) => bare(Syndrome::Nak(nak)),
             Reply::Atomic { previous } => Pending::Bare(psn, Body::AtomicAck { ack, previous }),
-            Reply::Data => Pending::Read(Read { psn, remote, len, sent: 0, ack }),
+            Reply::Data => Pending::Read(Read { psn, remote, len, sent: 0, ack, srq }),
+            Reply::Done => Pending::Bare(psn, Body::ReadResponse { first: true, last: true, ack }),
         };
         // Any response says all that a plain acknowledgement before it does.
         self.pending.pop_back_if(|last| {
@@ -71,7 +73,7 @@ impl Replies {
     #[inline]
     pub fn expect(&mut self, request: &Request, expected: Psn, mtu: Mtu) -> bool {
         if let Ask::Read { remote, len, .. } = request.ask {
-            self.asked = (remote, len);
+            self.asked = (remote, len, request.srq);
             if request.psn.precedes(expected) {
                 // The requester has gone back, and will ask again for all that follows.
                 self.pending.retain(|pending| match *pending {
@@ -86,10 +88,7 @@ impl Replies {
             }
         }
         let has_room = self.pending.len() < MOST_PENDING;
-        if has_room
-            && request.psn == expected
-            && matches!(request.ask, Ask::Read { .. } | Ask::Atomic { .. })
-        {
+        if has_room && request.psn == expected && request.ask.fetches() {
             self.count_message();
         }
         has_room
@@ -113,8 +112,7 @@ impl Replies {
             let mut read = match pending {
                 Pending::Read(read) => read,
                 Pending::Bare(psn, body) => {
-                    let header = Header::new(qp.attributes().destination, psn, body);
-                    let _ = link.send(&header, &Piece::Bytes(&[]));
+                    let _ = link.send(&header(qp, psn, body), &Piece::Bytes(&[]));
                     continue;
                 }
             };
@@ -153,19 +151,19 @@ impl Read {
         link: &mut impl PacketLink,
         memory: &impl Memory,
     ) -> Result<bool, Psn> {
-        let (mtu, destination) = (qp.attributes().mtu, qp.attributes().destination);
+        let mtu = qp.attributes().mtu;
         while allowance > 0 {
             let (psn, left) = (self.psn + self.sent / mtu.bytes(), self.len - self.sent);
             let len = left.min(mtu.bytes());
             let body =
                 Body::ReadResponse { first: self.sent == 0, last: len == left, ack: self.ack };
-            let data = qp
-                .begin_read(self.remote.advanced(self.sent), len, len, memory)
-                .map_err(|_| psn)?;
-            if link.send(&Header::new(destination, psn, body), &data).is_err() {
-                qp.refuse(Refusal::Access);
-                return Err(psn);
-            }
+            let remote = self.remote.advanced(self.sent);
+            let sent = qp.as_if_for(self.srq, |qp| {
+                let data = qp.begin_read(remote, len, len, memory)?;
+                link.send(&header(qp, psn, body), &data)
+                    .map_err(|Fault| qp.refuse_read(remote, len, memory))
+            });
+            sent.map_err(|_| psn)?;
             self.sent += len;
             if len == left {
                 return Ok(true);
@@ -174,6 +172,12 @@ impl Read {
         }
         Ok(false)
     }
+}
+
+#[inline]
+fn header(qp: &QueuePair, psn: Psn, body: Body) -> Header {
+    let srq = qp.config().qp_type.is_xrc().then_some(0);
+    Header { srq, ..Header::new(qp.attributes().destination, psn, body) }
 }
 
 /// The response in a packet.

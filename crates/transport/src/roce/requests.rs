@@ -1,7 +1,7 @@
 //! Requests as packets, and back.
 
-use queue::{Atomic, Ending, Key, Remote};
-use wire::packet::{Body, End, Header, Target};
+use queue::{Atomic, Command, Ending, Flush, Key, Remote};
+use wire::packet::{Body, Header, Rider, Target};
 use wire::{Mtu, Qpn};
 
 use super::PacketLink;
@@ -40,7 +40,7 @@ impl<L: PacketLink> RequestLink for Requests<'_, L> {
         }
         let (reliable, mut len) = (self.reliable, payload.size());
         let target = |remote: Remote, len| Target { address: remote.iova, rkey: remote.key.0, len };
-        let end = |ending: Option<Ending>| ending.map(|it| End { immediate: it.immediate });
+        let end = |ending: Option<Ending>| ending.map(|it| it.rider);
         let (body, ending) = match request.ask {
             Ask::Send { first, ending } => {
                 (Body::Send { reliable, first, end: end(ending) }, ending)
@@ -48,7 +48,7 @@ impl<L: PacketLink> RequestLink for Requests<'_, L> {
             Ask::Write { target: place, ending } => {
                 let target = place.map(|(remote, len)| target(remote, len));
                 // Only a message that takes a receive can ask for an event.
-                let solicited = ending.is_some_and(|it| it.solicited && it.immediate.is_some());
+                let solicited = ending.is_some_and(|it| it.solicited && it.rider.is_some());
                 (
                     Body::Write { reliable, target, end: end(ending) },
                     ending.map(|it| Ending { solicited, ..it }),
@@ -67,6 +67,17 @@ impl<L: PacketLink> RequestLink for Requests<'_, L> {
                 };
                 (body, Some(Ending::default()))
             }
+            Ask::Command { remote, command } => {
+                let body = match command {
+                    Command::AtomicWrite(bytes) => {
+                        Body::AtomicWrite { address: remote.iova, rkey: remote.key.0, bytes }
+                    }
+                    Command::Flush(Flush { len, mode }) => {
+                        Body::Flush { target: target(remote, len), mode }
+                    }
+                };
+                (body, Some(Ending::default()))
+            }
         };
         let spent = self.spent + load(len, self.mtu);
         // Whatever makes us pause must be acknowledged, or nothing would make us go on.
@@ -74,6 +85,7 @@ impl<L: PacketLink> RequestLink for Requests<'_, L> {
         let header = Header {
             solicited: ending.is_some_and(|it| it.solicited),
             ack_request: reliable && (may_pause || request.psn.get().is_multiple_of(ACK_INTERVAL)),
+            srq: request.srq,
             ..Header::new(self.destination, request.psn, body)
         };
         self.link.send(&header, payload)?;
@@ -86,9 +98,8 @@ impl<L: PacketLink> RequestLink for Requests<'_, L> {
 #[inline]
 pub(super) fn parse(header: &Header, mtu: Mtu) -> Option<(Request, bool)> {
     let remote = |iova, rkey| Remote { iova, key: Key(rkey) };
-    let ending = |end: Option<End>| {
-        end.map(|end| Ending { immediate: end.immediate, solicited: header.solicited })
-    };
+    let ending =
+        |end: Option<Rider>| end.map(|rider| Ending { rider, solicited: header.solicited });
     let (ask, packets, reliable) = match header.body {
         Body::Send { reliable, first, end } => {
             (Ask::Send { first, ending: ending(end) }, 1, reliable)
@@ -107,6 +118,14 @@ pub(super) fn parse(header: &Header, mtu: Mtu) -> Option<(Request, bool)> {
             let atomic = Atomic::CompareSwap { expected: compare, new: swap };
             (Ask::Atomic { remote: remote(address, rkey), atomic }, 1, true)
         }
+        Body::AtomicWrite { address, rkey, bytes } => {
+            let command = Command::AtomicWrite(bytes);
+            (Ask::Command { remote: remote(address, rkey), command }, 1, true)
+        }
+        Body::Flush { target: Target { address, rkey, len }, mode } => {
+            let command = Command::Flush(Flush { len, mode });
+            (Ask::Command { remote: remote(address, rkey), command }, 1, true)
+        }
         // No request takes no PSNs, so in its turn this one is refused as invalid.
         Body::Unsupported(_) => (Ask::Send { first: true, ending: None }, 0, true),
         Body::ReadResponse { .. }
@@ -114,5 +133,5 @@ pub(super) fn parse(header: &Header, mtu: Mtu) -> Option<(Request, bool)> {
         | Body::AtomicAck { .. }
         | Body::Datagram { .. } => return None,
     };
-    Some((Request { psn: header.psn, packets, ask }, reliable))
+    Some((Request { psn: header.psn, packets, ask, srq: header.srq }, reliable))
 }

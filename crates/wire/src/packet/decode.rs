@@ -1,6 +1,6 @@
 //! Reading packets.
 
-use super::{Ack, Body, End, Header, ICRC_LEN, Nak, Syndrome, Target, opcode};
+use super::{Ack, Body, Header, ICRC_LEN, Nak, Rider, Syndrome, Target, opcode};
 use crate::{Psn, Qpn};
 
 /// Why some bytes are not a packet.
@@ -39,11 +39,11 @@ impl Reader<'_> {
 
     /// `part` counts from the opcode of a first packet.
     #[inline]
-    fn end(&mut self, part: u8) -> Result<Option<End>, Malformed> {
+    fn end(&mut self, part: u8) -> Result<Option<Rider>, Malformed> {
         Ok(match part {
             0 | 1 => None,
-            2 | opcode::ONLY => Some(End::default()),
-            _ => Some(End { immediate: Some(u32::from_ne_bytes(self.take()?)) }),
+            2 | opcode::ONLY => Some(Rider::None),
+            _ => Some(Rider::Immediate(u32::from_ne_bytes(self.take()?))),
         })
     }
 
@@ -61,7 +61,7 @@ impl Reader<'_> {
 
     #[inline]
     fn body(&mut self, code: u8) -> Result<Body, Malformed> {
-        let (service, operation) = (code & 0xe0, code & 0x1f);
+        let (service, operation) = (code & opcode::SERVICE, code & !opcode::SERVICE);
         let reliable = service == opcode::RC;
         let is_first = |part| part == 0 || part >= opcode::ONLY;
         Ok(match (service, operation) {
@@ -91,6 +91,19 @@ impl Reader<'_> {
                     _ => Body::CompareSwap { address, rkey, compare, swap: operand },
                 }
             }
+            (opcode::RC, opcode::SEND_LAST_INVALIDATE | opcode::SEND_ONLY_INVALIDATE) => {
+                let first = operation == opcode::SEND_ONLY_INVALIDATE;
+                Body::Send { reliable, first, end: Some(Rider::Invalidate(self.u32()?)) }
+            }
+            (opcode::RC, opcode::FLUSH) => {
+                Body::Flush { mode: self.u32()? as u8 & 0x3f, target: self.target()? }
+            }
+            (opcode::RC, opcode::ATOMIC_WRITE) => match self.target()? {
+                Target { address, rkey, len: 8 } => {
+                    Body::AtomicWrite { address, rkey, bytes: self.take()? }
+                }
+                _ => return Err(Malformed::Length),
+            },
             (opcode::RC, _) => Body::Unsupported(code),
             (opcode::UD, opcode::ONLY | opcode::ONLY_WITH_IMMEDIATE) => {
                 let (qkey, source) = (self.u32()?, Qpn::new(self.u32()?));
@@ -110,6 +123,11 @@ pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
     if flags & 0xf != 0 {
         return Err(Malformed::Opcode);
     }
+    let (srq, code) = match code ^ opcode::XRC {
+        as_rc @ opcode::READ_RESPONSE..=opcode::ATOMIC_ACK => (Some(0), as_rc),
+        as_rc @ ..opcode::UC => (Some(reader.u32()? & 0xff_ffff), as_rc),
+        _ => (None, code),
+    };
     let body = reader.body(code)?;
     let padded = reader.0;
     let len = padded.len().checked_sub(usize::from(flags >> 4 & 3)).ok_or(Malformed::Length)?;
@@ -118,6 +136,8 @@ pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
         Body::Read(_)
             | Body::CompareSwap { .. }
             | Body::FetchAdd { .. }
+            | Body::AtomicWrite { .. }
+            | Body::Flush { .. }
             | Body::Ack(_)
             | Body::AtomicAck { .. }
     );
@@ -130,6 +150,7 @@ pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
         pkey: u16::from_be_bytes(pkey),
         solicited: flags >> 7 != 0,
         ack_request: psn >> 31 != 0,
+        srq,
         body,
     };
     Ok((header, &padded[..len]))

@@ -1,6 +1,6 @@
 //! Writing packets.
 
-use super::{Ack, Body, Carrier, End, Header, ICRC_LEN, Syndrome, Target, opcode};
+use super::{Ack, Body, Carrier, Header, ICRC_LEN, Rider, Syndrome, Target, opcode};
 
 struct Writer<'a> {
     buffer: &'a mut [u8],
@@ -30,9 +30,11 @@ impl Writer<'_> {
         self.put(target.len.to_be_bytes());
     }
 
-    fn end(&mut self, end: Option<End>) {
-        if let Some(End { immediate: Some(immediate) }) = end {
-            self.put(immediate.to_ne_bytes());
+    fn end(&mut self, end: Option<Rider>) {
+        match end.unwrap_or_default() {
+            Rider::None => {}
+            Rider::Immediate(immediate) => self.put(immediate.to_ne_bytes()),
+            Rider::Invalidate(rkey) => self.put(rkey.to_be_bytes()),
         }
     }
 
@@ -48,12 +50,15 @@ impl Writer<'_> {
 
 impl Body {
     fn opcode(&self) -> u8 {
-        let part = |reliable: bool, first: bool, end: Option<End>| {
+        let part = |reliable: bool, first: bool, end: Option<Rider>| {
             let service = if reliable { opcode::RC } else { opcode::UC };
-            let immediate = u8::from(end.is_some_and(|end| end.immediate.is_some()));
+            let immediate = u8::from(end.is_some_and(Rider::is_some));
             service + immediate + position(first, end.is_some(), opcode::ONLY)
         };
         match *self {
+            Self::Send { first, end: Some(Rider::Invalidate(_)), .. } => {
+                opcode::SEND_LAST_INVALIDATE + u8::from(first)
+            }
             Self::Send { reliable, first, end } => opcode::SEND + part(reliable, first, end),
             Self::Write { reliable, target, end } => {
                 opcode::WRITE + part(reliable, target.is_some(), end)
@@ -61,15 +66,15 @@ impl Body {
             Self::Read(_) => opcode::READ,
             Self::CompareSwap { .. } => opcode::COMPARE_SWAP,
             Self::FetchAdd { .. } => opcode::FETCH_ADD,
+            Self::AtomicWrite { .. } => opcode::ATOMIC_WRITE,
+            Self::Flush { .. } => opcode::FLUSH,
             Self::Unsupported(opcode) => opcode,
             Self::ReadResponse { first, last, .. } => {
                 opcode::READ_RESPONSE + position(first, last, 3)
             }
             Self::Ack(_) => opcode::ACK,
             Self::AtomicAck { .. } => opcode::ATOMIC_ACK,
-            Self::Datagram { end, .. } => {
-                opcode::UD + opcode::ONLY + u8::from(end.immediate.is_some())
-            }
+            Self::Datagram { end, .. } => opcode::UD + opcode::ONLY + u8::from(end.is_some()),
         }
     }
 }
@@ -90,10 +95,14 @@ impl Header {
     pub fn encode(&self, len: usize, buffer: &mut [u8]) -> (usize, usize) {
         let pad = len.wrapping_neg() % 4;
         let mut out = Writer { buffer, at: 0 };
-        out.put([self.body.opcode(), u8::from(self.solicited) << 7 | (pad as u8) << 4]);
+        let code = self.body.opcode() | self.srq.map_or(0, |_| opcode::XRC);
+        out.put([code, u8::from(self.solicited) << 7 | (pad as u8) << 4]);
         out.put(self.pkey.to_be_bytes());
         out.tagged(0, self.destination.get());
         out.tagged(u8::from(self.ack_request) << 7, self.psn.get());
+        if let Some(srq) = self.srq.filter(|_| !self.body.is_response()) {
+            out.tagged(0, srq);
+        }
         match self.body {
             Body::Send { end, .. } => out.end(end),
             Body::Write { target, end, .. } => {
@@ -110,6 +119,14 @@ impl Header {
                 out.place(address, rkey);
                 out.put(add.to_be_bytes());
                 out.put([0; 8]);
+            }
+            Body::AtomicWrite { address, rkey, bytes } => {
+                out.target(Target { address, rkey, len: 8 });
+                out.put(bytes);
+            }
+            Body::Flush { target, mode } => {
+                out.put([0, 0, 0, mode]);
+                out.target(target);
             }
             Body::Unsupported(_) | Body::ReadResponse { first: false, last: false, .. } => {}
             Body::ReadResponse { ack, .. } | Body::Ack(ack) => out.ack(ack),

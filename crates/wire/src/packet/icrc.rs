@@ -14,13 +14,16 @@ const UDP_LEN: usize = 8;
 const LEAD: usize = 8;
 /// The bytes from the IPv4 ID to the end of the UDP header.
 const AFTER_ID: usize = 16 + UDP_LEN;
+const HEADERS: usize = LEAD + 40 + UDP_LEN;
+/// A packet up to this long is copied behind its headers, since one pass is quicker than two.
+const SHORT: usize = 64;
 const POLYNOMIAL: u32 = 0xedb8_8320;
 
 /// The addresses of the UDP datagrams that carry some packets.
 #[derive(Clone, Debug)]
 pub struct Carrier {
-    /// What the CRC covers before the packet, less lengths and ID, then room for its base header.
-    masked: [u8; LEAD + 40 + UDP_LEN + BTH_LEN],
+    /// What the CRC covers before the packet, less lengths and ID.
+    masked: [u8; HEADERS],
     ipv4: bool,
 }
 
@@ -50,7 +53,8 @@ impl Carrier {
     /// `covered` is a packet without its CRC, and has a base header.
     #[inline]
     fn compute(&self, covered: &[u8], id: u16) -> u32 {
-        let mut masked = self.masked;
+        let mut masked = [0; HEADERS + SHORT];
+        masked[..HEADERS].copy_from_slice(&self.masked);
         let ip = &mut masked[LEAD..];
         let udp_len = (UDP_LEN + covered.len() + ICRC_LEN) as u16;
         let ip_len = if self.ipv4 {
@@ -62,15 +66,17 @@ impl Carrier {
             40
         };
         ip[ip_len + 4..][..2].copy_from_slice(&udp_len.to_be_bytes());
-        let (base, rest) = covered.split_at(BTH_LEN);
-        let copy = &mut ip[ip_len + UDP_LEN..][..BTH_LEN];
-        copy.copy_from_slice(base);
+        let copied = if covered.len() <= SHORT { covered.len() } else { BTH_LEN };
+        let copy = &mut ip[ip_len + UDP_LEN..][..copied];
+        copy.copy_from_slice(&covered[..copied]);
         // The congestion marks may change on the way.
         copy[4] = 0xff;
 
         let mut crc = crc32fast::Hasher::new();
-        crc.update(&masked[..LEAD + ip_len + UDP_LEN + BTH_LEN]);
-        crc.update(rest);
+        crc.update(&masked[..LEAD + ip_len + UDP_LEN + copied]);
+        if copied < covered.len() {
+            crc.update(&covered[copied..]);
+        }
         crc.finalize()
     }
 

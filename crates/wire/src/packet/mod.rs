@@ -16,8 +16,8 @@ use crate::{Psn, Qpn};
 pub const PORT: u16 = 4791;
 /// The only partition. Its limited members clear the top bit.
 pub const DEFAULT_PKEY: u16 = 0xffff;
-/// The most that a packet adds to its payload: an atomic request's headers, padding and the CRC.
-pub const MAX_OVERHEAD: usize = BTH_LEN + 28 + 3 + ICRC_LEN;
+/// The most that a packet adds to its payload: an XRC atomic's headers, padding and the CRC.
+pub const MAX_OVERHEAD: usize = BTH_LEN + 4 + 28 + 3 + ICRC_LEN;
 
 const BTH_LEN: usize = 12;
 const ICRC_LEN: usize = 4;
@@ -27,6 +27,8 @@ mod opcode {
     pub const RC: u8 = 0x00;
     pub const UC: u8 = 0x20;
     pub const UD: u8 = 0x60;
+    pub const XRC: u8 = 0xa0;
+    pub const SERVICE: u8 = 0xe0;
 
     /// First, middle, last, last with immediate, only, and only with immediate follow each other.
     pub const SEND: u8 = 0;
@@ -40,6 +42,10 @@ mod opcode {
     pub const ATOMIC_ACK: u8 = 18;
     pub const COMPARE_SWAP: u8 = 19;
     pub const FETCH_ADD: u8 = 20;
+    pub const SEND_LAST_INVALIDATE: u8 = 22;
+    pub const SEND_ONLY_INVALIDATE: u8 = 23;
+    pub const FLUSH: u8 = 28;
+    pub const ATOMIC_WRITE: u8 = 29;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,12 +55,15 @@ pub struct Header {
     pub pkey: u16,
     pub solicited: bool,
     pub ack_request: bool,
+    /// Makes an RC packet an XRC one. A request names the SRQ that it is for, and a response has 0.
+    pub srq: Option<u32>,
     pub body: Body,
 }
 
 impl Header {
     pub fn new(destination: Qpn, psn: Psn, body: Body) -> Self {
-        Self { destination, psn, pkey: DEFAULT_PKEY, solicited: false, ack_request: false, body }
+        let pkey = DEFAULT_PKEY;
+        Self { destination, psn, pkey, solicited: false, ack_request: false, srq: None, body }
     }
 
     pub fn is_in_default_partition(&self) -> bool {
@@ -68,13 +77,13 @@ pub enum Body {
     Send {
         reliable: bool,
         first: bool,
-        end: Option<End>,
+        end: Option<Rider>,
     },
     /// Only the first packet has a `target`.
     Write {
         reliable: bool,
         target: Option<Target>,
-        end: Option<End>,
+        end: Option<Rider>,
     },
     Read(Target),
     CompareSwap {
@@ -87,6 +96,17 @@ pub enum Body {
         address: u64,
         rkey: u32,
         add: u64,
+    },
+    /// These two are answered as an empty READ is.
+    AtomicWrite {
+        address: u64,
+        rkey: u32,
+        bytes: [u8; 8],
+    },
+    Flush {
+        target: Target,
+        /// Selectivity in bits 4 and 5, and placement below.
+        mode: u8,
     },
     /// An RC request with this opcode, which we do not carry out.
     Unsupported(u8),
@@ -104,7 +124,7 @@ pub enum Body {
     Datagram {
         qkey: u32,
         source: Qpn,
-        end: End,
+        end: Rider,
     },
 }
 
@@ -114,10 +134,29 @@ impl Body {
     }
 }
 
+/// What the last packet of a message carries besides data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct End {
+pub enum Rider {
+    #[default]
+    None,
     /// In the byte order of the wire, as verbs has it.
-    pub immediate: Option<u32>,
+    Immediate(u32),
+    /// An rkey of the responder. Only a reliable SEND can carry one.
+    Invalidate(u32),
+}
+
+impl Rider {
+    #[inline]
+    pub fn is_some(self) -> bool {
+        self != Self::None
+    }
+}
+
+impl From<Option<u32>> for Rider {
+    #[inline]
+    fn from(immediate: Option<u32>) -> Self {
+        immediate.map_or(Self::None, Self::Immediate)
+    }
 }
 
 /// The RDMA extended header.

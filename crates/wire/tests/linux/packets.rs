@@ -36,7 +36,7 @@ fn fields_mean_what_linux_meant() {
     assert!(matches!(atomics[1], Body::AtomicAck { previous: 0x0102_0304_0506_0708, .. }));
     assert!(matches!(atomics[2], Body::CompareSwap { compare: 0x0102_0304_0506_0718, .. }));
 
-    let end = Some(End { immediate: Some(0x1122_3344_u32.to_be()) });
+    let end = Some(Rider::Immediate(0x1122_3344_u32.to_be()));
     assert!(bodies("rc-send").contains(&(Body::Send { reliable: true, first: true, end }, 16)));
     let last = Body::Write { reliable: true, target: None, end };
     assert!(bodies("rc-write").contains(&(last, 3501 % 1024)));
@@ -84,5 +84,5 @@ fn damaged_packets_are_refused_by_cause() {
     assert_eq!(changed(1, 0x30), Err(Malformed::Length));
     assert_eq!(changed(1, 0x01), Err(Malformed::Opcode));
     assert_eq!(changed(0, 0x34), Err(Malformed::Opcode));
-    assert_eq!(changed(0, 0x17), Ok(Body::Unsupported(0x17)));
+    assert_eq!(changed(0, 0x1f), Ok(Body::Unsupported(0x1f)));
 }

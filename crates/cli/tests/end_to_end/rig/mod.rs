@@ -80,7 +80,7 @@ impl Rig {
         self.compile_file(&source, name, options);
     }
 
-    fn compile_file(&self, source: &Path, name: &str, options: &[&str]) {
+    pub fn compile_file(&self, source: &Path, name: &str, options: &[&str]) {
         let mut cc = Command::new("cc");
         cc.args(["-Wall", "-Werror", "-o"]).arg(self.path(name)).arg(source).args(options);
         cc.current_dir(self.folder.path()).finish().success();

@@ -42,6 +42,7 @@ pub(super) struct Inbox {
     buffer: Box<[u8]>,
     /// Whether the next packet wakes the background thread. If not, that is on a timer or awake.
     watched: bool,
+    expects_datagrams: bool,
     /// QPs that may be holding an acknowledgement back.
     owing: Vec<Qpn>,
     empty_polls: u32,
@@ -51,15 +52,26 @@ pub(super) struct Inbox {
 
 impl Engine {
     pub(in crate::engine) fn adopt_socket(&self, socket: OwnedFd) {
-        // The socket outlives us, so it may have an earlier process's filter.
+        let mut inbox = self.network.inbox.lock();
+        // The socket outlives us, so it may have an earlier process's options.
         if self.network.socket.get().is_none()
             && udp::empty_foreign_datagrams(&socket, self.settings.local).is_ok()
-            && epoll::add(&self.poller, &socket, EventData::new_u64(TOKEN), EventFlags::empty())
-                .is_ok()
+            && udp::report_marks(&socket, inbox.expects_datagrams).is_ok()
         {
             tally::settle_at_exit();
-            self.network.inbox.lock().buffer = vec![0; 1 << 16].into();
+            inbox.buffer = vec![0; 1 << 16].into();
             self.network.socket.get_or_init(|| Private::new(socket));
+        }
+    }
+
+    /// Only a UD receive shows the whole IP header.
+    pub fn expect_datagrams(&self) {
+        let mut inbox = self.network.inbox.lock();
+        if !std::mem::replace(&mut inbox.expects_datagrams, true)
+            && let Some(socket) = self.network.socket.get()
+        {
+            // The same options were set when it was adopted.
+            let _ = udp::report_marks(socket, true);
         }
     }
 
@@ -109,8 +121,9 @@ impl Engine {
         if inbox.quiet_since.get_or_insert_with(Instant::now).elapsed() > QUIET {
             self.network.active.store(false, Relaxed);
         }
-        self.watch_socket(&mut inbox, !(leased && self.network.active.load(Relaxed)));
-        !inbox.owing.is_empty()
+        let watch = !(leased && self.network.active.load(Relaxed));
+        self.watch_socket(&mut inbox, watch);
+        !inbox.owing.is_empty() || watch && !inbox.watched
     }
 
     /// For an application that is about to wait for an event.
@@ -122,12 +135,16 @@ impl Engine {
         }
     }
 
+    /// A socket in the set slows each packet's sender, even if no event is asked for.
     fn watch_socket(&self, inbox: &mut Inbox, watch: bool) {
-        if std::mem::replace(&mut inbox.watched, watch) != watch
+        if inbox.watched != watch
             && let Some(socket) = self.network.socket.get()
         {
-            let flags = if watch { EventFlags::IN } else { EventFlags::empty() };
-            let _ = epoll::modify(&self.poller, socket, EventData::new_u64(TOKEN), flags);
+            let changed = match watch {
+                true => epoll::add(&self.poller, socket, EventData::new_u64(TOKEN), EventFlags::IN),
+                false => epoll::delete(&self.poller, socket),
+            };
+            inbox.watched ^= changed.is_ok();
         }
     }
 

@@ -117,7 +117,7 @@ impl Engine {
         if let Some(outlet) = place.get() {
             return Ok(outlet.clone());
         }
-        let outlet = Arc::new(Outlet::open(path.source.ip().is_ipv6(), self.echoes_multicast())?);
+        let outlet = Arc::new(Outlet::open(path.source.ip(), self.echoes_multicast())?);
         opened.push(outlet.clone());
         Ok(place.get_or_init(|| outlet).clone())
     }

@@ -1,6 +1,8 @@
 //! Sending packets, as many as possible in each system call.
 
 use std::io;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use os::lock::{Guard, Lock};
 use os::memory;
@@ -28,16 +30,20 @@ struct Stage {
     count: usize,
     most_segments: usize,
     last_error: Option<Errno>,
+    /// The latest ICMP error for each of a few hosts.
+    bounces: Vec<(IpAddr, Errno, Instant)>,
 }
 
 impl Outlet {
-    pub fn open(ipv6: bool, echoes_multicast: bool) -> io::Result<Self> {
-        let socket = udp::Sender::open(ipv6)?;
+    pub fn open(source: IpAddr, echoes_multicast: bool) -> io::Result<Self> {
+        let socket = udp::Sender::open(source)?;
         socket.echo_multicast(echoes_multicast)?;
+        socket.keep_bounces()?;
         // A packet is written behind the others before we know whether it can go with them.
         let buffer = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
         let most_segments = udp::MAX_SEGMENTS;
-        let stage = Stage { buffer, len: 0, segment: 0, count: 0, most_segments, last_error: None };
+        let (len, segment, count, last_error, bounces) = Default::default();
+        let stage = Stage { buffer, len, segment, count, most_segments, last_error, bounces };
         Ok(Self { socket, stage: Lock::new(stage) })
     }
 
@@ -49,6 +55,14 @@ impl Outlet {
     #[inline]
     pub fn batch<'a>(&'a self, way: &'a Addressing, carrier: &'a Carrier) -> Batch<'a> {
         Batch { outlet: self, way, carrier, stage: self.stage.lock(), port_up: true }
+    }
+
+    /// The ICMP error that packets to `host` have met in the last `period`.
+    pub fn bounce(&self, host: IpAddr, period: Duration) -> Option<Errno> {
+        let stage = self.stage.lock();
+        let recent =
+            stage.bounces.iter().find(|(to, _, when)| *to == host && when.elapsed() <= period);
+        recent.map(|&(_, errno, _)| errno)
     }
 
     pub(super) fn finish_batch(&self) {
@@ -130,13 +144,28 @@ impl Stage {
 
     /// What the kernel refuses counts as lost on the way.
     fn flush(&mut self, socket: &udp::Sender, way: &Addressing) {
+        let send = |it: &Self| socket.send(way, packet::PORT, &it.buffer[..it.len], it.segment);
         if self.count > 0
-            && let Err(error) =
-                socket.send(way, packet::PORT, &self.buffer[..self.len], self.segment)
+            && let Err(error) = send(self)
+            && let Err(error) = if self.note_bounces(socket) { send(self) } else { Err(error) }
+            && !self.note_bounces(socket)
         {
             self.on_error(&error, way);
         }
         (self.len, self.count) = (0, 0);
+    }
+
+    /// An ICMP error for an earlier packet fails the next call. Returns whether there was one.
+    #[cold]
+    fn note_bounces(&mut self, socket: &udp::Sender) -> bool {
+        const MOST_HOSTS: usize = 16;
+        let bounces = socket.take_bounces();
+        for &(host, errno) in &bounces {
+            self.bounces.retain(|(other, ..)| *other != host);
+            self.bounces.truncate(MOST_HOSTS - 1);
+            self.bounces.insert(0, (host, errno, Instant::now()));
+        }
+        !bounces.is_empty()
     }
 
     #[cold]
@@ -144,7 +173,7 @@ impl Stage {
         let (errno, to) = (Errno::from_io_error(error), way.destination);
         match errno {
             // A full queue or a firewall's drop, which is the transport's business.
-            Some(Errno::AGAIN | Errno::NOBUFS | Errno::PERM) => return,
+            Some(Errno::AGAIN | Errno::NOBUFS | Errno::PERM | Errno::CONNREFUSED) => return,
             // The kernel cannot segment for this interface, or the packets are too long for it.
             Some(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT) if self.count > 1 => {
                 self.most_segments = 1;

@@ -1,0 +1,174 @@
+//! Memory regions.
+
+use std::sync::Mutex;
+
+use control::records::Detail;
+use queue::{Access, Address, Key, Memory, Region, Sge};
+use shm::Revoked;
+
+use crate::numbers::Number;
+use crate::{Dm, Error, Kind, Pd, Result, lock};
+
+/// The application's memory, and the address by which requests name its start.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub start: Address,
+    pub len: u64,
+    pub iova: u64,
+}
+
+pub struct Mr {
+    number: Number,
+    key: Key,
+    pd: Mutex<Pd>,
+    backing: Option<Dm>,
+}
+
+impl Mr {
+    pub fn new(pd: &Pd, extent: Extent, access: Access) -> Result<Self> {
+        Self::publish(pd, &in_host_memory(pd, extent, access)?, None)
+    }
+
+    pub fn in_device_memory(
+        pd: &Pd,
+        dm: &Dm,
+        offset: u64,
+        len: u64,
+        access: Access,
+    ) -> Result<Self> {
+        pd.context().check_owns(Kind::Dm, dm.context())?;
+        if !access.contains(Access::ZERO_BASED) || access.contains(Access::ON_DEMAND) {
+            return Err(Error::DeviceMemoryAccess);
+        }
+        let region = Region { pd: pd.id(), access, start: dm.locate(offset, len)?, iova: 0, len };
+        region.check()?;
+        Self::publish(pd, &region, Some(dm.clone()))
+    }
+
+    /// Reads as zeros at any address, and discards what is written.
+    pub fn null(pd: &Pd) -> Result<Self> {
+        let number = pd.context().number(Kind::Mr)?;
+        number.record.describe(Detail::Mr { pd: pd.own_id(), key: Key::NULL.0, start: 0, len: 0 });
+        Ok(Self { number, key: Key::NULL, pd: pd.clone().into(), backing: None })
+    }
+
+    fn publish(pd: &Pd, region: &Region, backing: Option<Dm>) -> Result<Self> {
+        let number = pd.context().number(Kind::Mr)?;
+        backing.iter().for_each(|dm| number.record.uses(dm.number()));
+        let key = Key::for_region(number.get(), number.engine.random());
+        let mr = Self { number, key, pd: pd.clone().into(), backing };
+        mr.show(pd, region);
+        Ok(mr)
+    }
+
+    fn show(&self, pd: &Pd, region: &Region) {
+        let (key, start, len) = (self.key.0, region.start.0, region.len);
+        self.number.record.describe(Detail::Mr { pd: pd.own_id(), key, start, len });
+        self.number.engine.endpoint.grants.publish_region(self.key, region);
+    }
+
+    /// Returns once no thread of any process is using the region.
+    fn withdraw(&self) {
+        let engine = &self.number.engine;
+        // What a peer sent before this call would have reached a NIC by now.
+        engine.catch_up();
+        engine.endpoint.grants.revoke_region(self.key);
+        engine.peers.recall(Revoked::Region(self.key));
+        engine.network.recall();
+    }
+
+    pub(crate) fn number(&self) -> &Number {
+        &self.number
+    }
+
+    pub fn id(&self) -> u32 {
+        self.number.get()
+    }
+
+    /// Its lkey, and its rkey.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// Changes all that is given, or nothing.
+    pub fn change(
+        &self,
+        pd: Option<&Pd>,
+        extent: Option<Extent>,
+        access: Option<Access>,
+    ) -> Result<()> {
+        let mut own_pd = lock(&self.pd);
+        let pd = pd.unwrap_or(&own_pd).clone();
+        own_pd.context().check_working()?;
+        own_pd.context().check_owns(Kind::Pd, pd.context())?;
+        let old = self.number.engine.region(self.key).filter(|_| self.backing.is_none());
+        let old @ Region { start, len, iova, .. } = old.ok_or(Error::NotHostMemory)?;
+        self.retire()?;
+        let extent = extent.unwrap_or(Extent { start, len, iova });
+        let region = in_host_memory(&pd, extent, access.unwrap_or(old.access))?;
+        self.withdraw();
+        self.show(&pd, &region);
+        *own_pd = pd;
+        Ok(())
+    }
+
+    pub fn retire(&self) -> Result<()> {
+        self.number.engine.windows.check_unbound(self.key)
+    }
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<Region> {
+    let Extent { start, len, iova } = extent;
+    // A NIC maps whole pages.
+    let offset = (start.0 ^ iova) % rustix::param::page_size() as u64;
+    let iova = match access.contains(Access::ZERO_BASED) {
+        true => 0,
+        false if offset == 0 => iova,
+        false => return Err(Error::invalid("the offset of iova from the address", offset)),
+    };
+    let region = Region { pd: pd.id(), access, start, iova, len };
+    region.check()?;
+    if len == 0 {
+        return Err(Error::invalid("length", len));
+    }
+    // Where `/proc` cannot tell, bad memory still shows as an error completion.
+    let write = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
+    if !access.contains(Access::ON_DEMAND)
+        && let Ok(false) = os::memory::is_accessible(start.0..start.0 + len, write)
+    {
+        return Err(Error::Inaccessible { start: start.0, len, write });
+    }
+    Ok(region)
+}
+
+/// What on-demand pages are about to be used for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Advice {
+    Read,
+    Write,
+    /// Only pages that are present already, which need nothing from us.
+    NoFault,
+}
+
+impl Pd {
+    pub fn advise(&self, Sge { iova, len, key }: Sge, advice: Advice) -> Result<()> {
+        self.context().check_working()?;
+        let write = advice == Advice::Write;
+        let needed = Access::ON_DEMAND | if write { Access::LOCAL_WRITE } else { Access::empty() };
+        let region = self.context().device().engine().region(key);
+        let start = region.and_then(|region| region.resolve(self.id(), needed, iova, len));
+        let miss = || queue::Miss::new(Sge { iova, len, key }, region, self.id(), needed);
+        let (Address(start), len) =
+            (start.ok_or_else(|| Error::Advice(miss().into()))?, len.into());
+        match advice == Advice::NoFault || os::memory::populate(start, len, write).is_ok() {
+            true => Ok(()),
+            false => Err(Error::Inaccessible { start, len, write }),
+        }
+    }
+}

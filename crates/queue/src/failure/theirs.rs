@@ -1,0 +1,121 @@
+//! Why we have refused a request of the peer.
+
+use std::fmt;
+
+use wire::{Grh, Mtu, Qpn};
+
+use crate::{Access, Key, Miss, Refusal, Status, WindowError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ground {
+    Memory(Miss),
+    Forbidden(Access),
+    NoReadResources,
+    TooLong(u32),
+    Misaligned(u64),
+    /// With our path MTU.
+    Malformed(Mtu),
+    NoSrq(u32),
+    Invalidate(Key, WindowError),
+    ShortReceive {
+        len: u64,
+        capacity: u64,
+    },
+    Receive(Miss),
+    Qkey {
+        theirs: u32,
+        ours: u32,
+    },
+    ShortForDatagram {
+        len: u32,
+        capacity: u64,
+    },
+}
+
+impl Ground {
+    pub fn refusal(&self) -> Refusal {
+        match self {
+            Self::Memory(_) | Self::Invalidate(..) => Refusal::Access,
+            Self::Receive(_) => Refusal::Operation,
+            _ => Refusal::InvalidRequest,
+        }
+    }
+
+    /// How our receive fails, if that is at fault rather than the request.
+    pub fn receive_status(&self) -> Option<Status> {
+        match self {
+            Self::ShortReceive { .. } => Some(Status::LocalLength),
+            Self::Receive(_) => Some(Status::LocalProtection),
+            _ => None,
+        }
+    }
+
+    /// Whether the program that refuses is surely at fault.
+    pub fn is_misuse(&self) -> bool {
+        match self {
+            Self::Memory(miss) => !miss.is_denied(),
+            other => matches!(other, Self::Receive(_) | Self::ShortForDatagram { .. }),
+        }
+    }
+}
+
+/// Its text ends with an object, so that the owner of that can follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Objection {
+    pub qpn: Qpn,
+    pub ground: Ground,
+}
+
+impl Objection {
+    pub fn advice(&self) -> &'static str {
+        match &self.ground {
+            Ground::Memory(miss) | Ground::Receive(miss) => miss.advice(),
+            Ground::Forbidden(_) => "add that flag when the QP goes to INIT",
+            Ground::NoReadResources => "set it, or responder_resources, to at least 1",
+            Ground::TooLong(_) => "split the message",
+            Ground::Misaligned(_) => "align the word",
+            Ground::Malformed(_) => "both ends need the same path_mtu",
+            Ground::NoSrq(_) => "remote_srqn comes from ibv_get_srq_num in the target's process",
+            Ground::Invalidate(..) => "only the current rkey of a type 2 window can be invalidated",
+            Ground::ShortReceive { .. } => "post receives that hold the longest message",
+            Ground::Qkey { .. } => "remote_qkey must equal it",
+            Ground::ShortForDatagram { .. } => "add room for the header to each UD receive",
+        }
+    }
+}
+
+impl fmt::Display for Objection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.ground {
+            Ground::Memory(miss) => return miss.fmt(f),
+            Ground::Receive(miss) => return write!(f, "the receive is unusable: {miss}"),
+            Ground::Forbidden(lacked) => {
+                write!(f, "{lacked} is missing from the qp_access_flags of")
+            }
+            Ground::NoReadResources => write!(f, "max_dest_rd_atomic is 0 on"),
+            Ground::TooLong(len) => write!(f, "{len} bytes exceed the max_msg_sz of"),
+            Ground::Misaligned(iova) => {
+                write!(f, "address {iova:#x} is no multiple of 8, as it must be for")
+            }
+            Ground::Malformed(mtu) => {
+                write!(f, "its packets do not fit the path MTU of {} bytes on", mtu.bytes())
+            }
+            Ground::NoSrq(number) => write!(f, "there is no SRQ {number} in the XRC domain of"),
+            Ground::Invalidate(key, error) => {
+                write!(f, "the window with rkey {key} {error}, so it cannot be invalidated through")
+            }
+            Ground::ShortReceive { len, capacity } => {
+                write!(f, "{len} bytes or more do not fit the receive of {capacity} bytes on")
+            }
+            Ground::Qkey { theirs, ours } => {
+                write!(f, "its Q_Key is {theirs:#x}, but {ours:#x} is that of")
+            }
+            Ground::ShortForDatagram { len, capacity } => write!(
+                f,
+                "{len} bytes and the {}-byte GRH do not fit the receive of {capacity} bytes on",
+                Grh::LEN
+            ),
+        }?;
+        write!(f, " qp {}", self.qpn)
+    }
+}

@@ -1,0 +1,165 @@
+//! The peer's access to our memory: READs, atomics and commands, and the checks that WRITEs share.
+
+use crate::{
+    Access, Address, Atomic, Command, Fault, Flush, Ground, Key, Memory, Miss, PdId, Piece,
+    QueuePair, Refusal, Region, Remote, Sge, limits,
+};
+
+/// What a QP lets its peer do to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rights {
+    pub pd: PdId,
+    pub access: Access,
+}
+
+impl Rights {
+    /// Where `len` bytes at `iova` of `region` are, if the peer may use them as `needed`.
+    #[inline]
+    pub fn resolve(
+        self,
+        region: Option<Region>,
+        needed: Access,
+        iova: u64,
+        len: u32,
+    ) -> Option<Address> {
+        if !self.access.contains(needed) || len > limits::MAX_MESSAGE {
+            return None;
+        }
+        // Where no memory is named, no key is checked.
+        if len == 0 {
+            Some(Address::default())
+        } else {
+            region?.resolve(self.pd, needed, iova, len)
+        }
+    }
+}
+
+impl QueuePair {
+    #[inline]
+    pub fn rights(&self) -> Rights {
+        let mut access = self.attributes.access;
+        if self.attributes.max_dest_rd_atomic == 0 {
+            access -= Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+        }
+        Rights { pd: self.config.pd, access }
+    }
+
+    /// The first `len` bytes of a READ of `extent` bytes. If they then cannot be read, the caller
+    /// calls [`Self::refuse_read`].
+    pub fn begin_read(
+        &mut self,
+        remote: Remote,
+        len: u32,
+        extent: u32,
+        memory: &impl Memory,
+    ) -> Result<Piece<'static>, Refusal> {
+        let extent = extent.max(len);
+        let address = self.resolve(remote, Access::REMOTE_READ, extent, memory);
+        let address = address.ok_or_else(|| self.refuse_read(remote, extent, memory))?;
+        Ok(Piece::Memory { address, len })
+    }
+
+    #[cold]
+    pub fn refuse_read(&mut self, remote: Remote, len: u32, memory: &impl Memory) -> Refusal {
+        self.refuse(self.diagnose(remote, Access::REMOTE_READ, len, memory))
+    }
+
+    /// Returns the previous value.
+    pub fn run_atomic(
+        &mut self,
+        remote: Remote,
+        atomic: Atomic,
+        memory: &impl Memory,
+    ) -> Result<u64, Refusal> {
+        self.on_word(remote, Access::REMOTE_ATOMIC, memory, |at| memory.atomic(at, atomic))
+    }
+
+    pub fn run_command(
+        &mut self,
+        remote: Remote,
+        command: Command,
+        memory: &impl Memory,
+    ) -> Result<(), Refusal> {
+        match command {
+            // The copy of an aligned word is one store.
+            Command::AtomicWrite(bytes) => {
+                self.on_word(remote, Access::REMOTE_WRITE, memory, |at| memory.write(at, &bytes))
+            }
+            Command::Flush(flush) => self.flush(remote, flush, memory),
+        }
+    }
+
+    fn on_word<T>(
+        &mut self,
+        remote: Remote,
+        needed: Access,
+        memory: &impl Memory,
+        work: impl FnOnce(Address) -> Result<T, Fault>,
+    ) -> Result<T, Refusal> {
+        if !remote.iova.is_multiple_of(Atomic::LEN.into()) {
+            return Err(self.refuse(Ground::Misaligned(remote.iova)));
+        }
+        let done = self.resolve(remote, needed, Atomic::LEN, memory).and_then(|at| work(at).ok());
+        done.ok_or_else(|| self.refuse(self.diagnose(remote, needed, Atomic::LEN, memory)))
+    }
+
+    /// Earlier WRITEs have been placed, so they are visible already.
+    fn flush(&mut self, remote: Remote, flush: Flush, memory: &impl Memory) -> Result<(), Refusal> {
+        let needed = flush.needs();
+        let whole = self.reach(remote.key, memory).filter(|_| flush.is_for_whole_region());
+        let (remote, checked, len) = match whole {
+            Some(region) => (Remote { iova: region.iova, ..remote }, 1, region.len),
+            None if flush.is_for_whole_region() => (remote, 1, 0),
+            None => (remote, flush.len, flush.len.into()),
+        };
+        let persists = needed.contains(Access::FLUSH_PERSISTENT) && len > 0;
+        let start = self.resolve(remote, needed, checked, memory);
+        let done = start.filter(|&start| !persists || memory.persist(start, len).is_ok());
+        done.map(drop).ok_or_else(|| self.refuse(self.diagnose(remote, needed, checked, memory)))
+    }
+
+    /// The region that an rkey stands for on this QP.
+    #[inline]
+    fn reach(&self, key: Key, memory: &impl Memory) -> Option<Region> {
+        memory.region(key).or_else(|| self.reach_window(key, memory))
+    }
+
+    #[cold]
+    fn reach_window(&self, key: Key, memory: &impl Memory) -> Option<Region> {
+        let (behind, view) = memory.with_window(key, |window| window.view(key, self.qpn))??;
+        memory.region(behind).map(|_| view)
+    }
+
+    #[inline]
+    pub(super) fn resolve(
+        &self,
+        remote: Remote,
+        needed: Access,
+        len: u32,
+        memory: &impl Memory,
+    ) -> Option<Address> {
+        self.rights().resolve(self.reach(remote.key, memory), needed, remote.iova, len)
+    }
+
+    /// Why an access has failed.
+    #[cold]
+    pub(super) fn diagnose(
+        &self,
+        Remote { iova, key }: Remote,
+        needed: Access,
+        len: u32,
+        memory: &impl Memory,
+    ) -> Ground {
+        if !self.attributes.access.contains(needed) {
+            Ground::Forbidden(needed - self.attributes.access)
+        } else if !self.rights().access.contains(needed) {
+            Ground::NoReadResources
+        } else if len > limits::MAX_MESSAGE {
+            Ground::TooLong(len)
+        } else {
+            let miss =
+                Miss::new(Sge { iova, len, key }, self.reach(key, memory), self.config.pd, needed);
+            Ground::Memory(miss.remote())
+        }
+    }
+}
