@@ -45,7 +45,7 @@ pub fn call_about<T>(
     body: impl FnOnce() -> Result<T>,
 ) -> Ended<T> {
     let _no_cancel = NoCancel::begin();
-    guard(name, about, body)
+    guard(name, about, || device::admit_call(name).and_then(|()| body()))
 }
 
 /// Like [`call`], on an object.
@@ -59,7 +59,7 @@ pub unsafe fn call_on<H: Handle, T>(
 ) -> Ended<T> {
     let _no_cancel = NoCancel::begin();
     // SAFETY: the caller's promise.
-    unsafe { hot_call_on(name, handle, body) }
+    unsafe { hot_call_on(name, handle, |it| device::admit_call(name).and_then(|()| body(it))) }
 }
 
 /// Runs an entry point of the data path, which reaches no cancellation point.

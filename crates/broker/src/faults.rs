@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use control::connection::Delivery;
-use control::protocol::{CallId, FromBroker, Reply};
-use control::{Effect, Fault, Injection, Moment, Scope};
+use control::protocol::{CallId, FromBroker, Refusal, Reply};
+use control::{Effect, FaultSpec, Injection, Moment, RunId, Scope, Standing};
 
 use crate::clients::ClientId;
+use crate::runs::Run;
 use crate::server::Broker;
 
 /// How long a process gets, which may be stopped. The asker waits a little longer for us.
@@ -24,9 +25,26 @@ pub struct Underway {
 }
 
 impl Broker {
-    pub fn inject(&mut self, asker: ClientId, call: CallId, scope: Scope, fault: Fault) {
+    pub fn inject(
+        &mut self,
+        asker: ClientId,
+        call: CallId,
+        scope: Scope,
+        spec: FaultSpec,
+        seed: u64,
+    ) {
         let run_wide = !matches!(scope, Scope::Process(_));
-        let injection = Injection { fault, at: Moment::now(), run_wide };
+        let injection = Injection { spec, seed, at: Moment::now(), run_wide };
+        let overflows = |(id, run): (&RunId, &Run)| {
+            let mut faults = run.faults.clone();
+            faults.add(injection);
+            [Scope::Run(*id), Scope::All].contains(&scope)
+                && faults.injections().len() > Standing::MOST
+        };
+        if self.runs.iter().any(overflows) {
+            let refusal = FromBroker::Reply(call, Err(Refusal::TooManyFaults));
+            return self.clients.send(asker, &refusal, &[], Delivery::Reliable);
+        }
         let (mut reached, mut waiting) = (0, BTreeSet::new());
         let members = self.clients.members.iter();
         for (id, member) in members.filter(|(id, it)| scope.includes((**id).into(), it.run)) {

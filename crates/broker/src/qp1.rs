@@ -9,13 +9,13 @@ use control::protocol::{Discard, PortStatus, Refusal};
 use os::udp::{self, Addressing, Received, Sender};
 use rustix::io::Errno;
 use wire::cm::{Datagram, Mad, Message};
-use wire::packet::{self, Body, Carrier, Header, Malformed, Rider};
+use wire::packet::{self, Body, Carrier, Malformed};
 use wire::{Gid, Psn, Qpn};
 
 use crate::group::Group;
 
-const QPN: Qpn = Qpn::new(1);
-const QKEY: u32 = 0x8001_0000;
+const QPN: Qpn = Datagram::QPN;
+const QKEY: u32 = Datagram::QKEY;
 
 /// Where a message comes from, which is also where its answer goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,9 +71,8 @@ impl Qp1 {
         };
         // Nobody checks the PSN of a datagram.
         let psn = if to == Origin::ThisHost { self.watermark } else { Psn::new(0) };
-        let body = Body::Datagram { qkey: QKEY, source: QPN, end: Rider::None };
         let carrier = Carrier::new(source, sender.port(), destination);
-        let bytes = Header::new(QPN, psn, body).to_packet(&datagram.mad.encode(), &carrier);
+        let bytes = datagram.to_packet(psn, &carrier);
         let way = Addressing {
             source,
             destination,
@@ -152,6 +151,8 @@ mod tests {
 
     use os::netlink::Link;
     use wire::cm::{IpHeader, Path, Req};
+
+    use wire::packet::{Header, Rider};
 
     use super::*;
 

@@ -33,8 +33,8 @@ impl Broker {
             (ToBroker::Call(call, Call::MemberAfter(key)), None) => {
                 self.show_member_after(id, call, key)
             }
-            (ToBroker::Call(call, Call::Inject(scope, fault)), None) => {
-                self.inject(id, call, scope, fault)
+            (ToBroker::Call(call, Call::Inject(scope, spec, seed)), None) => {
+                self.inject(id, call, scope, spec, seed)
             }
             (ToBroker::Call(call_id, call), _) => {
                 let mut reply_fd = None;
@@ -43,10 +43,11 @@ impl Broker {
                     (Call::Attach(identity), None) => {
                         self.attach(id, identity, fds).map(|(slot, lease)| {
                             reply_fd = Some(lease);
+                            let ordinal = self.ordinal_of(id);
                             let (host, run) = (self.host.clone(), self.run_of(id));
                             let faults = run.map(|run| run.faults.clone()).unwrap_or_default();
                             let audited = run.is_some_and(|run| run.auditor.is_some());
-                            Reply::Attached { slot, host, faults, audited }
+                            Reply::Attached { slot, host, faults, audited, ordinal }
                         })
                     }
                     (Call::Report(findings), Some(_)) => {

@@ -1,5 +1,6 @@
 //! Runs: who belongs to each, and what its keeper hears of them.
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,6 +20,8 @@ pub struct Run {
     /// Its keeper, if that asked for findings.
     pub auditor: Option<ClientId>,
     pub faults: Standing,
+    /// By pid, since a process attaches again each time that it has closed all its devices.
+    ordinals: HashMap<u32, u32>,
 }
 
 impl Broker {
@@ -39,6 +42,14 @@ impl Broker {
 
     pub fn run_of(&self, id: ClientId) -> Option<&Run> {
         self.runs.get(&self.clients.members.get(&id)?.run?)
+    }
+
+    /// A process's place among those of its run, by when each first attached.
+    pub fn ordinal_of(&mut self, id: ClientId) -> u32 {
+        let Some(member) = self.clients.members.get(&id) else { return 1 };
+        let Some(run) = member.run.and_then(|run| self.runs.get_mut(&run)) else { return 1 };
+        let next = run.ordinals.len() as u32 + 1;
+        *run.ordinals.entry(member.owner.pid).or_insert(next)
     }
 
     pub fn show_member_after(&mut self, asker: ClientId, call: CallId, key: MemberKey) {

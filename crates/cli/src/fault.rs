@@ -1,14 +1,14 @@
-//! `softverbs fault`: makes devices fail under running programs.
+//! `softverbs fault`, and the faults that a run starts with.
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use control::{Client, Fault, Scope, Settings};
+use control::{Client, Fault, FaultSpec, LinkChoice, Scope, Settings, Standing, When};
 
 use crate::members::scope_of;
 
 #[derive(Args)]
 pub struct Request {
-    /// One of: fatal, remove, port-down, port-up
+    /// See below
     #[arg(required = true, value_name = "FAULT")]
     words: Vec<String>,
     /// Affect this process, or this `softverbs run`, and not the run that we are in
@@ -17,11 +17,57 @@ pub struct Request {
     /// Affect every run and process of this user and network namespace
     #[arg(long)]
     all: bool,
+    /// Repeat the random choices of an earlier fault
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+pub fn parse_for_start(text: &str) -> Result<FaultSpec, String> {
+    match text.parse()? {
+        FaultSpec { fault: Fault::Fatal, when: When::Now, .. } => {
+            Err("no device is open yet; say when, as in fatal@2s or fatal@100".into())
+        }
+        spec => Ok(spec),
+    }
+}
+
+/// Adds to the faults that the environment names.
+pub fn start_with(
+    settings: &mut Settings,
+    faults: Vec<FaultSpec>,
+    seed: Option<u64>,
+) -> Result<()> {
+    settings.faults.extend(faults);
+    settings.seed = seed.or(settings.seed);
+    ensure!(settings.faults.len() <= Standing::MOST, "there are over {} faults", Standing::MOST);
+    if settings.faults.iter().any(|spec| spec.fault.is_random()) {
+        settings.link = LinkChoice::Udp;
+        settings.seed.get_or_insert_with(take_seed);
+    }
+    Ok(())
+}
+
+fn take_seed() -> u64 {
+    let seed = fastrand::u32(..);
+    crate::complain(format_args!("to repeat the random faults, add --seed {seed}"));
+    seed.into()
+}
+
+/// The faults of our run that wait for nothing.
+pub fn in_force(client: &Client, settings: &Settings) -> Result<Vec<Fault>> {
+    let mut faults = Standing::from_start(settings);
+    client.for_each_member(|member| -> Result<()> {
+        if member.profile.run == settings.run {
+            faults.merge(&member.profile.faults);
+        }
+        Ok(())
+    })?;
+    Ok(faults.in_force())
 }
 
 impl Request {
     /// What is wrong with the request, before anything has been done.
-    pub fn check(&self, settings: &Settings) -> Result<Fault, String> {
+    pub fn check(&self, settings: &Settings) -> Result<FaultSpec, String> {
         let spec = self.words.join(" ");
         let fault = spec.parse().map_err(|cause| format!("{spec:?} is not a fault: {cause}"))?;
         if self.pid.is_none() && !self.all && settings.run.is_none() {
@@ -32,14 +78,15 @@ impl Request {
         Ok(fault)
     }
 
-    pub fn inject(&self, fault: Fault, settings: &Settings) -> Result<()> {
+    pub fn inject(&self, spec: FaultSpec, settings: &Settings) -> Result<()> {
         let client = Client::connect(settings)?;
         let scope = match (self.pid, settings.run) {
             (Some(pid), _) => scope_of(&client, pid)?,
             (None, Some(run)) if !self.all => Scope::Run(run),
             _ => Scope::All,
         };
-        let effect = client.inject(scope, fault)?;
+        let seed = self.seed.or(settings.seed).or_else(|| spec.fault.is_random().then(take_seed));
+        let effect = client.inject(scope, spec, seed.unwrap_or_default())?;
         ensure!(effect.reached > 0, "no process that the fault is for is running on softverbs");
         if !effect.late.is_empty() {
             let late: Vec<_> = effect.late.iter().map(ToString::to_string).collect();

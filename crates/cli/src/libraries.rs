@@ -50,6 +50,13 @@ pub fn is_ours(path: &Path) -> bool {
         && embedded::FILES.iter().any(|(name, _)| path.ends_with(name))
 }
 
+/// A private folder beside the libraries, which goes when it is dropped.
+pub fn scratch_folder() -> Result<tempfile::TempDir> {
+    let libraries = Libraries::unpack()?;
+    let place = libraries.folder.parent().expect("the user's folder holds the libraries'");
+    Ok(tempfile::Builder::new().prefix("").tempdir_in(place)?)
+}
+
 fn places() -> impl Iterator<Item = PathBuf> {
     let named = |variable| env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from);
     let cache = named("XDG_CACHE_HOME").or_else(|| Some(named("HOME")?.join(".cache")));

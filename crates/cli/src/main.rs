@@ -4,7 +4,6 @@
 
 mod demo;
 mod doctor;
-mod duration;
 mod env;
 mod fault;
 mod gids;
@@ -14,6 +13,7 @@ mod libraries;
 mod members;
 mod run;
 mod session;
+mod sweep;
 mod table;
 
 use std::ffi::OsString;
@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use control::{DeviceSpec, LinkChoice, Settings};
+use control::{DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings};
 
 /// The exit code that clap has for it too.
 const BAD_USAGE: u8 = 2;
@@ -38,11 +38,19 @@ struct Cli {
 #[derive(Subcommand)]
 enum Action {
     /// Run a command and its children on our libibverbs and librdmacm
+    #[command(after_help = FAULT_FORMS)]
     Run {
         #[command(flatten)]
         options: Options,
         #[command(flatten)]
         request: run::Request,
+    },
+    /// Run a command once for each of its fallible calls, with that call failing
+    Sweep {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        request: sweep::Request,
     },
     /// Print the same set-up as shell exports, for: eval "$(softverbs env)"
     Env(Options),
@@ -65,7 +73,8 @@ enum Action {
     Top(inspect::top::Request),
     /// Say what looks stuck in running programs
     Why(inspect::Whom),
-    /// Make the devices of running programs fail, and return once they have
+    /// Give running programs a fault, and return once they have it
+    #[command(after_help = FAULT_FORMS)]
     Fault(fault::Request),
     /// Say what works here, what is slower and why, and whether a program can be served
     Doctor {
@@ -94,6 +103,12 @@ struct Options {
     /// Never take a packet from another host, or send one there
     #[arg(long)]
     local: bool,
+    /// Start with this fault, such as loss=1% or ibv_reg_mr=ENOMEM@3; may be repeated
+    #[arg(long, value_name = "FAULT", value_parser = fault::parse_for_start)]
+    fault: Vec<FaultSpec>,
+    /// Repeat the random choices of an earlier run's faults
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
 }
 
 #[derive(Args, Default)]
@@ -113,6 +128,7 @@ impl Options {
         settings.quiet |= self.quiet;
         settings.link = self.link.unwrap_or(settings.link);
         settings.local |= self.local;
+        fault::start_with(&mut settings, self.fault, self.seed)?;
         (settings.run, settings.backtrace) = (None, false);
         settings.executable = Some(std::env::current_exe()?);
         Ok(settings)
@@ -143,10 +159,15 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Doctor { program } => {
             return doctor::examine(Options::default().settings()?, program.as_deref());
         }
+        Action::Sweep { options, request } => return sweep::sweep(options.settings()?, request),
         Action::Env(options) => env::print(&options.settings()?)?,
         Action::Demo => demo::show(Options::default().settings()?)?,
-        Action::Gids(devices) => {
-            gids::print(&Options { devices, ..Options::default() }.settings()?)?
+        Action::Gids(Devices { device }) => {
+            let mut settings = settings_in_run()?;
+            if !device.is_empty() {
+                settings.devices = device;
+            }
+            gids::print(&settings)?
         }
         Action::Res(request) => request.print(&settings_in_run()?)?,
         Action::Link(format) => inspect::link::print(&settings_in_run()?, &format)?,

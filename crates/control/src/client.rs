@@ -23,7 +23,7 @@ use crate::records::Ledger;
 use crate::rendezvous::{self, lost_or_io};
 use crate::survey::{Form, Survey};
 use crate::{
-    CmAction, Effect, Error, Fault, Finding, Host, Injection, Member, MemberKey, Members,
+    CmAction, Effect, Error, FaultSpec, Finding, Host, Injection, Member, MemberKey, Members,
     MulticastGroup, Owner, PortClaim, PortHolder, Result, Scope, Settings, Standing, owner,
 };
 
@@ -52,6 +52,8 @@ pub struct Welcome {
     pub ledger: Arc<Ledger>,
     /// Those of the process's run.
     pub faults: Standing,
+    /// The process's place in its run, from 1.
+    pub ordinal: u32,
     /// Whether the run wants [`Client::report`] to be called.
     pub audited: bool,
 }
@@ -187,7 +189,7 @@ impl Client {
         let mut state = self.lock();
         let attach = || Call::Attach(identity.clone());
         let reply = self.call_as_reader(&mut state, attach, &borrowed(&identity_fds))?;
-        let Reply::Attached { slot, host, faults, audited } = reply.message else {
+        let Reply::Attached { slot, host, faults, audited, ordinal } = reply.message else {
             return Err(Error::Unexpected);
         };
         let _lease = Private::new(reply.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?);
@@ -200,7 +202,7 @@ impl Client {
             identity_fds,
             host: host.clone(),
         });
-        Ok(Welcome { slot, host, owner, ledger, faults, audited })
+        Ok(Welcome { slot, host, owner, ledger, faults, audited, ordinal })
     }
 
     /// Shows `visit` each process and run that the broker knows. Not for an attached process.
@@ -219,8 +221,8 @@ impl Client {
     }
 
     /// Returns once each process in `scope` has taken the fault, has ended or is late.
-    pub fn inject(&self, scope: Scope, fault: Fault) -> Result<Effect> {
-        match self.ask(|| Call::Inject(scope, fault))? {
+    pub fn inject(&self, scope: Scope, spec: FaultSpec, seed: u64) -> Result<Effect> {
+        match self.ask(|| Call::Inject(scope, spec, seed))? {
             Reply::Injected(effect) => Ok(effect),
             _ => Err(Error::Unexpected),
         }

@@ -8,6 +8,7 @@
 mod client;
 mod cm;
 pub mod connection;
+pub mod duration;
 mod error;
 mod fault;
 mod finding;
@@ -22,11 +23,15 @@ pub mod records;
 mod rendezvous;
 mod settings;
 pub mod survey;
+pub mod tap;
 
 pub use client::{Card, Client, Notice, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};
 pub use error::{Error, Result};
-pub use fault::{Fault, Injection, Moment, Scope, Standing};
+pub use fault::{
+    FAULT_FORMS, FallibleCall, Fault, FaultSpec, GidChoice, Injection, Limit, Mishap, Moment,
+    Scope, Standing, When,
+};
 pub use finding::{Finding, FindingKind, Frame};
 pub use host::{DeviceName, GID_TABLE_LEN, GidEntry, Host, Interface, Stamp};
 pub use keeper::{Keeper, Tidings};

@@ -13,7 +13,7 @@ use wire::Slot;
 use wire::cm::Datagram;
 
 use crate::{
-    CmAction, Effect, Fault, Finding, Host, Injection, LinkChoice, MemberKey, Moment,
+    CmAction, Effect, FaultSpec, Finding, Host, Injection, LinkChoice, MemberKey, Moment,
     MulticastGroup, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope, Standing,
 };
 
@@ -30,7 +30,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 4, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 5, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -110,8 +110,8 @@ pub enum Call {
     /// The next change to any group then brings [`FromBroker::GroupsChanged`].
     Members(MulticastGroup),
     MemberAfter(MemberKey),
-    /// The reply comes once the fault has been taken.
-    Inject(Scope, Fault),
+    /// With its seed. The reply comes once the fault has been taken.
+    Inject(Scope, FaultSpec, u64),
     /// For the keeper of the process's run.
     Report(Vec<Finding>),
     /// The reply follows all that there is to tell of the run's processes that have ended.
@@ -154,6 +154,8 @@ pub enum Reply {
         host: Host,
         faults: Standing,
         audited: bool,
+        /// The process's place in its run, from 1.
+        ordinal: u32,
     },
     Member(Option<Profile>),
     Injected(Effect),
@@ -220,6 +222,8 @@ pub enum Refusal {
     PortInUse { port: u16, holder: IpAddr },
     #[error("port {port} is already bound on {holder}, and a wildcard shares its port with nobody")]
     WildcardConflict { port: u16, holder: IpAddr },
+    #[error("the run has {} faults already; `softverbs fault clear` ends them", Standing::MOST)]
+    TooManyFaults,
     #[error("every ephemeral port is in use")]
     NoPort,
     #[error("the broker ran out of a resource: {}", std::io::Error::from_raw_os_error(*.0))]
@@ -232,6 +236,7 @@ impl Refusal {
             Self::PortTaken | Self::PortLocked => Errno::ADDRINUSE,
             Self::Descriptors { .. } => Errno::MFILE,
             Self::NoSlot => Errno::USERS,
+            Self::TooManyFaults => Errno::NOSPC,
             Self::PortInUse { .. } => Errno::ADDRINUSE,
             Self::WildcardConflict { .. } | Self::NoPort => Errno::ADDRNOTAVAIL,
             Self::System(errno @ 1..4096) => Errno::from_raw_os_error(*errno),

@@ -9,7 +9,7 @@ use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
 
-use crate::{Error, Result};
+use crate::{Error, FaultSpec, Result};
 
 pub(crate) const INSTANCE: &str = "SOFTVERBS_INSTANCE";
 const RUN: &str = "SOFTVERBS_RUN";
@@ -18,6 +18,10 @@ const QUIET: &str = "SOFTVERBS_QUIET";
 const LINK: &str = "SOFTVERBS_LINK";
 const LOCAL: &str = "SOFTVERBS_LOCAL";
 const BACKTRACE: &str = "SOFTVERBS_BACKTRACE";
+const FAULTS: &str = "SOFTVERBS_FAULTS";
+const SEED: &str = "SOFTVERBS_SEED";
+const CAPTURE: &str = "SOFTVERBS_CAPTURE";
+const CALL_LOG: &str = "SOFTVERBS_CALL_LOG";
 const EXECUTABLE: &str = "SOFTVERBS_EXE";
 
 /// A device's name must fit `ibv_device.name`, and an instance's a socket address.
@@ -38,14 +42,23 @@ pub struct Settings {
     pub local: bool,
     /// Records where each object is created, for a run to show.
     pub backtrace: bool,
+    /// Those that each process starts with.
+    pub faults: Vec<FaultSpec>,
+    pub seed: Option<u64>,
+    /// The socket on which a run takes copies of packets.
+    pub capture: Option<PathBuf>,
+    /// The file in which a sweep learns of each fallible call.
+    pub call_log: Option<PathBuf>,
     /// The `softverbs` command, which is also the broker.
     pub executable: Option<PathBuf>,
 }
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 8] =
-        [INSTANCE, RUN, DEVICES, QUIET, LINK, LOCAL, BACKTRACE, EXECUTABLE];
+    pub const VARIABLES: [&str; 12] = [
+        INSTANCE, RUN, DEVICES, QUIET, LINK, LOCAL, BACKTRACE, FAULTS, SEED, CAPTURE, CALL_LOG,
+        EXECUTABLE,
+    ];
 
     pub fn from_env() -> Result<Self> {
         Self::from_lookup(|variable| std::env::var_os(variable))
@@ -54,6 +67,7 @@ impl Settings {
     /// The variables from which [`Self::from_env`] makes these settings, less the unset ones.
     pub fn to_env(&self) -> Vec<(&'static str, OsString)> {
         let devices: Vec<_> = self.devices.iter().map(DeviceSpec::to_string).collect();
+        let faults: Vec<_> = self.faults.iter().map(FaultSpec::to_string).collect();
         let values = [
             self.instance.clone().map(OsString::from),
             self.run.map(|run| run.to_string().into()),
@@ -62,6 +76,10 @@ impl Settings {
             (self.link == LinkChoice::Udp).then(|| "udp".into()),
             self.local.then(|| "1".into()),
             self.backtrace.then(|| "1".into()),
+            (!faults.is_empty()).then(|| faults.join(";").into()),
+            self.seed.map(|seed| seed.to_string().into()),
+            self.capture.clone().map(OsString::from),
+            self.call_log.clone().map(OsString::from),
             self.executable.clone().map(OsString::from),
         ];
         Self::VARIABLES
@@ -92,6 +110,10 @@ impl Settings {
             link: parse(LINK, get(LINK), str::parse)?.unwrap_or_default(),
             local: get(LOCAL).is_some_and(|value| value != "0"),
             backtrace: get(BACKTRACE).is_some_and(|value| value != "0"),
+            faults: parse(FAULTS, get(FAULTS), parse_faults)?.unwrap_or_default(),
+            seed: parse(SEED, get(SEED), |text| text.parse().or(Err("expected a number".into())))?,
+            capture: get(CAPTURE).map(PathBuf::from),
+            call_log: get(CALL_LOG).map(PathBuf::from),
             executable: get(EXECUTABLE).map(PathBuf::from),
         })
     }
@@ -123,6 +145,10 @@ fn parse_name(name: &str) -> Result<String, String> {
 
 fn parse_devices(list: &str) -> Result<Vec<DeviceSpec>, String> {
     list.split(',').map(str::parse).collect()
+}
+
+fn parse_faults(list: &str) -> Result<Vec<FaultSpec>, String> {
+    list.split(';').map(str::parse).collect()
 }
 
 /// How to reach a peer on this host.
@@ -220,6 +246,10 @@ mod tests {
             link: LinkChoice::Udp,
             local: true,
             backtrace: true,
+            faults: parse_faults("loss=1%@1.5s; ibv_reg_mr@2,process=1").unwrap(),
+            seed: Some(7),
+            capture: Some("/tmp/a".into()),
+            call_log: Some("/tmp/b".into()),
             executable: Some("/opt/soft verbs".into()),
         };
         assert_eq!(read(&settings.to_env()).unwrap(), settings);

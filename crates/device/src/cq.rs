@@ -14,7 +14,7 @@ use queue::{Arm, Completion, CompletionQueue, Occupancy, Outcome, Pushed, Seat};
 use crate::engine::survey::{Gauged, Surveyed};
 use crate::events::{CqEvent, EventQueue, explain};
 use crate::numbers::Number;
-use crate::{AsyncEvent, Context, Cookie, Kind, Pd, Result};
+use crate::{AsyncEvent, Context, Cookie, Kind, Limit, Pd, Result, faults};
 
 /// Each clone counts as a user.
 #[derive(Clone)]
@@ -75,6 +75,7 @@ struct Shared {
 impl Cq {
     pub fn new(context: &Context, setup: CqSetup, cookie: Cookie) -> Result<Self> {
         let CqSetup { entries, channel, parent, timestamps, ignores_overrun } = setup;
+        faults::check(Limit::CqEntries, entries)?;
         parent.map(|parent| parent.check_parent(context)).transpose()?;
         if let Some(channel) = channel {
             context.check_owns(Kind::Channel, &channel.0.1)?;
@@ -104,6 +105,7 @@ impl Cq {
 
     pub fn resize(&self, entries: u32) -> Result<()> {
         self.0.context.check_working()?;
+        faults::check(Limit::CqEntries, entries)?;
         // What has arrived by now would be in a NIC's queue.
         self.0.number.engine.catch_up();
         self.0.queue.lock().resize(entries)?;

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use control::Limit;
 use control::records::Label;
 use queue::{ErrorKind, Miss, QpState};
 use rustix::io::Errno;
@@ -88,6 +89,10 @@ pub enum Error {
     NotLocal(Gid),
     #[error("this process has too many open descriptors to reach its peer")]
     PeerNotLinked,
+    #[error("a fault was injected")]
+    Injected(i32),
+    #[error("it needs {value}, but the fault {}={most} allows no more", .limit.name())]
+    OverLimit { limit: Limit, value: u64, most: u64 },
     #[error("softverbs has a bug: see the panic message above")]
     Panic,
 }
@@ -100,6 +105,9 @@ impl Error {
     pub fn errno(&self) -> i32 {
         let errno = match self {
             Self::Control(error) => return error.errno(),
+            Self::Injected(errno) => return *errno,
+            Self::OverLimit { limit, .. } if limit.is_a_supply() => Errno::NOMEM,
+            Self::OverLimit { .. } => Errno::INVAL,
             Self::Cm(refusal) => refusal.errno(),
             Self::Multicast(error) => error.errno(),
             Self::System(error) => Errno::from_io_error(error).unwrap_or(Errno::IO),

@@ -115,7 +115,7 @@ impl Error {
                 | Refusal::MixedFamilies(_)
                 | Refusal::NoQp
                 | Refusal::AlreadyHas(_)
-                | Refusal::TooDeep { .. },
+                | Refusal::TooDeep { most: queue::limits::MAX_RD_ATOMIC, .. },
             ) => true,
             _ => false,
         }

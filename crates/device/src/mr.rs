@@ -1,13 +1,15 @@
 //! Memory regions.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use control::records::Detail;
 use queue::{Access, Address, Key, Memory, Region, Sge};
 use shm::Revoked;
 
 use crate::numbers::Number;
-use crate::{Dm, Error, Kind, Pd, Result, lock};
+use crate::{Dm, Error, Kind, Limit, Pd, Result, faults, lock};
 
 /// The application's memory, and the address by which requests name its start.
 #[derive(Clone, Copy)]
@@ -22,6 +24,8 @@ pub struct Mr {
     key: Key,
     pd: Mutex<Pd>,
     backing: Option<Dm>,
+    /// The pages that a NIC would have pinned for it.
+    pinned: AtomicU64,
 }
 
 impl Mr {
@@ -49,16 +53,34 @@ impl Mr {
     pub fn null(pd: &Pd) -> Result<Self> {
         let number = pd.context().number(Kind::Mr)?;
         number.record.describe(Detail::Mr { pd: pd.own_id(), key: Key::NULL.0, start: 0, len: 0 });
-        Ok(Self { number, key: Key::NULL, pd: pd.clone().into(), backing: None })
+        Ok(Self { number, key: Key::NULL, pd: pd.clone().into(), backing: None, pinned: 0.into() })
     }
 
     fn publish(pd: &Pd, region: &Region, backing: Option<Dm>) -> Result<Self> {
         let number = pd.context().number(Kind::Mr)?;
         backing.iter().for_each(|dm| number.record.uses(dm.number()));
         let key = Key::for_region(number.get(), number.engine.random());
-        let mr = Self { number, key, pd: pd.clone().into(), backing };
+        let mr = Self { number, key, pd: pd.clone().into(), backing, pinned: 0.into() };
+        mr.charge(region)?;
         mr.show(pd, region);
         Ok(mr)
+    }
+
+    /// Counts the region's pages against the limit on locked memory, in place of any before.
+    fn charge(&self, region: &Region) -> Result<()> {
+        let page = rustix::param::page_size() as u64;
+        let pages = match region.access.contains(Access::ON_DEMAND) || self.backing.is_some() {
+            true => 0,
+            false => (region.start.0 % page + region.len).div_ceil(page),
+        };
+        let mut total = lock(&self.number.engine.pinned);
+        let others = *total - self.pinned.load(Relaxed);
+        if pages > 0 {
+            faults::check(Limit::Memlock, (others + pages).saturating_mul(page))?;
+        }
+        self.pinned.store(pages, Relaxed);
+        *total = others + pages;
+        Ok(())
     }
 
     fn show(&self, pd: &Pd, region: &Region) {
@@ -106,6 +128,7 @@ impl Mr {
         self.retire()?;
         let extent = extent.unwrap_or(Extent { start, len, iova });
         let region = in_host_memory(&pd, extent, access.unwrap_or(old.access))?;
+        self.charge(&region)?;
         self.withdraw();
         self.show(&pd, &region);
         *own_pd = pd;
@@ -120,6 +143,7 @@ impl Mr {
 impl Drop for Mr {
     fn drop(&mut self) {
         self.withdraw();
+        *lock(&self.number.engine.pinned) -= self.pinned.load(Relaxed);
     }
 }
 
@@ -137,6 +161,8 @@ fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<Region> {
     if len == 0 {
         return Err(Error::invalid("length", len));
     }
+    // An implicit on-demand region has no size of its own.
+    faults::check(Limit::MrSize, if len == u64::MAX { 0 } else { len })?;
     // Where `/proc` cannot tell, bad memory still shows as an error completion.
     let write = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
     if !access.contains(Access::ON_DEMAND)

@@ -10,7 +10,7 @@ use wire::Qpn;
 
 use crate::engine::Engine;
 use crate::records::Record;
-use crate::{Device, Error, Result, lock};
+use crate::{Device, Error, Limit, Result, faults, lock};
 
 /// A freed number rests behind this many others, so that a stale key or QPN misses.
 const RESTING: usize = 1024;
@@ -79,7 +79,11 @@ impl Number {
         context: Option<u32>,
     ) -> Result<Self> {
         let numbers = &engine.numbers[kind as usize];
-        let value = lock(numbers).take(limit(kind)).ok_or(Error::TooMany(kind))?;
+        let mut free = lock(numbers);
+        let alive = free.highest - free.freed.len() as u32;
+        Limit::on(kind).map_or(Ok(()), |limit| faults::check(limit, alive + 1))?;
+        let value = free.take(limit(kind)).ok_or(Error::TooMany(kind))?;
+        drop(free);
         let id = if kind == Kind::Qp { engine.qpn(value).get() } else { value };
         let label = Label { kind, id: id.into() };
         let record = Record::new(engine, label, device.map(Device::name), context)

@@ -10,7 +10,7 @@ use queue::{Claim, Occupancy, Outcome, PdId, Sge, SharedReceives};
 use crate::cq::Outlet;
 use crate::engine::survey::{Gauged, Surveyed};
 use crate::numbers::Number;
-use crate::{AsyncEvent, Cookie, Cq, Kind, Pd, Result, Xrcd, lock};
+use crate::{AsyncEvent, Cookie, Cq, Kind, Limit, Pd, Result, Xrcd, faults, lock};
 
 pub struct SrqSetup<'a> {
     pub max_wr: u32,
@@ -33,6 +33,8 @@ pub(crate) struct Shared {
 
 impl Srq {
     pub fn new(pd: &Pd, SrqSetup { max_wr, max_sge, xrc, cookie }: SrqSetup) -> Result<Self> {
+        faults::check(Limit::SrqRequests, max_wr)?;
+        faults::check(Limit::SrqSges, max_sge)?;
         let (state, context) = (queue::Srq::new(pd.id(), max_wr, max_sge)?, pd.context());
         let number = context.number(Kind::Srq)?;
         let join = |(xrcd, cq): (&Xrcd, &Cq)| {
@@ -87,6 +89,7 @@ impl Srq {
 
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
         self.0.pd.context().check_working()?;
+        faults::check(Limit::SrqRequests, max_wr.unwrap_or(0))?;
         self.0.state.lock().modify(max_wr, limit)?;
         self.describe();
         Ok(())

@@ -26,6 +26,8 @@ pub enum Defect {
     Length,
     /// The user asked for this fault.
     Injected(Status),
+    /// It does not fail, but must not begin yet.
+    Held,
 }
 
 /// A posted request.
@@ -155,6 +157,13 @@ impl SendQueue {
     pub fn spoil_newest(&mut self, defect: Defect) {
         if self.oldest < self.end {
             self.sends.get_mut(self.end.0 - 1).defect = Some(defect);
+        }
+    }
+
+    /// Keeps an unfinished request from beginning, or ends that. Another defect stays.
+    pub fn hold(&mut self, ticket: Ticket, held: bool) {
+        if self.get(ticket).is_some_and(|send| matches!(send.defect, None | Some(Defect::Held))) {
+            self.sends.get_mut(ticket.0).defect = held.then_some(Defect::Held);
         }
     }
 

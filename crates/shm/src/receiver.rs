@@ -106,6 +106,11 @@ impl Receiver {
         }
     }
 
+    /// How many requests the peer has ever written, and how many we have passed. Both wrap.
+    pub fn request_counts(&self, link: &Link) -> (u32, u32) {
+        (link.theirs().requests().written_count().0, self.requests.count().0)
+    }
+
     #[inline]
     pub fn has_outcome(&self, link: &Link) -> bool {
         self.unsettled.count().precedes(self.read_by_peer) || self.has_response(link)

@@ -21,6 +21,7 @@ pub struct Sender<'a, M> {
     /// The link on which the QP is among those that wait for room.
     waiting: &'a mut Option<Slot>,
     unannounced: bool,
+    pub may_copy_directly: bool,
 }
 
 impl Link {
@@ -31,7 +32,14 @@ impl Link {
         waiting: &'a mut Option<Slot>,
         memory: &'a M,
     ) -> Sender<'a, M> {
-        Sender { link: self, envelope, memory, waiting, unannounced: false }
+        Sender {
+            link: self,
+            envelope,
+            memory,
+            waiting,
+            unannounced: false,
+            may_copy_directly: true,
+        }
     }
 
     /// A peer that has read nothing for [`Self::PATIENCE`] loses the datagrams that find no room,
@@ -126,6 +134,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
     #[inline]
     fn awaits_shortcut(&self, send: &Posted) -> bool {
         send.len >= WORTH_WAITING
+            && self.may_copy_directly
             && !self.envelope.xrc
             && self.link.copier.as_ref().is_some_and(|copier| copier.serves(send).is_some())
     }
@@ -133,7 +142,8 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
     #[inline]
     fn take_shortcut(&mut self, qp: &QueuePair) -> bool {
         let Some(copier) = &self.link.copier else { return false };
-        !self.link.is_closed()
+        self.may_copy_directly
+            && !self.link.is_closed()
             && copier.copy(self.link.ours().desk(), qp, self.envelope, self.memory)
     }
 }

@@ -26,6 +26,7 @@ pub fn send_datagrams(
 ) {
     while qp.state() == QpState::Rts
         && let Some(&send) = qp.send(qp.oldest_send())
+        && send.defect != Some(Defect::Held)
     {
         let (Operation::Send { rider }, None) = (send.operation, send.defect) else {
             return qp.fail_send(qp.explain(send.defect.unwrap_or(Defect::Opcode)));

@@ -129,7 +129,8 @@ struct ibv_async_event take_event_at(const char *file, int line, struct ibv_cont
     if (event.event_type != type)
         fail_at(file, line, "got the event \"%s\", not \"%s\"",
                 ibv_event_type_str(event.event_type), ibv_event_type_str(type));
-    if (event.element.qp != object)
+    bool is_of_port = type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_GID_CHANGE;
+    if (is_of_port ? event.element.port_num != 1 : event.element.qp != object)
         fail_at(file, line, "the event \"%s\" names another object", ibv_event_type_str(type));
     return event;
 }

@@ -188,6 +188,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: see the module's comment.
     unsafe {
         let posted = hot_call_on("ibv_wr_complete", qp.cast::<ibv_qp>(), |inner| {
+            device::admit_post("ibv_wr_complete")?;
             draft(qp).get().ok_or(Error::NotStarted("ibv_wr_start"))?.post(inner)
         });
         draft(qp).release();

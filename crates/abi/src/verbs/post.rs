@@ -33,8 +33,9 @@ unsafe fn post_list<H: Handle, W>(
     bad: *mut *mut W,
     post: impl FnOnce(&H::Inner, &mut *mut W) -> Result<()>,
 ) -> c_int {
+    let post = |queue: &_| device::admit_post(name).and_then(|()| post(queue, &mut cursor));
     // SAFETY: the caller's promise.
-    let errno = unsafe { hot_call_on(name, queue, |queue| post(queue, &mut cursor)) }.errno();
+    let errno = unsafe { hot_call_on(name, queue, post) }.errno();
     if errno != 0 && !bad.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad.write(cursor) };

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
-use device::{Device, Error, GID_TABLE_LEN, Kind, Result};
+use device::{Device, Error, GID_TABLE_LEN, Kind, Limit, Result};
 use queue::limits;
 use wire::Gid;
 
@@ -55,17 +55,18 @@ unsafe fn write_sized<T>(to: *mut T, size: usize, value: &T) -> Result<()> {
 }
 
 fn device_attributes(device: &Device) -> ibv_device_attr {
-    let most = |kind: Kind| device::limit(kind) as c_int;
-    let (max_wr, max_sge) = (limits::MAX_WR as c_int, limits::MAX_SGE as c_int);
-    let reads = c_int::from(limits::MAX_RD_ATOMIC);
+    let size = |limit, own: u32| device::tightest(limit, own.into()) as c_int;
+    let most = |kind| Limit::on(kind).map_or(0, |limit| size(limit, device::limit(kind)));
+    let max_sge = size(Limit::Sges, limits::MAX_SGE);
+    let reads = size(Limit::Reads, limits::MAX_RD_ATOMIC.into());
     let mut attributes = ibv_device_attr {
         node_guid: device.guid().to_be(),
         sys_image_guid: device.guid().to_be(),
-        max_mr_size: u64::MAX,
+        max_mr_size: device::tightest(Limit::MrSize, u64::MAX),
         page_size_cap: !0xfff,
         vendor_id: VENDOR_ID,
         max_qp: most(Kind::Qp),
-        max_qp_wr: max_wr,
+        max_qp_wr: size(Limit::QpRequests, limits::MAX_WR),
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_SRQ_RESIZE
@@ -77,7 +78,7 @@ fn device_attributes(device: &Device) -> ibv_device_attr {
         max_sge,
         max_sge_rd: max_sge,
         max_cq: most(Kind::Cq),
-        max_cqe: limits::MAX_CQE as c_int,
+        max_cqe: size(Limit::CqEntries, limits::MAX_CQE),
         max_mr: most(Kind::Mr),
         max_mw: most(Kind::Mw),
         max_pd: most(Kind::Pd),
@@ -90,8 +91,8 @@ fn device_attributes(device: &Device) -> ibv_device_attr {
         max_total_mcast_qp_attach: (device::MAX_GROUPS * device::MAX_QPS_PER_GROUP) as c_int,
         max_ah: most(Kind::Ah),
         max_srq: most(Kind::Srq),
-        max_srq_wr: max_wr,
-        max_srq_sge: max_sge,
+        max_srq_wr: size(Limit::SrqRequests, limits::MAX_WR),
+        max_srq_sge: size(Limit::SrqSges, limits::MAX_SGE),
         max_pkeys: 1,
         local_ca_ack_delay: 15,
         phys_port_cnt: 1,

@@ -1,6 +1,7 @@
 //! `run --report` and `--strict`: collecting what the run's processes have done wrong.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
@@ -32,7 +33,7 @@ pub struct Wishes {
 }
 
 #[derive(Clone)]
-struct Excuse {
+pub struct Excuse {
     kind: FindingKind,
     subject: Option<&'static str>,
 }
@@ -45,6 +46,13 @@ impl FromStr for Excuse {
         let subjects: Vec<_> = Kind::ALL.into_iter().map(Kind::name).chain(["gid"]).collect();
         let subject = subject.map(|text| control::choose(text, &subjects, |name| name));
         Ok(Self { kind: kind.parse()?, subject: subject.transpose()? })
+    }
+}
+
+impl fmt::Display for Excuse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.kind)?;
+        self.subject.map_or(Ok(()), |subject| write!(f, ":{subject}"))
     }
 }
 

@@ -1,34 +1,38 @@
 //! `softverbs run`: stays as the program's parent, keeps a broker for it, and is otherwise unseen.
 
 mod audit;
+mod pcap;
 mod symbols;
 mod timeout;
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use control::{Keeper, Settings};
+use control::{Keeper, LinkChoice, Settings};
 use os::signals::{Received, Signals};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStatus};
 
 use self::audit::Audit;
+pub use self::audit::Excuse;
+use self::pcap::Capture;
 use crate::complain;
 use crate::session::{self, NO_DEVICES, Session};
 
 // The exit codes of `env`, `timeout` and their kind.
-const TIMED_OUT: u8 = 124;
+pub const TIMED_OUT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 /// For a program that has succeeded, but not by the standard of `--strict`.
-const FINDINGS: u8 = 99;
+pub const FINDINGS: u8 = 99;
 
 const STOP_SIGNALS: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
 
@@ -37,16 +41,24 @@ pub struct Request {
     #[command(flatten)]
     wishes: audit::Wishes,
     /// After this long (60s, 5m), say what looks stuck, end the run and exit with 124
-    #[arg(long, value_name = "TIME", value_parser = crate::duration::parse)]
+    #[arg(long, value_name = "TIME", value_parser = control::duration::parse)]
     timeout: Option<Duration>,
+    /// Write the run's RoCEv2 and CM packets to this file, for Wireshark; implies --link udp
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
-pub fn run(settings: Settings, Request { wishes, timeout, command }: Request) -> Result<ExitCode> {
+pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
+    let Request { wishes, timeout, pcap, command } = request;
     let (program, arguments) = command.split_first().context("there is no command to run")?;
-    let settings = Settings { backtrace: wishes.backtrace, ..settings };
+    let mut settings = Settings { backtrace: wishes.backtrace, ..settings };
+    let mut capture = pcap.map(Capture::create).transpose()?;
+    if let Some(capture) = &capture {
+        (settings.capture, settings.link) = (Some(capture.address()), LinkChoice::Udp);
+    }
     let mut audit = Audit::begin(wishes, settings.quiet)?;
     let is_audited = audit.is_some();
     let keep = if is_audited { Keeper::audit } else { Keeper::hold };
@@ -57,6 +69,7 @@ pub fn run(settings: Settings, Request { wishes, timeout, command }: Request) ->
     }
 
     let signals = Signals::capture()?;
+    capture.as_mut().map(Capture::start).transpose()?;
     let pid = match signals.spawn(session.command(program)?.args(arguments)) {
         Ok(child) => Pid::from_child(&child),
         Err(error) => {
@@ -95,6 +108,7 @@ pub fn run(settings: Settings, Request { wishes, timeout, command }: Request) ->
         child.mirror_stop(&signals);
     };
 
+    capture.map(Capture::finish).transpose()?;
     let mut has_findings = false;
     if let Some(mut audit) = audit {
         let keeper = session.keeper.as_mut().ok_or(control::Error::Lost);

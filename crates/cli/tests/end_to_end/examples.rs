@@ -28,7 +28,9 @@ fn transcript(setting: Setting) -> String {
     let start = |source: &std::path::PathBuf| {
         let name = source.file_stem().unwrap().to_str().unwrap().to_owned();
         rig.compile_file(source, &name, &["-libverbs"]);
-        (rig.run_on(Host::Client, &format!("{} --strict", setting.options), &name).start(), name)
+        let fault = if name == "reused-buffer" { "--fault late=1m" } else { "" };
+        let options = format!("{} --strict {fault}", setting.options);
+        (rig.run_on(Host::Client, &options, &name).start(), name)
     };
     let running: Vec<_> = sources.iter().map(start).collect();
     let finish = |(process, name): (Process, String)| {

@@ -11,6 +11,7 @@ mod control_plane;
 mod cycles;
 mod doctor;
 mod examples;
+mod faults;
 mod findings;
 mod inspection;
 mod libraries;

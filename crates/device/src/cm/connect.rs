@@ -65,11 +65,12 @@ impl<'a> Parameters<'a> {
         let named = qp.map(|qp| (qp.number(), qp.has_srq())).or(self.own_qp);
         let (qpn, srq) =
             named.or((qp_type == QpType::Ud).then(Default::default)).ok_or(Refusal::NoQp)?;
+        let most = crate::tightest(crate::Limit::Reads, MAX_RD_ATOMIC.into()) as u8;
         let depth = |name, given: Option<u8>, default: u8| match given {
-            Some(depth) if depth > MAX_RD_ATOMIC && qp_type == QpType::Rc => {
-                Err(Refusal::TooDeep { name, depth })
+            Some(depth) if depth > most && qp_type == QpType::Rc => {
+                Err(Refusal::TooDeep { name, depth, most })
             }
-            _ => Ok(given.unwrap_or(default.min(MAX_RD_ATOMIC))),
+            _ => Ok(given.unwrap_or(default.min(most))),
         };
         let offer = Offer {
             qpn,

@@ -4,7 +4,6 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use queue::QpState;
-use queue::limits::MAX_RD_ATOMIC;
 use rustix::io::Errno;
 
 #[derive(Debug, thiserror::Error)]
@@ -33,8 +32,8 @@ pub enum Refusal {
     NoQp,
     #[error("the id already has {0}")]
     AlreadyHas(&'static str),
-    #[error("{name} is {depth}, but the device allows {MAX_RD_ATOMIC}")]
-    TooDeep { name: &'static str, depth: u8 },
+    #[error("{name} is {depth}, but the device allows {most}")]
+    TooDeep { name: &'static str, depth: u8, most: u8 },
     #[error("the id has no device yet: bind it to an address, or resolve one")]
     Unbound,
     #[error("the id has not begun to connect")]

@@ -22,6 +22,7 @@ use std::time::Instant;
 
 pub use cm::Handle;
 use cm::{Arrival, IdKey, Manager, Output, Receipt, Shared};
+use control::tap::Direction;
 use control::{CmAction, PortHolder};
 use os::fork::Generation;
 use wire::Slot;
@@ -97,7 +98,10 @@ impl cm::World<Location> for Engine {
     fn submit(&self, outputs: impl Iterator<Item = Output>) {
         let for_broker = |output| match output {
             Output::Send(datagram) if self.is_cut_off(datagram.source) => None,
-            Output::Send(datagram) => Some(CmAction::Send(datagram)),
+            Output::Send(datagram) => {
+                self.capture.iter().for_each(|capture| capture.cm(Direction::Sent, &datagram));
+                Some(CmAction::Send(datagram))
+            }
             Output::Will(end, will) => Some(CmAction::Will(end, will)),
             Output::Queued(_) | Output::Withdrawn(_) => None,
         };

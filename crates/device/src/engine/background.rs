@@ -200,6 +200,9 @@ impl Background {
                 Alarm::Cm => engine.cm.on_timer(&engine, now),
                 Alarm::Turns => engine.give_all_turns(),
                 Alarm::Reconnect => self.reconnect(),
+                Alarm::Faults => engine.follow_faults(),
+                Alarm::Arrivals => engine.release_arrivals(now),
+                Alarm::Late(_) => engine.release_late(|_, due| due <= now),
             }
         }
     }
@@ -230,9 +233,7 @@ impl Background {
                     self.engine.peers.note_missed(slot);
                 }
             }
-            Notice::Cm { datagram, listener } => {
-                self.engine.cm.on_datagram(&self.engine, *datagram, listener)
-            }
+            Notice::Cm { datagram, listener } => self.engine.on_cm_message(datagram, listener),
             Notice::Survivors(slots) => self.engine.cm.on_survivors(&self.engine, &slots),
             Notice::Wire(socket) => self.engine.adopt_socket(socket),
             Notice::MissedPeer { slot } => self.engine.peers.note_missed(slot),

@@ -1,5 +1,7 @@
 //! Handing what a peer has sent to the QPs that it is for.
 
+use std::time::Instant;
+
 use shm::{Incoming, Link, Receiver, Urgency, WholeSend};
 
 use super::Engine;
@@ -40,10 +42,30 @@ impl Engine {
     pub(super) fn drain(&self, inlet: &mut Inlet, budget: Budget) -> bool {
         let has_work = inlet.receiver.has_work(&inlet.link, budget.urgency);
         if has_work {
-            inlet.held_back = !self.work_through(&inlet.link, &mut inlet.receiver, budget);
+            inlet.held_back = match self.is_delaying() {
+                false => !self.work_through(&inlet.link, &mut inlet.receiver, budget),
+                true => !self.work_through_due(inlet),
+            };
             inlet.stirred = true;
         }
         has_work && !inlet.held_back
+    }
+
+    /// Takes what we first saw a delay ago. Returns false if there is no such thing.
+    #[cold]
+    fn work_through_due(&self, Inlet { link, receiver, due, .. }: &mut Inlet) -> bool {
+        let (now, (written, passed)) = (Instant::now(), receiver.request_counts(link));
+        if due.back().is_none_or(|(_, count)| *count != written) {
+            due.push_back((now + self.delay(), written));
+        }
+        // Nobody looks at a closed link again.
+        let is_due = |(time, _): &mut (Instant, u32)| *time <= now || link.is_closed();
+        let Some((_, end)) = std::iter::from_fn(|| due.pop_front_if(is_due)).last() else {
+            return false;
+        };
+        let records = (end.wrapping_sub(passed) as i32).clamp(0, shm::RING_SLOTS as i32) as u32;
+        receiver.has_work(link, Urgency::Now);
+        self.work_through(link, receiver, Budget { records, ..Budget::BACKLOG })
     }
 
     /// Returns false if a QP holds a request back.

@@ -10,16 +10,13 @@ use std::sync::{Arc, Mutex};
 
 use control::records::Label;
 use control::survey::PendingEvents;
-use control::{DeviceName, Fault, Host, Injection, Interface, Standing};
-use os::fork::PerProcess;
+use control::{DeviceName, Fault, Host, Injection, Interface, LinkChoice};
 use wire::Gid;
 
-use super::Engine;
+use super::{Alarm, Engine};
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Cookie, Device, Error, Kind, Port, Result, lock};
-
-/// Outlasts an engine, which ends when the program closes its devices.
-static FAULTS: PerProcess<Mutex<Standing>> = PerProcess::new();
+use crate::faults::{self, Outlook};
+use crate::{AsyncEvent, Cookie, Device, Error, Kind, Port, Result, lock, say};
 
 /// What has become of a context. Neither is ever undone.
 #[derive(Default)]
@@ -45,6 +42,7 @@ pub(super) struct LifeCycle {
     view: Mutex<Arc<Host>>,
     unplugged: AtomicBool,
     ports_down: AtomicBool,
+    partitioned: AtomicBool,
 }
 
 #[derive(Default)]
@@ -78,10 +76,16 @@ impl Engine {
         self.life_cycle.unplugged.load(Relaxed)
     }
 
+    /// Whether a fault loses all traffic, while the ports stay up.
+    pub fn is_partitioned(&self) -> bool {
+        self.life_cycle.partitioned.load(Relaxed)
+    }
+
     /// Whether nothing can leave from or arrive at this address of the host. A loopback address
     /// may be on any device, so its own interface does not count.
     pub fn is_cut_off(&self, address: Gid) -> bool {
         self.life_cycle.ports_down.load(Relaxed)
+            || self.is_partitioned()
             || self.host().owner(address).is_some_and(|it| !it.up && !it.loopback)
     }
 
@@ -117,11 +121,6 @@ impl Engine {
             .collect()
     }
 
-    pub(super) fn start_with(&self, host: Host, faults_of_run: &Standing) {
-        lock(FAULTS.get()).merge(faults_of_run);
-        self.on_host(host);
-    }
-
     pub(super) fn on_host(&self, host: Host) {
         let mut state = lock(&self.life_cycle.state);
         state.real = host;
@@ -130,26 +129,45 @@ impl Engine {
 
     /// The fault has taken effect when this returns.
     pub(super) fn on_fault(&self, injection: Injection) {
+        if injection.spec.fault.is_random() && self.settings.link != LinkChoice::Udp {
+            let fault = injection.spec.fault;
+            say(format_args!("{fault} spares peers on this host, unless the run has --link udp"));
+        }
+        faults::hear(injection);
+        self.follow_faults();
+    }
+
+    /// For when a fault has begun or ended. No lock may be held.
+    pub fn follow_faults(&self) {
         // What was on its way before the fault is not lost to it.
         self.catch_up();
-        let mut state = lock(&self.life_cycle.state);
-        lock(FAULTS.get()).add(injection);
-        match injection.fault {
-            Fault::Fatal => state.contexts.values().for_each(|context| self.fail(context, false)),
-            Fault::Remove | Fault::PortDown | Fault::PortUp => self.follow(&mut state),
-        }
+        self.follow(&mut lock(&self.life_cycle.state));
     }
 
     /// Queries show a change before its event comes.
     fn follow(&self, state: &mut State) {
-        let faults = lock(FAULTS.get()).clone();
-        let (unplugged, ports_down) = (faults.has(Fault::Remove), faults.has(Fault::PortDown));
-        let mut host = state.real.clone();
-        host.interfaces.iter_mut().for_each(|interface| interface.up &= !ports_down);
+        let Outlook { active: faults, fatal, next_change } = faults::outlook();
+        next_change.into_iter().for_each(|time| self.timers.schedule(time, Alarm::Faults));
+        if fatal {
+            state.contexts.values().for_each(|context| self.fail(context, false));
+        }
+        self.plan_mischief(&faults);
+        if !faults.iter().any(|fault| matches!(fault, Fault::Late(_))) {
+            self.release_late(|_, _| true);
+        }
+        let [unplugged, ports_down, partitioned] =
+            [Fault::Remove, Fault::PortDown, Fault::Partition].map(|it| faults.contains(&it));
+        let host = state.real.under(&faults, &self.settings);
         let host = Arc::new(host);
         let before = std::mem::replace(&mut *lock(&self.life_cycle.view), host.clone());
         let was_unplugged = self.life_cycle.unplugged.swap(unplugged, Relaxed);
         self.life_cycle.ports_down.store(ports_down, Relaxed);
+        if self.life_cycle.partitioned.swap(partitioned, Relaxed) != partitioned {
+            self.qps.for_each(|live| {
+                let port = host.interface(live.device().interface()).map(Port::of);
+                port.into_iter().for_each(|port| live.follow_port(self, port));
+            });
+        }
 
         let is_gone = |interface| unplugged || host.interface(interface).is_none();
         for context in state.contexts.values_mut() {

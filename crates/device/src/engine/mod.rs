@@ -1,8 +1,10 @@
 //! What all devices of a process share: its slot, its peers, its QPs and its background thread.
 
 mod background;
+pub(crate) mod capture;
 mod drain;
 mod life_cycle;
+mod mischief;
 pub(crate) mod multicast;
 pub(crate) mod network;
 mod peers;
@@ -10,6 +12,7 @@ mod polling;
 pub(crate) mod survey;
 mod timers;
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -31,6 +34,7 @@ pub(crate) use timers::Alarm;
 use wire::{Qpn, Slot};
 
 use self::background::Background;
+use self::capture::Capture;
 use self::life_cycle::LifeCycle;
 use self::network::{Network, Outlet};
 use self::peers::Peers;
@@ -63,6 +67,12 @@ pub(crate) struct Engine {
     pub xrc_domains: Domains,
     /// The bytes that are allocated.
     pub device_memory: AtomicU64,
+    /// The pages that a NIC would have pinned.
+    pub pinned: Mutex<u64>,
+    /// The QPs that may have requests held by `--fault late`.
+    pub late_qps: Mutex<BTreeSet<Qpn>>,
+    pub capture: Option<Arc<Capture>>,
+    mischief: mischief::Mischief,
     pub numbers: [Mutex<Numbers>; Kind::ALL.len()],
     pub cm: cm::Agent,
     /// What the background thread sleeps on.
@@ -212,6 +222,9 @@ fn attach(thread: Tid) -> Result<Background> {
     let mut seed = [0; 8];
     rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
     let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(seed));
+    // A process that has outlived its run goes on without it.
+    let capture = settings.capture.as_ref().and_then(|it| Capture::open(it).ok()).map(Arc::new);
+    crate::faults::start(&settings, welcome.ordinal, &welcome.faults);
     let engine = Engine {
         settings,
         client,
@@ -231,6 +244,10 @@ fn attach(thread: Tid) -> Result<Background> {
         windows: Windows::default(),
         xrc_domains: Domains::default(),
         device_memory: AtomicU64::new(0),
+        pinned: Mutex::new(0),
+        late_qps: Mutex::default(),
+        capture,
+        mischief: Default::default(),
         numbers: Default::default(),
         cm: cm::Agent::new(welcome.slot, random.u64(..)),
         activity: Activity::default(),
@@ -240,7 +257,7 @@ fn attach(thread: Tid) -> Result<Background> {
         random: Mutex::new(random),
         stopping: AtomicBool::new(false),
     };
-    engine.start_with(welcome.host, &welcome.faults);
+    engine.on_host(welcome.host);
     Background::new(Arc::new(engine), card)
 }
 

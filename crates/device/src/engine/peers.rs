@@ -1,8 +1,10 @@
 //! The links to other processes, by slot.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Instant;
 
 use os::lock::Lock;
 use shm::{Link, Receiver, Revoked, Urgency};
@@ -16,6 +18,8 @@ pub(super) struct Inlet {
     pub stirred: bool,
     /// Whether the next request waits for the application to catch up.
     pub held_back: bool,
+    /// Under a delay: when the peer's requests are due, up to each count of them.
+    pub due: VecDeque<(Instant, u32)>,
 }
 
 impl Inlet {
@@ -76,6 +80,7 @@ impl Peers {
                 receiver: Receiver::default(),
                 stirred: false,
                 held_back: false,
+                due: VecDeque::new(),
             })
         };
         *peer.inlet.lock() = link.clone().map(inlet);

@@ -90,6 +90,7 @@ impl Engine {
     /// Whoever we wait for may be asleep, or may need our core.
     #[cold]
     fn idle(&self, empty_polls: u32) {
+        self.release_own_late();
         if empty_polls.is_multiple_of(NUDGE_EVERY) {
             for slot in self.peers.slots() {
                 self.peers.with_link(slot, |link| link.nudge());
@@ -102,6 +103,7 @@ impl Engine {
 
     /// The application is about to wait for an event, so peers must wake us from now on.
     pub fn expect_no_polls(&self) {
+        self.release_own_late();
         self.activity.armed.store(true, Relaxed);
         self.endpoint.bell().ask_for_wake_up(false);
         self.drain_unattended(Budget::BACKLOG);

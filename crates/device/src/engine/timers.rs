@@ -20,6 +20,11 @@ pub(crate) enum Alarm {
     Turns,
     /// Try again to find a broker.
     Reconnect,
+    /// A fault's time has come.
+    Faults,
+    /// Delayed packets are due.
+    Arrivals,
+    Late(Qpn),
 }
 
 pub(crate) struct Timers {

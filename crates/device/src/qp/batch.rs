@@ -1,11 +1,12 @@
 //! Lists of requests that are being posted, under one taking of the QP's lock.
 
+use control::Fault;
 use os::thread::NoCancel;
 use queue::{Destination, SendRequest, Sge};
 
 use super::{Locked, Qp, datagrams};
-use crate::Result;
 use crate::engine::Engine;
+use crate::{Result, faults};
 
 impl Qp {
     #[inline]
@@ -51,8 +52,32 @@ impl SendBatch<'_> {
 
     #[inline(always)]
     pub(super) fn post_prepared(&mut self, request: &SendRequest) -> Result<()> {
+        if faults::watch_posts() {
+            return self.post_under_faults(request);
+        }
         let live = self.locked.get_or_insert_with(|| self.qp.lock()).live()?;
         Ok(live.qp.post_send(request, self.qp.engine())?)
+    }
+
+    #[cold]
+    fn post_under_faults(&mut self, request: &SendRequest) -> Result<()> {
+        self.reserve(1)?;
+        let (engine, (status, have_changed)) = (self.qp.engine(), faults::count_request());
+        if have_changed {
+            self.transmit();
+            let _no_cancel = NoCancel::begin();
+            engine.follow_faults();
+        }
+        let live = self.locked.get_or_insert_with(|| self.qp.lock()).live()?;
+        let ticket = live.qp.next_send();
+        live.qp.post_send(request, engine)?;
+        let late = faults::find(|fault| if let Fault::Late(it) = fault { Some(it) } else { None });
+        match (status, late) {
+            (Some(status), _) => live.qp.spoil_newest_send(status),
+            (None, Some(longest)) => live.hold_back(engine, ticket, longest),
+            (None, None) => {}
+        }
+        Ok(())
     }
 
     #[inline]

@@ -42,7 +42,7 @@ impl Live {
         }
     }
 
-    fn name_request(&self, send: &Posted) -> String {
+    pub(super) fn name_request(&self, send: &Posted) -> String {
         format!("qp {} wr_id {} {}", self.qp.qpn(), send.wr_id, send.operation.opcode())
     }
 
@@ -77,6 +77,7 @@ impl Live {
     fn explain_silence(&self, silence: &Silence) -> Option<String> {
         let (peer, mtu) = (self.qp.attributes().destination, self.qp.attributes().mtu);
         match &self.route {
+            _ if self.device().engine().is_partitioned() => Some("a partition was injected".into()),
             _ if !self.port_up => Some("the port is down".into()),
             Route::Local(route) if route.peer_has_ended => {
                 Some(format!("the process of the peer, qp {peer}, has ended"))

@@ -1,5 +1,6 @@
 //! All that a QP's lock protects: its queues, its transport, and where their results go.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,6 +9,7 @@ use transport::{Requester, Responder};
 use wire::{Mtu, Slot};
 
 use super::datagrams::Datagrams;
+use super::late::Held;
 use super::local::LocalRoute;
 use super::roce::WireRoute;
 use super::upkeep::Void;
@@ -43,6 +45,7 @@ pub(crate) struct Live {
     pub(super) waiting: Option<Slot>,
     /// Since when arriving messages have waited for the application to catch up.
     pub(super) behind_since: Option<Instant>,
+    pub(super) held: VecDeque<Held>,
     /// The deadline that the engine's timers hold for this QP.
     alarm: Option<Instant>,
     /// By [`queue::Side`]. An XRC QP lacks one or both.
@@ -71,6 +74,7 @@ impl Live {
             datagrams: Datagrams::default(),
             waiting: None,
             behind_since: None,
+            held: VecDeque::new(),
             alarm: None,
             outlets,
             context: context.clone(),
@@ -142,7 +146,7 @@ impl Live {
         self.outlets.iter().flatten().for_each(Outlet::purge);
     }
 
-    fn revoke(&mut self, engine: &Engine) {
+    pub fn revoke(&mut self, engine: &Engine) {
         if let Route::Local(route) = &mut self.route {
             route.revoke(engine);
         }

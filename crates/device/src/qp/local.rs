@@ -68,6 +68,7 @@ impl LocalRoute {
         match &self.link {
             Some(link) => {
                 let mut sender = link.sender(&self.envelope, waiting, engine);
+                sender.may_copy_directly = !engine.is_delaying();
                 self.requester.transmit(qp, &mut sender, engine, engine);
             }
             None => self.requester.transmit(qp, &mut Nowhere, engine, engine),
@@ -141,7 +142,8 @@ impl Live {
         route.responder.waive_acknowledgement();
         // Only now is it certain that the two ends agree on addresses and PSNs.
         let is_granted = route.granted.is_some_and(|(epoch, _)| epoch == from.epoch);
-        if !is_granted && route.own_sends.is_some() && from.mtu == route.envelope.mtu {
+        let is_alike = route.own_sends.is_some() && from.mtu == route.envelope.mtu;
+        if !is_granted && is_alike && !engine.is_delaying() {
             let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
             engine.endpoint.grants.grant(qp.qpn(), grant);
             route.granted = Some((from.epoch, Mould::new(&from)));

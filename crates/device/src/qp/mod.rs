@@ -7,6 +7,7 @@ mod explain;
 mod express;
 mod gauge;
 mod groups;
+mod late;
 mod live;
 mod local;
 mod roce;
@@ -32,7 +33,7 @@ use crate::cq::Outlet;
 use crate::engine::Engine;
 use crate::numbers::Number;
 use crate::records::GidRef;
-use crate::{Context, Cookie, Cq, Error, Kind, Pd, Result, Srq, Xrcd, lock};
+use crate::{Context, Cookie, Cq, Error, Kind, Limit, Pd, Result, Srq, Xrcd, faults, lock};
 
 pub struct QpSetup<'a> {
     pub qp_type: QpType,
@@ -68,6 +69,10 @@ impl Qp {
             context.check_owns(Kind::Srq, srq.0.pd.context())?;
             srq.xrc_number().map_or(Ok(()), |_| Err(Error::XrcSrq))?;
         }
+        let (recv_wr, recv_sge) = srq.map_or((capacity.recv_wr, capacity.recv_sge), |_| (0, 0));
+        faults::check(Limit::QpRequests, capacity.send_wr.max(recv_wr))?;
+        faults::check(Limit::Sges, capacity.send_sge.max(recv_sge))?;
+        faults::check(Limit::Inline, capacity.inline)?;
         let number = context.number(Kind::Qp)?;
         let shared = srq.map(|srq| srq.0.clone() as Arc<dyn SharedReceives>);
         let config = Config { qp_type, pd: pd.id(), capacity, signal_all };
@@ -196,12 +201,19 @@ impl Qp {
         if !(mask.contains(Mask::STATE) && is_teardown) {
             self.context.check_working()?;
         }
-        Ok(live.qp.check_modify(mask, change).map(drop)?)
+        let after = live.qp.check_modify(mask, change)?;
+        if mask.intersects(Mask::MAX_QP_RD_ATOMIC | Mask::MAX_DEST_RD_ATOMIC) {
+            faults::check(Limit::Reads, after.max_rd_atomic.max(after.max_dest_rd_atomic))?;
+        }
+        Ok(())
     }
 
     /// Posts a SEND with one buffer, or returns false and leaves it to [`Self::sends`].
     #[inline(always)]
     pub fn send_express(&self, wr_id: u64, flags: SendFlags, sge: Sge) -> bool {
+        if faults::watch_posts() {
+            return false;
+        }
         let mut locked = self.lock();
         let Some(live) = locked.0.as_deref_mut() else { return false };
         live.post_express(self.engine(), wr_id, flags, sge)
@@ -210,7 +222,12 @@ impl Qp {
     /// Posts a receive with one buffer, or returns false and leaves it to [`Self::receives`].
     #[inline(always)]
     pub fn receive_express(&self, wr_id: u64, sge: Sge) -> bool {
-        self.lock().0.as_deref_mut().is_some_and(|live| live.qp.post_receive_express(wr_id, sge))
+        !faults::watch_posts()
+            && self
+                .lock()
+                .0
+                .as_deref_mut()
+                .is_some_and(|live| live.qp.post_receive_express(wr_id, sge))
     }
 
     pub fn retire(&self) {

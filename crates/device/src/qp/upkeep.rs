@@ -26,7 +26,8 @@ impl Live {
     /// While the port is down, all that the QP sends or is sent is lost. Retries bridge a short gap.
     pub fn follow_port(&mut self, engine: &Engine, port: Port) {
         self.port_mtu = port.mtu;
-        if std::mem::replace(&mut self.port_up, port.active) != port.active {
+        let up = port.active && !engine.is_partitioned();
+        if std::mem::replace(&mut self.port_up, up) != up {
             self.connect_route(engine);
             self.on_room(engine);
         }

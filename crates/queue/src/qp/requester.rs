@@ -50,6 +50,11 @@ impl QueuePair {
         self.sends.spoil_newest(Defect::Injected(status));
     }
 
+    /// Keeps a request that has just been posted from beginning, or ends that.
+    pub fn hold_send(&mut self, ticket: Ticket, held: bool) {
+        self.sends.hold(ticket, held);
+    }
+
     #[inline(always)]
     fn defect(&self, operation: &Operation, len: u64) -> Option<Defect> {
         let invalidates = matches!(operation, Operation::Send { rider: Rider::Invalidate(_) });

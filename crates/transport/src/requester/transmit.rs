@@ -125,6 +125,7 @@ impl Requester {
         let is_unbegun = self.next.offset == 0 && self.next.psn == self.frontier.psn;
         match send.defect {
             _ if qp.state() == QpState::Sqd && is_unbegun => Err(Stop::Wait),
+            Some(Defect::Held) => Err(Stop::Wait),
             Some(defect) => Err(Stop::Defect(defect)),
             None if self.must_wait(qp, &send, is_oldest, link) => Err(Stop::Wait),
             None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),

@@ -11,7 +11,8 @@ use self::codec::{Codec, Layout, Reader, Writer};
 pub use self::messages::*;
 pub use self::service::{IpHeader, PortSpace, ServiceId};
 pub use self::values::{CommId, LookupStatus, PrivateData, RejectReason, Subject, TimeCode};
-use crate::Gid;
+use crate::packet::{self, Body, Carrier, Rider};
+use crate::{Gid, Psn, Qpn};
 
 /// Every management datagram has this length.
 pub const MAD_LEN: usize = 256;
@@ -196,6 +197,15 @@ pub enum Denial {
 }
 
 impl Datagram {
+    /// Every CM message goes from and to this QP, with this key.
+    pub const QPN: Qpn = Qpn::new(1);
+    pub const QKEY: u32 = 0x8001_0000;
+
+    pub fn to_packet(&self, psn: Psn, carrier: &Carrier) -> Vec<u8> {
+        let body = Body::Datagram { qkey: Self::QKEY, source: Self::QPN, end: Rider::None };
+        packet::Header::new(Self::QPN, psn, body).to_packet(&self.mad.encode(), carrier)
+    }
+
     pub fn addressee(&self) -> Addressee {
         let passive = |request| {
             Addressee::Passive(EndKey { role: Role::Passive, requester: self.source, request })

@@ -19,7 +19,7 @@ pub struct Request {
     #[command(flatten)]
     whom: Whom,
     /// The time between two views
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = crate::duration::parse)]
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = control::duration::parse)]
     interval: Duration,
     /// Print this many views as plain text, and exit. Without a terminal it is 1
     #[arg(long, short = 'n', value_name = "N")]

@@ -16,6 +16,7 @@ use wire::packet::{self, Body, Carrier, Header};
 
 use super::{count_drop, tally};
 use crate::engine::Engine;
+use crate::engine::mischief::Arrival;
 
 /// The socket's token in the background thread's epoll set.
 pub const TOKEN: u64 = u64::MAX;
@@ -167,8 +168,21 @@ impl Engine {
             self.network.active.store(true, Relaxed);
         }
         let may_wait = acks == Acks::MayWait && received.len <= SHORT;
-        self.dispatch(&received, &inbox.buffer[..received.len], may_wait, &mut inbox.owing);
+        let (bytes, owing) = (&inbox.buffer[..received.len], &mut inbox.owing);
+        if self.intercepts() && !bytes.is_empty() {
+            for packet in bytes.chunks(received.segment) {
+                for _ in 0..self.intercept(Arrival::Packet(received, packet.into())) {
+                    self.dispatch(&received, packet, may_wait, owing);
+                }
+            }
+        } else {
+            self.dispatch(&received, bytes, may_wait, owing);
+        }
         true
+    }
+
+    pub(in crate::engine) fn dispatch_held(&self, received: &Received, packet: &[u8]) {
+        self.dispatch(received, packet, false, &mut self.network.inbox.lock().owing);
     }
 
     fn dispatch(&self, received: &Received, bytes: &[u8], may_wait: bool, owing: &mut Vec<Qpn>) {

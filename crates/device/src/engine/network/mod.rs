@@ -117,7 +117,11 @@ impl Engine {
         if let Some(outlet) = place.get() {
             return Ok(outlet.clone());
         }
-        let outlet = Arc::new(Outlet::open(path.source.ip(), self.echoes_multicast())?);
+        let outlet = Arc::new(Outlet::open(
+            path.source.ip(),
+            self.echoes_multicast(),
+            self.capture.clone(),
+        )?);
         opened.push(outlet.clone());
         Ok(place.get_or_init(|| outlet).clone())
     }

@@ -2,8 +2,10 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use control::tap::Direction;
 use os::lock::{Guard, Lock};
 use os::memory;
 use os::udp::{self, Addressing};
@@ -13,6 +15,7 @@ use transport::Outbound;
 use transport::roce::PacketLink;
 use wire::packet::{self, Carrier, Header};
 
+use crate::engine::capture::Capture;
 use crate::say;
 
 /// A sending socket, and the buffer in which its packets are put together.
@@ -30,12 +33,17 @@ struct Stage {
     count: usize,
     most_segments: usize,
     last_error: Option<Errno>,
+    capture: Option<Arc<Capture>>,
     /// The latest ICMP error for each of a few hosts.
     bounces: Vec<(IpAddr, Errno, Instant)>,
 }
 
 impl Outlet {
-    pub fn open(source: IpAddr, echoes_multicast: bool) -> io::Result<Self> {
+    pub fn open(
+        source: IpAddr,
+        echoes_multicast: bool,
+        capture: Option<Arc<Capture>>,
+    ) -> io::Result<Self> {
         let socket = udp::Sender::open(source)?;
         socket.echo_multicast(echoes_multicast)?;
         socket.keep_bounces()?;
@@ -43,7 +51,8 @@ impl Outlet {
         let buffer = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
         let most_segments = udp::MAX_SEGMENTS;
         let (len, segment, count, last_error, bounces) = Default::default();
-        let stage = Stage { buffer, len, segment, count, most_segments, last_error, bounces };
+        let stage =
+            Stage { buffer, len, segment, count, most_segments, last_error, capture, bounces };
         Ok(Self { socket, stage: Lock::new(stage) })
     }
 
@@ -144,6 +153,10 @@ impl Stage {
 
     /// What the kernel refuses counts as lost on the way.
     fn flush(&mut self, socket: &udp::Sender, way: &Addressing) {
+        if let (Some(capture), 1..) = (&self.capture, self.count) {
+            let packets = self.buffer[..self.len].chunks(self.segment);
+            packets.for_each(|packet| capture.packet(Direction::Sent, way, socket.port(), packet));
+        }
         let send = |it: &Self| socket.send(way, packet::PORT, &it.buffer[..it.len], it.segment);
         if self.count > 0
             && let Err(error) = send(self)

@@ -1,4 +1,4 @@
-//! Times on the command line.
+//! Times, as users write them.
 
 use std::time::Duration;
 

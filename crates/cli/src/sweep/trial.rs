@@ -1,0 +1,104 @@
+//! One run of a sweep's command.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use control::tap::LoggedCall;
+use control::{FaultSpec, Settings};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use crate::run::TIMED_OUT;
+
+const CRASHES: [(Signal, &str); 6] = [
+    (Signal::SEGV, "SIGSEGV"),
+    (Signal::BUS, "SIGBUS"),
+    (Signal::ABORT, "SIGABRT"),
+    (Signal::ILL, "SIGILL"),
+    (Signal::FPE, "SIGFPE"),
+    (Signal::TRAP, "SIGTRAP"),
+];
+
+pub struct Bench {
+    pub settings: Settings,
+    pub command: Vec<OsString>,
+    pub timeout: Duration,
+    pub ignore: Vec<String>,
+    pub folder: TempDir,
+}
+
+pub struct Trial {
+    pub status: ExitStatus,
+    pub output: String,
+    pub calls: Vec<LoggedCall>,
+    findings: Vec<Finding>,
+}
+
+#[derive(Deserialize)]
+struct Finding {
+    kind: String,
+    r#type: String,
+    pid: u32,
+}
+
+impl Bench {
+    pub fn run(&self, fault: Option<FaultSpec>) -> Result<Trial> {
+        let [calls, report, output] =
+            ["calls", "report", "output"].map(|name| self.folder.path().join(name));
+        fs::write(&calls, "")?;
+        fs::write(&report, "")?;
+        let mut settings = Settings { call_log: Some(calls.clone()), ..self.settings.clone() };
+        settings.faults.extend(fault);
+
+        let (log, mut run) = (File::create(&output)?, Command::new(std::env::current_exe()?));
+        run.envs(settings.to_env()).args(["run", "--report"]).arg(&report);
+        run.arg(format!("--timeout={}", humantime::format_duration(self.timeout)));
+        run.args(self.ignore.iter().map(|excuse| format!("--ignore={excuse}")));
+        run.arg("--").args(&self.command).process_group(0);
+        let mut child = run.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
+        // What it leaves running would hold the next trial's ports. Unreaped, it keeps its number.
+        let pid = Pid::from_child(&child);
+        process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+        let _ = process::kill_process_group(pid, Signal::KILL);
+
+        let [calls, report] = [fs::read_to_string(calls)?, fs::read_to_string(report)?];
+        Ok(Trial {
+            status: child.wait()?,
+            output: String::from_utf8_lossy(&fs::read(output)?).into_owned(),
+            calls: calls
+                .lines()
+                .map(str::parse)
+                .collect::<Result<_, String>>()
+                .map_err(|it| anyhow!(it))?,
+            findings: report.lines().map(serde_json::from_str).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl Trial {
+    /// The signal, also where a shell has passed it on.
+    pub fn crash(&self) -> Option<&'static str> {
+        let signal = self.status.signal().or(self.status.code().map(|code| code - 128))?;
+        CRASHES.iter().find(|(crash, _)| crash.as_raw() == signal).map(|(_, name)| *name)
+    }
+
+    pub fn has_hung(&self) -> bool {
+        self.status.code() == Some(TIMED_OUT.into())
+    }
+
+    /// Counts one process's findings of a kind, by type.
+    pub fn findings_of(&self, ordinal: u32, kind: &str) -> BTreeMap<&str, usize> {
+        let pid = self.calls.iter().find(|call| call.ordinal == ordinal).map(|call| call.pid);
+        let mut counts = BTreeMap::new();
+        for finding in self.findings.iter().filter(|it| Some(it.pid) == pid && it.kind == kind) {
+            *counts.entry(&*finding.r#type).or_default() += 1;
+        }
+        counts
+    }
+}

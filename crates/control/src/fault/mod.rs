@@ -1,0 +1,238 @@
+//! Faults that the user asks for.
+//!
+//! A [`FaultSpec`] comes from the environment, or from the broker to each process in its [`Scope`],
+//! and the process lays it over the host's real state. The broker keeps a run's in a [`Standing`],
+//! for the processes that start later.
+
+mod calls;
+mod limit;
+mod spec;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+pub use calls::FallibleCall;
+pub use limit::Limit;
+use nix::errno::Errno;
+use queue::Status;
+use serde::{Deserialize, Serialize};
+pub use spec::{FAULT_FORMS, FaultSpec, When};
+
+use crate::{GID_TABLE_LEN, Host, MemberKey, RunId, Settings};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Every open context fails. One that is opened later works, as after a reset.
+    Fatal,
+    /// The devices go, as if unplugged.
+    Remove,
+    PortDown,
+    PortUp,
+    GidRemove(GidChoice),
+    GidAdd(IpAddr),
+    /// It befalls so many in a million of the packets that arrive.
+    Packets(Mishap, u32),
+    Delay(Duration),
+    Partition,
+    Request(Status),
+    Call(FallibleCall, Errno),
+    Limit(Limit, u64),
+    /// With the longest that a request waits.
+    Late(Duration),
+    Clear,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GidChoice {
+    Index(u8),
+    Address(IpAddr),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mishap {
+    Loss,
+    Reorder,
+    Duplicate,
+    Corrupt,
+}
+
+impl Mishap {
+    const ALL: [Self; 4] = [Self::Loss, Self::Reorder, Self::Duplicate, Self::Corrupt];
+
+    fn name(self) -> &'static str {
+        ["loss", "reorder", "duplicate", "corrupt"][self as usize]
+    }
+}
+
+impl Fault {
+    /// Those that take no value.
+    const PLAIN: [Self; 6] =
+        [Self::Fatal, Self::Remove, Self::PortDown, Self::PortUp, Self::Partition, Self::Clear];
+
+    fn name(self) -> &'static str {
+        let names = ["fatal", "remove", "port-down", "port-up", "partition", "clear"];
+        Self::PLAIN.iter().position(|plain| *plain == self).map_or("", |index| names[index])
+    }
+
+    /// Whether it makes random choices, which only packets are subject to.
+    pub fn is_random(self) -> bool {
+        matches!(self, Self::Packets(..))
+    }
+
+    /// Whether nothing is left of an `earlier` fault after this one.
+    pub fn replaces(self, earlier: Self) -> bool {
+        match (self, earlier) {
+            (Self::Clear, _)
+            | (Self::PortDown | Self::PortUp, Self::PortDown | Self::PortUp)
+            | (Self::Delay(_), Self::Delay(_))
+            | (Self::Late(_), Self::Late(_)) => true,
+            (Self::Packets(new, _), Self::Packets(old, _)) => new == old,
+            (Self::Limit(new, _), Self::Limit(old, _)) => new == old,
+            (Self::GidAdd(new), Self::GidRemove(GidChoice::Address(old)))
+            | (Self::GidRemove(GidChoice::Address(new)), Self::GidAdd(old)) => new == old,
+            _ => self == earlier,
+        }
+    }
+}
+
+impl Host {
+    /// What a process sees of this host under `faults`. A GID is added to its first device.
+    pub fn under(&self, faults: &[Fault], settings: &Settings) -> Self {
+        let first = self.remaining_devices(settings).first().map(|device| device.interface);
+        let mut host = self.clone();
+        for interface in &mut host.interfaces {
+            interface.up &= !faults.contains(&Fault::PortDown);
+            for fault in faults {
+                let index = match *fault {
+                    Fault::GidRemove(GidChoice::Index(index)) => Some(index.into()),
+                    Fault::GidRemove(GidChoice::Address(it)) => interface.gid_index(it.into()),
+                    Fault::GidAdd(address)
+                        if first == Some(interface.index)
+                            && self.owner(address.into()).is_none() =>
+                    {
+                        // Behind every slot that a deleted entry may still be keeping.
+                        let pending = interface.deleted.iter().map(|it| usize::from(it.index) + 1);
+                        interface.gids.resize(pending.fold(interface.gids.len(), usize::max), None);
+                        interface.gids.push(Some(address.into()));
+                        interface.gids.truncate(GID_TABLE_LEN);
+                        None
+                    }
+                    _ => None,
+                };
+                index.and_then(|index| interface.gids.get_mut(index)?.take());
+            }
+        }
+        host
+    }
+}
+
+/// Whom a fault or a question is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    Process(MemberKey),
+    /// Those that it starts later too.
+    Run(RunId),
+    /// Every run and every process that there is now.
+    All,
+}
+
+impl Scope {
+    pub fn includes(self, key: MemberKey, run: Option<RunId>) -> bool {
+        match self {
+            Self::Process(meant) => key == meant,
+            Self::Run(meant) => run == Some(meant),
+            Self::All => true,
+        }
+    }
+}
+
+/// When a fault was asked for, in nanoseconds. It orders faults, whichever broker took them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Moment(pub u64);
+
+impl Moment {
+    pub fn now() -> Self {
+        Self(os::clock::timestamp())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Injection {
+    pub spec: FaultSpec,
+    pub seed: u64,
+    pub at: Moment,
+    /// Whether it is for the process's whole run.
+    pub run_wide: bool,
+}
+
+impl Injection {
+    fn replaces(&self, other: &Self) -> bool {
+        let (new, old) = (self.spec, other.spec);
+        let is_due = |spec: FaultSpec| spec.when == When::Now;
+        self.at >= other.at
+            && (new == old
+                || is_due(new)
+                    && (is_due(old) || new.fault == Fault::Clear)
+                    && (new.process.is_none() || new.process == old.process)
+                    && old.fault != Fault::Clear
+                    && new.fault.replaces(old.fault))
+    }
+}
+
+/// The faults that no later one has replaced, oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing(Vec<Injection>);
+
+impl Standing {
+    /// They must all fit in one message.
+    pub const MOST: usize = 200;
+
+    /// Those that a run starts with, which come before any other.
+    pub fn from_start(settings: &Settings) -> Self {
+        let injections = settings.faults.iter().zip(0..).map(|(&spec, place)| {
+            let seed = settings.seed.unwrap_or_default().wrapping_add(place);
+            Injection { spec, seed, at: Moment(place), run_wide: true }
+        });
+        Self(injections.collect())
+    }
+
+    pub fn add(&mut self, new: Injection) {
+        if !self.0.iter().any(|old| old.replaces(&new)) {
+            self.0.retain(|old| !new.replaces(old));
+            self.0.insert(self.0.partition_point(|old| old.at < new.at), new);
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|injection| self.add(*injection));
+    }
+
+    pub fn injections(&self) -> &[Injection] {
+        &self.0
+    }
+
+    /// Those that every process has, since they wait for nothing.
+    pub fn in_force(&self) -> Vec<Fault> {
+        let specs = self.0.iter().map(|injection| injection.spec);
+        specs.filter(|it| it.when == When::Now && it.process.is_none()).map(|it| it.fault).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_word_stands_in_whatever_order_it_is_heard() {
+        let specs = ["late@9s", "clear", "port-up", "remove", "port-up@1s", "port-down"];
+        for order in [[0, 1, 2, 3, 4, 5], [5, 4, 3, 2, 1, 0], [3, 5, 1, 0, 4, 2]] {
+            let mut standing = Standing::default();
+            for at in order {
+                let spec = specs[at].parse().unwrap();
+                standing.add(Injection { spec, seed: 0, at: Moment(at as u64), run_wide: true });
+            }
+            let left: Vec<_> = standing.0.iter().map(|it| it.spec.to_string()).collect();
+            assert_eq!(left, ["clear", "remove", "port-up@1s", "port-down"]);
+        }
+    }
+}
