@@ -15,6 +15,9 @@ use crate::clients::ClientId;
 use crate::group::Group;
 use crate::server::Broker;
 
+/// The names that counters are kept for, which must fit in one message.
+const MOST_DEVICES: usize = 512;
+
 impl Broker {
     /// Acts on one message. An error means that the client broke the protocol.
     pub fn handle(&mut self, id: ClientId, envelope: Envelope<ToBroker>) -> io::Result<()> {
@@ -54,6 +57,7 @@ impl Broker {
                         self.pass_on(id, findings);
                         Ok(Reply::Done)
                     }
+                    (Call::Bequests, _) => Ok(Reply::Bequests(self.bequests.clone())),
                     (Call::Settle, None) => {
                         self.dismiss_the_dead();
                         Ok(Reply::Done)
@@ -91,6 +95,11 @@ impl Broker {
                 self.keep(id, (run, owner, audit), fds.unwrap_or_default().pop())?
             }
             (ToBroker::Mention(finding), Some(_)) => self.pass_on(id, vec![finding]),
+            (ToBroker::Bequeath(device, counters), Some(_)) => {
+                if self.bequests.len() < MOST_DEVICES || self.bequests.contains_key(&device) {
+                    *self.bequests.entry(device).or_default() += counters;
+                }
+            }
             (ToBroker::Survey(key), None) => self.pass_form(key.into(), &fds?),
             (ToBroker::FaultTaken(at), Some(_)) => self.note_taken(id, at),
             (ToBroker::Parked, Some(_)) => self.adopt_group(fds?)?,

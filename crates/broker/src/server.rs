@@ -52,6 +52,8 @@ pub struct Broker {
     pub inherited: HashSet<Slot>,
     pub runs: HashMap<RunId, Run>,
     pub faults: Vec<Underway>,
+    /// The counters of the QPs that have been destroyed.
+    pub bequests: control::survey::Totals,
 }
 
 /// The wait for the processes of an earlier broker. Until they are back, this one would deny
@@ -95,6 +97,7 @@ impl Broker {
             inherited,
             runs: HashMap::new(),
             faults: Vec::new(),
+            bequests: Default::default(),
         })
     }
 

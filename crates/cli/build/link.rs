@@ -47,6 +47,20 @@ pub fn libraries(
     Ok(paths)
 }
 
+/// It needs no other crate, and no `std`, so it takes a moment.
+pub fn paths_object(out: &Path, workspace: &Path) -> Result<PathBuf> {
+    let path = out.join("libsoftverbs-paths.so");
+    run(Command::new(env::var("RUSTC")?)
+        .current_dir(out)
+        .args(["--edition=2024", "--crate-type=cdylib", "--crate-name=paths", "--cfg=standalone"])
+        .args(["-O", "-Clto", "-Cpanic=abort", "-Cforce-unwind-tables", "-Cstrip=debuginfo"])
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .args(["-Clink-arg=-Wl,-rpath,$ORIGIN", &format!("-Clink-arg={CORE}")])
+        .args(["--target", &env::var("TARGET")?, "-o"])
+        .args([&path, &workspace.join("crates/paths/src/lib.rs")]))?;
+    Ok(path)
+}
+
 fn shared_library(out: &Path, name: &str, versions: &str) -> Result<Command> {
     fs::write(out.join(format!("{name}.map")), versions)?;
     let mut cc = Command::new(env::var_os("RUSTC_LINKER").unwrap_or_else(|| "cc".into()));

@@ -28,7 +28,8 @@ fn main() -> Result<()> {
     let archive = build_archive(&workspace, &out, release)?;
     let tables = workspace.join("crates/abi/exports");
     let exports = Exports::load(&tables, &defined_symbols(&archive)?)?;
-    let libraries = link::libraries(&out, &archive, &exports, release)?;
+    let mut libraries = link::libraries(&out, &archive, &exports, release)?;
+    libraries.push(link::paths_object(&out, &workspace)?);
     fs::write(out.join("embedded.rs"), embedding(&libraries, &exports)?)?;
     Ok(())
 }

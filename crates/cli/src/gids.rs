@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use control::{Client, GidEntry, Name, Settings};
+use control::{Client, GidEntry, GidKind, Name, Settings};
 
 use crate::session::NO_DEVICES;
 use crate::table;
@@ -22,15 +22,19 @@ pub fn print(settings: &Settings) -> Result<()> {
     let mut rows = Vec::new();
     for device in &devices {
         let interface = host.interface(device.interface).context("a device has no interface")?;
-        let valid = (0..=u8::MAX).filter_map(|index| Some((interface.entry(index)?, None)));
-        let pending = interface.deleted.iter().filter_map(|it| Some((*it, Some(holders.get(it)?))));
+        let per_slot = interface.profile.indices_per_slot();
+        let valid = interface.entries().map(|(index, gid)| (index, gid, None));
+        let pending = interface.deleted.iter().filter_map(|it| {
+            Some((usize::from(it.index) * per_slot + per_slot - 1, it.gid, Some(holders.get(it)?)))
+        });
         let mut entries: Vec<_> = valid.chain(pending).collect();
-        entries.sort_by_key(|(entry, _)| entry.index);
-        rows.extend(entries.into_iter().map(|(entry, holders)| {
+        entries.sort_by_key(|(index, ..)| *index);
+        rows.extend(entries.into_iter().map(|(index, gid, holders)| {
+            let is_v1 = interface.gid_kind(index) == GidKind::RoceV1;
             let [device, interface] =
                 [&device.name, &interface.name].map(|it| Name::from(&**it).to_string());
-            let mut row =
-                vec![device, entry.index.to_string(), entry.gid.ip().to_string(), interface];
+            let mut row = vec![device, index.to_string(), gid.ip().to_string(), interface];
+            row.extend(is_v1.then(|| "RoCE v1".into()));
             row.extend(holders.map(|holders| format!("pending: held by {}", holders.join("; "))));
             row
         }));

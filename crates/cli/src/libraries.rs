@@ -38,6 +38,10 @@ impl Libraries {
         )
     }
 
+    pub fn users_folder(&self) -> &Path {
+        self.folder.parent().expect("the user's folder holds the libraries'")
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
         embedded::FILES.iter().map(|(name, _)| self.folder.join(name))
     }
@@ -52,9 +56,7 @@ pub fn is_ours(path: &Path) -> bool {
 
 /// A private folder beside the libraries, which goes when it is dropped.
 pub fn scratch_folder() -> Result<tempfile::TempDir> {
-    let libraries = Libraries::unpack()?;
-    let place = libraries.folder.parent().expect("the user's folder holds the libraries'");
-    Ok(tempfile::Builder::new().prefix("").tempdir_in(place)?)
+    Ok(tempfile::Builder::new().prefix("").tempdir_in(Libraries::unpack()?.users_folder())?)
 }
 
 fn places() -> impl Iterator<Item = PathBuf> {

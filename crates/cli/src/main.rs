@@ -20,9 +20,9 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
-use control::{DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings};
+use control::{DeviceProfile, DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings};
 
 /// The exit code that clap has for it too.
 const BAD_USAGE: u8 = 2;
@@ -116,19 +116,38 @@ struct Devices {
     /// Offer a device of this name, instead of the default devices; may be repeated
     #[arg(long, short, value_name = "NAME=INTERFACE", value_delimiter = ',')]
     device: Vec<DeviceSpec>,
+    /// Pass for another kind of cluster: `mlx5` or `infiniband`, instead of `roce`
+    #[arg(long, value_name = "PROFILE")]
+    profile: Option<DeviceProfile>,
+}
+
+impl Devices {
+    fn apply(self, settings: &mut Settings) {
+        if !self.device.is_empty() {
+            settings.devices = self.device;
+        }
+        settings.profile = self.profile.unwrap_or(settings.profile);
+    }
+}
+
+fn check_link(settings: &Settings) -> Result<()> {
+    ensure!(
+        settings.profile != DeviceProfile::Infiniband || settings.link == LinkChoice::Auto,
+        "the infiniband profile has no packets, which --link udp, --pcap and packet faults need"
+    );
+    Ok(())
 }
 
 impl Options {
     /// The environment's settings, overridden by the flags.
     fn settings(self) -> Result<Settings> {
         let mut settings = Settings::from_env()?;
-        if !self.devices.device.is_empty() {
-            settings.devices = self.devices.device;
-        }
+        self.devices.apply(&mut settings);
         settings.quiet |= self.quiet;
         settings.link = self.link.unwrap_or(settings.link);
-        settings.local |= self.local;
+        settings.local |= self.local || settings.profile == DeviceProfile::Infiniband;
         fault::start_with(&mut settings, self.fault, self.seed)?;
+        check_link(&settings)?;
         (settings.run, settings.backtrace) = (None, false);
         settings.executable = Some(std::env::current_exe()?);
         Ok(settings)
@@ -162,11 +181,9 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Sweep { options, request } => return sweep::sweep(options.settings()?, request),
         Action::Env(options) => env::print(&options.settings()?)?,
         Action::Demo => demo::show(Options::default().settings()?)?,
-        Action::Gids(Devices { device }) => {
+        Action::Gids(devices) => {
             let mut settings = settings_in_run()?;
-            if !device.is_empty() {
-                settings.devices = device;
-            }
+            devices.apply(&mut settings);
             gids::print(&settings)?
         }
         Action::Res(request) => request.print(&settings_in_run()?)?,

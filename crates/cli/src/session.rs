@@ -32,7 +32,9 @@ impl Session {
 
     pub fn start_with(settings: Settings, keep: Keep) -> Result<Self> {
         let libraries = Libraries::unpack()?;
-        let settings = Settings { run: Some(RunId::random()?), ..settings };
+        let run = RunId::random()?;
+        let sysfs = Some(libraries.users_folder().join(format!("sys-{run}")));
+        let settings = Settings { run: Some(run), sysfs, ..settings };
         let keeper = Some(keep(&settings)?);
         Ok(Self { settings, libraries, keeper })
     }
@@ -41,6 +43,13 @@ impl Session {
         let mut command = Command::new(program);
         command.envs(environment(&self.settings, &self.libraries)?);
         Ok(command)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // It exists only if a program has looked under `/sys`.
+        let _ = self.settings.sysfs.as_ref().map(std::fs::remove_dir_all);
     }
 }
 

@@ -21,10 +21,11 @@ use crate::protocol::{
 };
 use crate::records::Ledger;
 use crate::rendezvous::{self, lost_or_io};
-use crate::survey::{Form, Survey};
+use crate::survey::{Counters, Form, Survey, Totals};
 use crate::{
     CmAction, Effect, Error, FaultSpec, Finding, Host, Injection, Member, MemberKey, Members,
-    MulticastGroup, Owner, PortClaim, PortHolder, Result, Scope, Settings, Standing, owner,
+    MulticastGroup, Name, Owner, PortClaim, PortHolder, Profile, Result, Role, Scope, Settings,
+    Standing, owner,
 };
 
 /// How long a process leaves it to its run to start a broker. The run may have ended.
@@ -236,6 +237,35 @@ impl Client {
         let sent = connection.send(&ToBroker::Survey(process), &theirs.fds(), Delivery::Reliable);
         drop((state, theirs));
         Ok(if sent.is_ok() { ours.collect()? } else { None })
+    }
+
+    /// Adds a destroyed QP's counters to its port's.
+    pub fn bequeath(&self, device: Name, counters: Counters) {
+        self.post(&mut self.lock(), &ToBroker::Bequeath(device, counters));
+    }
+
+    /// Each device's counters, for an unattached client. For the whole host they include the QPs
+    /// that processes which have ended had destroyed. A process that cannot answer is `left_out`.
+    pub fn counters(&self, scope: Scope, mut left_out: impl FnMut(&Member)) -> Result<Totals> {
+        let mut totals = match (scope, self.ask(|| Call::Bequests)?) {
+            (Scope::All, Reply::Bequests(bequests)) => bequests,
+            _ => Totals::new(),
+        };
+        self.for_each_member(|member| -> Result<()> {
+            let Profile { key, run, role, .. } = member.profile;
+            if role == Role::Process && scope.includes(key, run) {
+                let Some(survey) =
+                    (!member.is_stopped()).then(|| self.survey(key)).transpose()?.flatten()
+                else {
+                    left_out(&member);
+                    return Ok(());
+                };
+                let own = if scope == Scope::All { survey.living } else { survey.totals };
+                own.into_iter().for_each(|(device, it)| *totals.entry(device).or_default() += it);
+            }
+            Ok(())
+        })?;
+        Ok(totals)
     }
 
     /// Like [`Self::report`], without waiting.

@@ -6,7 +6,7 @@ use os::netlink::Link;
 use serde::{Deserialize, Serialize};
 use wire::Gid;
 
-use crate::{Error, Result, Settings};
+use crate::{DeviceProfile, Error, GidKind, Result, Settings};
 
 /// The slots in each GID table. Addresses beyond it wait for a slot to come free.
 pub const GID_TABLE_LEN: usize = 64;
@@ -47,6 +47,8 @@ pub struct Interface {
     /// What the empty slots last held. Such a slot is pending, and is not reused, for as long as
     /// any process has a reference to that entry.
     pub deleted: Vec<GidEntry>,
+    /// Each process sets this in its own view. The methods' indices are those that it shows.
+    pub profile: DeviceProfile,
 }
 
 /// A device as one process sees it.
@@ -95,7 +97,11 @@ impl Host {
         let device = |name, interface: &Interface| DeviceName { name, interface: interface.index };
         if settings.devices.is_empty() {
             let addressed = self.interfaces.iter().filter(|interface| interface.addressed);
-            return addressed.map(|it| device(format!("sv_{}", it.name), it)).collect();
+            let name = |position, interface: &Interface| match settings.profile {
+                DeviceProfile::Mlx5 => format!("mlx5_{position}"),
+                _ => format!("sv_{}", interface.name),
+            };
+            return addressed.enumerate().map(|(at, it)| device(name(at, it), it)).collect();
         }
         let specs = settings.devices.iter();
         specs.filter_map(|it| Some(device(it.name.clone(), self.named(&it.interface)?))).collect()
@@ -133,16 +139,45 @@ impl Interface {
 
     /// The entry in a slot, or `None` if the slot is empty or beyond the table.
     pub fn gid(&self, index: usize) -> Option<Gid> {
-        self.gids.get(index).copied().flatten()
+        self.gids.get(index / self.profile.indices_per_slot()).copied().flatten()
     }
 
+    pub fn table_len(&self) -> usize {
+        GID_TABLE_LEN * self.profile.indices_per_slot()
+    }
+
+    /// The entries that are not empty.
+    pub fn entries(&self) -> impl Iterator<Item = (usize, Gid)> {
+        (0..self.table_len()).filter_map(|index| Some((index, self.gid(index)?)))
+    }
+
+    pub fn gid_kind(&self, index: usize) -> GidKind {
+        match self.profile {
+            DeviceProfile::Infiniband => GidKind::Infiniband,
+            DeviceProfile::Mlx5 if index.is_multiple_of(2) => GidKind::RoceV1,
+            _ => GidKind::RoceV2,
+        }
+    }
+
+    /// Its address in an InfiniBand subnet, or 0.
+    pub fn lid(&self) -> u16 {
+        const UNICAST_LIDS: u32 = 0xbfff;
+        match self.profile {
+            DeviceProfile::Infiniband => ((self.index - 1) % UNICAST_LIDS + 1) as u16,
+            _ => 0,
+        }
+    }
+
+    /// Of two indices for one address, that of RoCE v2.
     pub fn gid_index(&self, gid: Gid) -> Option<usize> {
-        self.gids.iter().position(|entry| *entry == Some(gid))
+        let slot = self.gids.iter().position(|entry| *entry == Some(gid))?;
+        Some((slot + 1) * self.profile.indices_per_slot() - 1)
     }
 
     /// Like [`Self::gid`], with the slot.
     pub fn entry(&self, index: u8) -> Option<GidEntry> {
-        self.gid(index.into()).map(|gid| GidEntry { interface: self.index, index, gid })
+        let (gid, index) = (self.gid(index.into())?, index / self.profile.indices_per_slot() as u8);
+        Some(GidEntry { interface: self.index, index, gid })
     }
 
     fn following(self, link: Link, is_held: &dyn Fn(&GidEntry) -> bool) -> Self {
@@ -157,6 +192,7 @@ impl Interface {
             addressed: self.addressed || !link.addresses.iter().all(is_link_local),
             gids: self.gids,
             deleted: self.deleted,
+            profile: self.profile,
         };
         interface.set_addresses(link.addresses.into_iter().map(Gid::from).collect(), is_held);
         interface

@@ -18,6 +18,7 @@ mod member;
 mod multicast;
 mod owner;
 mod patience;
+mod profile;
 pub mod protocol;
 pub mod records;
 mod rendezvous;
@@ -37,7 +38,8 @@ pub use host::{DeviceName, GID_TABLE_LEN, GidEntry, Host, Interface, Stamp};
 pub use keeper::{Keeper, Tidings};
 pub use member::{Effect, Member, MemberKey, Profile, Role};
 pub use multicast::{Members, MulticastGroup, Reception};
-pub use owner::{Name, Owner};
+pub use owner::{Name, Owner, status_of};
+pub use profile::{DeviceProfile, GidKind};
 pub use settings::{DeviceSpec, LinkChoice, RunId, Settings};
 
 /// The one of `choices` that the user means, whatever its case, spaces, `-` and `_`.

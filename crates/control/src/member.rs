@@ -54,6 +54,10 @@ impl Member {
         Owner { pid: self.pid.unwrap_or(0), ..self.profile.owner.clone() }
     }
 
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.pid.and_then(owner::status_of), Some(('T' | 't', _)))
+    }
+
     pub fn records(&self) -> io::Result<Snapshot> {
         self.ledger.as_ref().map_or_else(|| Ok(Snapshot::default()), Snapshot::take)
     }

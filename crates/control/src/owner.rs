@@ -67,6 +67,15 @@ pub(crate) fn pid_of(pidfd: impl AsFd) -> Option<u32> {
     facts.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()
 }
 
+/// A process's state letter and its parent, as `/proc` has them.
+pub fn status_of(pid: u32) -> Option<(char, u32)> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // They follow the name, which may hold anything.
+    let rest = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
+    let mut fields = rest.split_whitespace();
+    Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

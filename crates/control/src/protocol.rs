@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use wire::Slot;
 use wire::cm::Datagram;
 
+use crate::survey::{Counters, Totals};
 use crate::{
     CmAction, Effect, FaultSpec, Finding, Host, Injection, LinkChoice, MemberKey, Moment,
-    MulticastGroup, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope, Standing,
+    MulticastGroup, Name, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope, Standing,
 };
 
 /// The most descriptors on a card.
@@ -93,6 +94,8 @@ pub enum ToBroker {
     Mention(Finding),
     /// Its descriptors are a form, for the broker to pass to that process.
     Survey(MemberKey),
+    /// The counters of a QP that has been destroyed, and its device.
+    Bequeath(Name, Counters),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -116,6 +119,7 @@ pub enum Call {
     Report(Vec<Finding>),
     /// The reply follows all that there is to tell of the run's processes that have ended.
     Settle,
+    Bequests,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -160,6 +164,7 @@ pub enum Reply {
     Member(Option<Profile>),
     Injected(Effect),
     Done,
+    Bequests(Totals),
     Introduced(bool),
     WireOpened,
     Claimed(PortHolder, PortClaim),

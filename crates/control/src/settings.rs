@@ -9,7 +9,7 @@ use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
 
-use crate::{Error, FaultSpec, Result};
+use crate::{DeviceProfile, Error, FaultSpec, Result};
 
 pub(crate) const INSTANCE: &str = "SOFTVERBS_INSTANCE";
 const RUN: &str = "SOFTVERBS_RUN";
@@ -18,6 +18,8 @@ const QUIET: &str = "SOFTVERBS_QUIET";
 const LINK: &str = "SOFTVERBS_LINK";
 const LOCAL: &str = "SOFTVERBS_LOCAL";
 const BACKTRACE: &str = "SOFTVERBS_BACKTRACE";
+const PROFILE: &str = "SOFTVERBS_PROFILE";
+const SYSFS: &str = "SOFTVERBS_SYSFS";
 const FAULTS: &str = "SOFTVERBS_FAULTS";
 const SEED: &str = "SOFTVERBS_SEED";
 const CAPTURE: &str = "SOFTVERBS_CAPTURE";
@@ -36,6 +38,9 @@ pub struct Settings {
     pub run: Option<RunId>,
     /// Replaces the default devices, unless it is empty.
     pub devices: Vec<DeviceSpec>,
+    pub profile: DeviceProfile,
+    /// The folder for what programs see under `/sys` and `/dev`.
+    pub sysfs: Option<PathBuf>,
     pub quiet: bool,
     pub link: LinkChoice,
     /// Keeps other hosts out.
@@ -55,9 +60,9 @@ pub struct Settings {
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 12] = [
-        INSTANCE, RUN, DEVICES, QUIET, LINK, LOCAL, BACKTRACE, FAULTS, SEED, CAPTURE, CALL_LOG,
-        EXECUTABLE,
+    pub const VARIABLES: [&str; 14] = [
+        INSTANCE, RUN, DEVICES, PROFILE, SYSFS, QUIET, LINK, LOCAL, BACKTRACE, FAULTS, SEED,
+        CAPTURE, CALL_LOG, EXECUTABLE,
     ];
 
     pub fn from_env() -> Result<Self> {
@@ -72,6 +77,8 @@ impl Settings {
             self.instance.clone().map(OsString::from),
             self.run.map(|run| run.to_string().into()),
             (!devices.is_empty()).then(|| devices.join(",").into()),
+            (self.profile != DeviceProfile::Roce).then(|| self.profile.to_string().into()),
+            self.sysfs.clone().map(OsString::from),
             self.quiet.then(|| "1".into()),
             (self.link == LinkChoice::Udp).then(|| "udp".into()),
             self.local.then(|| "1".into()),
@@ -106,6 +113,8 @@ impl Settings {
             instance: parse(INSTANCE, get(INSTANCE), parse_name)?,
             run: parse(RUN, get(RUN), str::parse)?,
             devices: parse(DEVICES, get(DEVICES), parse_devices)?.unwrap_or_default(),
+            profile: parse(PROFILE, get(PROFILE), str::parse)?.unwrap_or_default(),
+            sysfs: get(SYSFS).map(PathBuf::from),
             quiet: get(QUIET).is_some_and(|value| value != "0"),
             link: parse(LINK, get(LINK), str::parse)?.unwrap_or_default(),
             local: get(LOCAL).is_some_and(|value| value != "0"),
@@ -242,6 +251,8 @@ mod tests {
             instance: Some("ci-7".into()),
             run: Some(RunId::random().unwrap()),
             devices: parse_devices("mlx5_0=eth0.7,mlx5_1=lo").unwrap(),
+            profile: DeviceProfile::Mlx5,
+            sysfs: Some("/tmp/c".into()),
             quiet: true,
             link: LinkChoice::Udp,
             local: true,

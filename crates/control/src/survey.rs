@@ -29,8 +29,13 @@ pub struct Survey {
     pub srqs: BTreeMap<u64, u32>,
     pub events: Vec<PendingEvents>,
     /// Of all the QPs that the process has had on each device.
-    pub totals: BTreeMap<Name, Counters>,
+    pub totals: Totals,
+    /// Of those that still exist.
+    pub living: Totals,
 }
+
+/// By device.
+pub type Totals = BTreeMap<Name, Counters>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QpGauge {
@@ -83,6 +88,7 @@ pub enum Counter {
     Sends,
     SendBytes,
     Receives,
+    ReceiveBytes,
     Timeouts,
     Probes,
     SequenceNaks,
@@ -96,10 +102,11 @@ pub enum Counter {
 
 impl Counter {
     /// With the name that rxe has for the same thing, if it has one.
-    pub const ALL: [(Self, &str); 12] = [
+    pub const ALL: [(Self, &str); 13] = [
         (Self::Sends, "rdma_sends"),
         (Self::SendBytes, "send_bytes"),
         (Self::Receives, "rdma_recvs"),
+        (Self::ReceiveBytes, "recv_bytes"),
         (Self::Timeouts, "completer_retry_err"),
         (Self::Probes, "early_resends"),
         (Self::SequenceNaks, "rcvd_seq_err"),

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use control::records::Label;
-use control::{Interface, Name};
+use control::{GidKind, Interface, Name};
 use queue::{AddressVector, Path, limits};
 use wire::{Gid, Grh, Mtu};
 
 use crate::engine::{Attachment, Engine};
 use crate::records::GidRef;
-use crate::{Error, GID_TABLE_LEN, Result};
+use crate::{Error, Result};
 
 /// How often to try for a GID reference while the broker keeps changing the tables.
 const TRIES: usize = 4;
@@ -27,11 +27,16 @@ pub struct Device {
 pub struct Port {
     pub active: bool,
     pub mtu: Mtu,
+    /// 0 unless the link layer is InfiniBand.
+    pub lid: u16,
+    pub gid_table_len: u32,
 }
 
 impl Port {
     pub(crate) fn of(interface: &Interface) -> Self {
-        Self { active: interface.up, mtu: Mtu::for_interface(interface.mtu).unwrap_or_default() }
+        let (lid, gid_table_len) = (interface.lid(), interface.table_len() as u32);
+        let mtu = Mtu::for_interface(if lid == 0 { interface.mtu } else { u32::MAX });
+        Self { active: interface.up, mtu: mtu.unwrap_or_default(), lid, gid_table_len }
     }
 }
 
@@ -42,7 +47,10 @@ impl Device {
         // For an interface that has only just come. Without a broker, its last word stands.
         let _ = engine.client.host();
         let host = engine.host();
-        let devices = engine.devices().into_iter().map(|device| Self {
+        let devices = engine.devices();
+        let is_loopback = |index| host.interface(index).is_some_and(|it| it.loopback);
+        crate::sysfs::note_listing(devices.iter().all(|device| is_loopback(device.interface)));
+        let devices = devices.into_iter().map(|device| Self {
             attachment: attachment.clone(),
             guid: host.interface(device.interface).map_or(0, Interface::guid),
             name: device.name,
@@ -95,8 +103,12 @@ impl Device {
 
     /// The entry in a slot of the GID table, or `None` if the slot is empty.
     pub fn gid(&self, index: u32) -> Result<Option<Gid>> {
-        queue::Error::check_range("the GID index", index, 0, GID_TABLE_LEN as u32 - 1)?;
+        queue::Error::check_range("the GID index", index, 0, self.port()?.gid_table_len - 1)?;
         self.inspect(|interface| interface.gid(index as usize))
+    }
+
+    pub fn gid_kind(&self, index: u32) -> Result<GidKind> {
+        self.inspect(|interface| interface.gid_kind(index as usize))
     }
 
     pub(crate) fn gid_index(&self, gid: Gid) -> Result<Option<usize>> {
@@ -114,7 +126,7 @@ impl Device {
             flow_label: grh.flow_label,
             hop_limit: grh.hop_limit,
             traffic_class: grh.traffic_class,
-            service_level: 0,
+            ..AddressVector::default()
         })
     }
 
@@ -141,8 +153,11 @@ impl Device {
     pub(crate) fn resolve(&self, vector: &AddressVector, holder: Label) -> Result<(Path, GidRef)> {
         Self::check_port(vector.port.into())?;
         if !vector.is_global {
-            return Err(Error::NoGid);
+            return self.resolve_lid(vector, holder);
         }
+        // A receiver takes a hop limit of 0 to mean that there was no GRH.
+        let hop_limit = vector.hop_limit.max((self.port()?.lid != 0).into());
+        let vector = &AddressVector { hop_limit, ..*vector };
         let held = self.hold_gid(vector.source_index, holder)?;
         let (source, destination) = (held.entry.gid, vector.destination);
         if destination.ip().is_unspecified() || source.ip().is_ipv4() != destination.ip().is_ipv4()
@@ -157,5 +172,21 @@ impl Device {
             None => self.engine().host().owner(destination).map(|interface| interface.index),
         };
         Ok((Path { vector: *vector, source, source_interface: self.interface, interface }, held))
+    }
+
+    /// Within a subnet, the ports' default GIDs stand for their LIDs.
+    fn resolve_lid(&self, vector: &AddressVector, holder: Label) -> Result<(Path, GidRef)> {
+        if self.port()?.lid == 0 {
+            return Err(Error::NoGid);
+        }
+        let (held, host) = (self.hold_gid(0, holder)?, self.engine().host());
+        // As in a fabric, what is sent to an unknown LID is lost.
+        let port = host.interfaces.iter().find(|interface| interface.lid() == vector.lid);
+        let (interface, destination) =
+            port.and_then(|it| Some((it.index, it.gid(0)?))).unwrap_or_default();
+        let vector =
+            AddressVector { port: vector.port, lid: vector.lid, destination, ..Default::default() };
+        let (source, interface) = (held.entry.gid, Some(interface));
+        Ok((Path { vector, source, source_interface: self.interface, interface }, held))
     }
 }

@@ -28,6 +28,7 @@ mod qp;
 mod records;
 mod report;
 mod srq;
+pub mod sysfs;
 mod xrcd;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -35,7 +36,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use ah::Ah;
 pub use context::Context;
 pub use control::records::Kind;
-pub use control::{GID_TABLE_LEN, Limit};
+pub use control::{GidKind, Limit};
 pub use cq::{Channel, Cq, CqSetup};
 pub use device::{Device, Port};
 pub use dm::{Dm, MAX_DEVICE_MEMORY};

@@ -124,6 +124,8 @@ pub struct Capacity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AddressVector {
     pub port: u8,
+    /// The destination's, on InfiniBand.
+    pub lid: u16,
     pub is_global: bool,
     pub destination: Gid,
     pub source_index: u8,

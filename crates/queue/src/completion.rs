@@ -87,7 +87,20 @@ impl fmt::Display for Opcode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub qpn: Qpn,
-    pub over_ipv4: bool,
+    pub network: Network,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    Ipv4,
+    Ipv6,
+    Infiniband { lid: u16, has_grh: bool },
+}
+
+impl Origin {
+    pub fn over_ip(qpn: Qpn, is_ipv4: bool) -> Self {
+        Self { qpn, network: if is_ipv4 { Network::Ipv4 } else { Network::Ipv6 } }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -23,7 +23,7 @@ mod transition;
 mod window;
 
 pub use attributes::{AddressVector, Attributes, Capacity, Mask, Path, QpState, QpType};
-pub use completion::{Completion, Event, Opcode, Origin, Outcome, Side, Status};
+pub use completion::{Completion, Event, Network, Opcode, Origin, Outcome, Side, Status};
 pub use cq::{Arm, CompletionQueue, Pushed, Seat};
 pub use error::{Error, ErrorKind};
 pub use failure::{Cause, Failure, Ground, Miss, Objection, Silence};

@@ -350,7 +350,7 @@ impl<'a> Incoming<'a> {
         let postmark = Postmark {
             interface: fields.path,
             qkey: fields.key,
-            origin: Origin { qpn: fields.source, over_ipv4: fields.has(IPV4) },
+            origin: Origin::over_ip(fields.source, fields.has(IPV4)),
             ending: fields.ending().unwrap_or_default(),
             grh,
         };

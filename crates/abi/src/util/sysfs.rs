@@ -1,13 +1,51 @@
-//! Reading the small text files of sysfs.
+//! Reading the small text files of sysfs, and telling the `paths` object where they are.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::os::unix::ffi::OsStringExt;
 
+use device::Error;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+
+use crate::edge::call;
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_sysfs_path() -> *const c_char {
     c"/sys".as_ptr()
+}
+
+/// Where a path under `/sys/class/infiniband` or `/dev/infiniband` really is, if not there. After
+/// a failure it is the empty path, which does not exist.
+fn relocate(path: &[u8], room: usize) -> Option<Vec<u8>> {
+    let errno = std::io::Error::last_os_error().raw_os_error();
+    let located = call("reading sysfs", || {
+        let real = device::sysfs::locate(path)?.map(|it| it.into_os_string().into_vec());
+        match real {
+            Some(real) if real.len() >= room => Err(Error::from(Errno::NAMETOOLONG)),
+            real => Ok(real),
+        }
+    });
+    errno.map(crate::edge::set_errno);
+    located.0.unwrap_or(Some(Vec::new()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn softverbs_locate(path: *const c_char, real: *mut u8, room: usize) -> bool {
+    // SAFETY: the `paths` object passes a C string.
+    let Some(found) = relocate(unsafe { CStr::from_ptr(path) }.to_bytes(), room) else {
+        return false;
+    };
+    // SAFETY: its buffer has `room` bytes, which is more than `found` has.
+    unsafe {
+        real.copy_from_nonoverlapping(found.as_ptr(), found.len());
+        real.add(found.len()).write(0);
+    }
+    true
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn softverbs_needs_loopback() -> bool {
+    device::sysfs::needs_loopback()
 }
 
 /// Reads `dir/file` into `buf` as a C string without its final newline, and returns its length.
@@ -54,6 +92,8 @@ fn read_text(dir: &[u8], file: &[u8], capacity: usize) -> Result<Vec<u8>, Errno>
     }
     // rustix's calls are not cancellation points, so no thread is cancelled inside our frames.
     let path = [dir, b"/", file].concat();
+    let is_ours = path.starts_with(b"/sys/class/infiniband");
+    let path = is_ours.then(|| relocate(&path, usize::MAX)).flatten().unwrap_or(path);
     let fd = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
     let mut text = vec![0; capacity.min(LONGEST)];
     let length = rustix::io::read(&fd, &mut text)?;

@@ -21,6 +21,7 @@ impl From<&ibv_ah_attr> for AddressVector {
     fn from(attr: &ibv_ah_attr) -> Self {
         Self {
             port: attr.port_num,
+            lid: attr.dlid,
             is_global: attr.is_global != 0,
             // SAFETY: both members of the union are plain bytes.
             destination: Gid(unsafe { attr.grh.dgid.raw }),
@@ -43,7 +44,7 @@ impl From<&AddressVector> for ibv_ah_attr {
             traffic_class: vector.traffic_class,
         };
         let (sl, is_global) = (vector.service_level, vector.is_global.into());
-        Self { grh, sl, is_global, port_num: vector.port, ..Self::default() }
+        Self { grh, dlid: vector.lid, sl, is_global, port_num: vector.port, ..Self::default() }
     }
 }
 
@@ -81,10 +82,14 @@ unsafe fn reply_vector(
 ) -> Result<AddressVector> {
     // SAFETY: the caller's promise. The header is read as bytes, so it need not be aligned.
     let (open, wc, grh) =
-        unsafe { (context::get(context)?, input(wc, "wc")?, input(grh.cast(), "grh")?) };
+        unsafe { (context::get(context)?, input(wc, "wc")?, input(grh.cast(), "grh")) };
     Device::check_port(port.into())?;
-    let grh = Grh::decode(grh).filter(|_| wc.wc_flags & IBV_WC_GRH != 0).ok_or(Error::NoGid)?;
-    open.context.device().reply_vector(&grh)
+    let vector = match wc.wc_flags & IBV_WC_GRH {
+        0 if wc.slid != 0 => AddressVector { port, ..AddressVector::default() },
+        0 => return Err(Error::NoGid),
+        _ => open.context.device().reply_vector(&Grh::decode(grh?).ok_or(Error::NoGid)?)?,
+    };
+    Ok(AddressVector { lid: wc.slid, ..vector })
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use device::{Channel, Cq, CqSetup, Error, Result};
-use queue::{Arm, Completion, Rider};
+use queue::{Arm, Completion, Network, Rider};
 
 use super::cq_ex::WholeCq;
 use super::object::{self, Handle};
@@ -123,6 +123,12 @@ pub(super) fn to_wc(completion: &Completion) -> ibv_wc {
         Rider::Immediate(data) => (IBV_WC_WITH_IMM, data),
         Rider::Invalidate(rkey) => (IBV_WC_WITH_INV, rkey),
     };
+    let (has_grh, slid, sl) = match origin.map(|origin| origin.network) {
+        None => (false, 0, 0),
+        Some(Network::Ipv4) => (true, 0, PACKET_IPV4),
+        Some(Network::Ipv6) => (true, 0, PACKET_IPV6),
+        Some(Network::Infiniband { lid, has_grh }) => (has_grh, lid, 0),
+    };
     ibv_wc {
         wr_id,
         status: status as u32,
@@ -131,8 +137,9 @@ pub(super) fn to_wc(completion: &Completion) -> ibv_wc {
         imm_data,
         qp_num: qpn.get(),
         src_qp: origin.map_or(0, |origin| origin.qpn.get()),
-        wc_flags: rider_flag | origin.map_or(0, |_| IBV_WC_GRH),
-        sl: origin.map_or(0, |origin| if origin.over_ipv4 { PACKET_IPV4 } else { PACKET_IPV6 }),
+        wc_flags: rider_flag | if has_grh { IBV_WC_GRH } else { 0 },
+        slid,
+        sl,
         ..Default::default()
     }
 }

@@ -3,9 +3,8 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
-use device::{Device, Error, GID_TABLE_LEN, Kind, Limit, Result};
+use device::{Device, Error, GidKind, Kind, Limit, Result};
 use queue::limits;
-use wire::Gid;
 
 use super::context;
 use super::device_list::copy_text;
@@ -162,20 +161,23 @@ pub unsafe extern "C" fn query_port(
     call("ibv_query_port", || {
         // SAFETY: see the module's comment.
         let port = unsafe { port_of(context, port.into()) }?.port()?;
+        let is_roce = port.lid == 0;
         let all = ibv_port_attr {
             state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
             max_mtu: IBV_MTU_4096,
             active_mtu: port.mtu.code().into(),
-            gid_tbl_len: GID_TABLE_LEN as c_int,
-            port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+            gid_tbl_len: port.gid_table_len as c_int,
+            port_cap_flags: IBV_PORT_CM_SUP | if is_roce { IBV_PORT_IP_BASED_GIDS } else { 0 },
+            lid: port.lid,
+            sm_lid: (!is_roce).into(),
             max_msg_sz: limits::MAX_MESSAGE,
             pkey_tbl_len: 1,
             max_vl_num: 1,
             active_width: WIDTH_4X,
             active_speed: SPEED_EDR,
             phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
-            link_layer: IBV_LINK_LAYER_ETHERNET,
-            flags: IBV_QPF_GRH_REQUIRED,
+            link_layer: if is_roce { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND },
+            flags: if is_roce { IBV_QPF_GRH_REQUIRED } else { 0 },
             ..Default::default()
         };
         // SAFETY: see the module's comment.
@@ -213,20 +215,27 @@ unsafe extern "C" fn ibv_query_gid_type(
         // SAFETY: see the module's comment.
         let (device, kind) =
             unsafe { (port_of(context, port.into())?, Output::new(kind, "type")?) };
-        kind.set(device.gid(index)?.is_some().into());
+        kind.set(
+            gid_entry(device, index)?.is_some_and(|it| it.gid_type == IBV_GID_TYPE_ROCE_V2).into(),
+        );
         Ok(())
     })
     .minus_one()
 }
 
-fn gid_entry(device: &Device, index: u32, gid: Gid) -> ibv_gid_entry {
-    ibv_gid_entry {
+fn gid_entry(device: &Device, index: u32) -> Result<Option<ibv_gid_entry>> {
+    let (gid_type, ndev_ifindex) = match device.gid_kind(index)? {
+        GidKind::Infiniband => (IBV_GID_TYPE_IB, 0),
+        GidKind::RoceV1 => (IBV_GID_TYPE_ROCE_V1, device.interface()),
+        GidKind::RoceV2 => (IBV_GID_TYPE_ROCE_V2, device.interface()),
+    };
+    Ok(device.gid(index)?.map(|gid| ibv_gid_entry {
         gid: ibv_gid { raw: gid.0 },
         gid_index: index,
         port_num: limits::PORT.into(),
-        gid_type: IBV_GID_TYPE_ROCE_V2,
-        ndev_ifindex: device.interface(),
-    }
+        gid_type,
+        ndev_ifindex,
+    }))
 }
 
 fn check_entry_request(flags: u32, size: usize) -> Result<()> {
@@ -249,7 +258,7 @@ unsafe extern "C" fn _ibv_query_gid_ex(
         check_entry_request(flags, size)?;
         // SAFETY: see the module's comment.
         let device = unsafe { port_of(context, port) }?;
-        let found = device.gid(index)?.map(|gid| gid_entry(device, index, gid));
+        let found = gid_entry(device, index)?;
         // SAFETY: see the module's comment.
         found.map(|found| unsafe { write_sized(entry, size, &found) }).transpose()
     });
@@ -272,8 +281,8 @@ unsafe extern "C" fn _ibv_query_gid_table(
         // SAFETY: see the module's comment.
         let device = unsafe { context::get(context) }?.context.device();
         let mut found = Vec::new();
-        for index in 0..GID_TABLE_LEN as u32 {
-            found.extend(device.gid(index)?.map(|gid| gid_entry(device, index, gid)));
+        for index in 0..device.port()?.gid_table_len {
+            found.extend(gid_entry(device, index)?);
         }
         if found.len() > room {
             return Err(Error::invalid("max_entries", room));

@@ -5,8 +5,6 @@ use control::records::{Detail, Kind, Label, QpDetail, Snapshot};
 use control::survey::{QpGauge, Survey};
 use control::{Client, MemberKey, Name, Owner, Role, RunId, Scope, Settings};
 
-use crate::members;
-
 pub struct Process {
     pub key: MemberKey,
     pub run: Option<RunId>,
@@ -22,7 +20,7 @@ pub fn take(client: &Client, scope: Scope) -> Result<Vec<Process>> {
     client.for_each_member(|member| -> Result<()> {
         let (key, run) = (member.profile.key, member.profile.run);
         if member.profile.role == Role::Process && scope.includes(key, run) {
-            let stopped = matches!(member.pid.and_then(members::status_of), Some(('T' | 't', _)));
+            let stopped = member.is_stopped();
             let survey = if stopped { None } else { client.survey(key)? };
             let (owner, records) = (member.owner(), member.records()?);
             processes.push(Process { key, run, owner, stopped, records, survey });

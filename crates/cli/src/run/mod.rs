@@ -58,6 +58,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     let mut capture = pcap.map(Capture::create).transpose()?;
     if let Some(capture) = &capture {
         (settings.capture, settings.link) = (Some(capture.address()), LinkChoice::Udp);
+        crate::check_link(&settings)?;
     }
     let mut audit = Audit::begin(wishes, settings.quiet)?;
     let is_audited = audit.is_some();
@@ -116,6 +117,8 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         settled.context("cannot learn what the program has left behind")?;
         has_findings = audit.conclude(!timed_out && status.exit_status() == Some(0))?;
     }
+    // A signal may end us next.
+    drop(session);
     Ok(match (timed_out, has_findings) {
         (true, _) => ExitCode::from(TIMED_OUT),
         (_, true) => ExitCode::from(FINDINGS),

@@ -8,8 +8,8 @@ use control::{Client, Role, Scope, Settings};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 
+use crate::complain;
 use crate::inspect::why;
-use crate::{complain, members};
 
 /// How long the processes get to end by themselves, and then to die.
 const GRACE: Duration = Duration::from_secs(2);
@@ -58,7 +58,7 @@ fn family(root: Pid) -> Vec<Pid> {
     let pids =
         listing.into_iter().flatten().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
     let mut others: Vec<_> =
-        pids.filter_map(|pid| Some((pid, members::status_of(pid)?.1))).collect();
+        pids.filter_map(|pid| Some((pid, control::status_of(pid)?.1))).collect();
     let (mut family, mut next) = (vec![root.as_raw_pid() as u32], 0);
     while let Some(parent) = family.get(next).copied() {
         family.extend(others.extract_if(.., |it| it.1 == parent).map(|(pid, _)| pid));

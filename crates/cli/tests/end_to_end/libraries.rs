@@ -42,6 +42,8 @@ fn exports_are_those_of_rdma_core() {
     assert_eq!(real.difference(&ours).collect::<Vec<_>>(), [""; 0], "these are missing");
 
     let of_other_releases = ["IBVERBS_PRIVATE_", "verbs_register_driver_", "ibv_get_fw_ver"];
+    let ours: BTreeSet<_> =
+        ours.into_iter().filter(|it| !it.contains("SOFTVERBS_PRIVATE")).collect();
     let is_stray = |name: &&String| !of_other_releases.iter().any(|it| name.starts_with(it));
     assert_eq!(ours.difference(&real).filter(is_stray).collect::<Vec<_>>(), [""; 0], "these leak");
 }

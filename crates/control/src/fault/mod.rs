@@ -96,15 +96,17 @@ impl Fault {
 }
 
 impl Host {
-    /// What a process sees of this host under `faults`. A GID is added to its first device.
+    /// What a process sees of this host under its profile and `faults`. A GID is added to its first device.
     pub fn under(&self, faults: &[Fault], settings: &Settings) -> Self {
         let first = self.remaining_devices(settings).first().map(|device| device.interface);
-        let mut host = self.clone();
+        let (mut host, per_slot) = (self.clone(), settings.profile.indices_per_slot());
         for interface in &mut host.interfaces {
             interface.up &= !faults.contains(&Fault::PortDown);
             for fault in faults {
                 let index = match *fault {
-                    Fault::GidRemove(GidChoice::Index(index)) => Some(index.into()),
+                    Fault::GidRemove(GidChoice::Index(index)) => {
+                        Some(usize::from(index) / per_slot)
+                    }
                     Fault::GidRemove(GidChoice::Address(it)) => interface.gid_index(it.into()),
                     Fault::GidAdd(address)
                         if first == Some(interface.index)
@@ -121,6 +123,7 @@ impl Host {
                 };
                 index.and_then(|index| interface.gids.get_mut(index)?.take());
             }
+            interface.profile = settings.profile;
         }
         host
     }

@@ -274,9 +274,9 @@ fn locate_among(
 /// else the default GID.
 fn stand_in(interface: &Interface, address: IpAddr) -> usize {
     let same_family = |gid: Gid| gid.ip().is_ipv4() == address.is_ipv4();
-    (1..interface.gids.len())
-        .find(|index| interface.gid(*index).is_some_and(same_family))
-        .unwrap_or(0)
+    let mut addresses = interface.gids.iter().skip(1).flatten().copied();
+    let gid = addresses.find(|gid| same_family(*gid)).or(interface.gid(0));
+    gid.and_then(|gid| interface.gid_index(gid)).unwrap_or(0)
 }
 
 fn check_scope(address: SocketAddr) -> Result<(), Refusal> {

@@ -44,6 +44,7 @@ impl Id {
     pub fn group_vector(&self, group: Gid) -> Result<AddressVector> {
         self.inspect(|id| {
             Ok(AddressVector {
+                lid: 0,
                 port: PORT,
                 is_global: true,
                 destination: group,

@@ -128,6 +128,7 @@ fn for_connection(
 
 fn vector(Route { path, .. }: Route, location: &Location) -> AddressVector {
     AddressVector {
+        lid: 0,
         port: PORT,
         is_global: true,
         destination: path.destination,

@@ -199,7 +199,7 @@ impl Engine {
             raise(if now.up { AsyncEvent::PortActive } else { AsyncEvent::PortError });
         }
         // One for each entry that has been deleted, and one for each that has been added.
-        for index in 0..before.gids.len().max(now.gids.len()) {
+        for index in 0..now.table_len() {
             let entries = [before.gid(index), now.gid(index)];
             if entries[0] != entries[1] {
                 entries.iter().flatten().for_each(|_| raise(AsyncEvent::GidChange));

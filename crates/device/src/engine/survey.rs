@@ -65,7 +65,9 @@ impl Engine {
         let mut survey = Survey { totals: past.clone(), ..Survey::default() };
         self.qps.for_each(|live| {
             let gauge = live.gauge();
-            *survey.totals.entry(live.device().name().into()).or_default() += gauge.counters;
+            for totals in [&mut survey.totals, &mut survey.living] {
+                *totals.entry(live.device().name().into()).or_default() += gauge.counters;
+            }
             survey.qps.insert(live.qp.qpn().get().into(), gauge);
         });
         drop(past);

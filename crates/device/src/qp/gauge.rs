@@ -13,6 +13,7 @@ impl Live {
                 Counter::Sends => gauge.sends,
                 Counter::SendBytes => gauge.send_bytes,
                 Counter::Receives => gauge.receives,
+                Counter::ReceiveBytes => gauge.receive_bytes,
                 Counter::Timeouts => troubles.timeouts,
                 Counter::Probes => troubles.probes,
                 Counter::SequenceNaks => troubles.sequence_naks,

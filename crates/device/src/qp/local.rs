@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use queue::{Inbound, Path, QpState, QpType, QueuePair};
+use control::{DeviceProfile, Interface};
+use queue::{Inbound, Network, Path, QpState, QpType, QueuePair};
 use shm::{
     Envelope, Epoch, Grant, Incoming, Link, Mould, Outcome, PathTag, Postmark, Receiver, Revoked,
 };
 use transport::{Outbound, Reply, Request, RequestLink, Requester, Responder, Unsent};
-use wire::Slot;
+use wire::{Grh, Slot};
 
 use super::Live;
 use super::live::Route;
@@ -174,7 +175,13 @@ impl Live {
 
     #[inline(never)]
     fn on_local_datagram(&mut self, engine: &Engine, incoming: &Incoming) {
-        let (Postmark { interface, qkey, origin, ending, grh }, payload) = incoming.datagram();
+        let (Postmark { interface, qkey, mut origin, ending, grh }, payload) = incoming.datagram();
+        if engine.settings.profile == DeviceProfile::Infiniband
+            && let Some(Grh { source, hop_limit, .. }) = Grh::decode(&grh)
+        {
+            let lid = engine.host().owner(source).map_or(0, Interface::lid);
+            origin.network = Network::Infiniband { lid, has_grh: hop_limit != 0 };
+        }
         if interface == self.interface && self.port_up {
             self.qp.receive_datagram(&grh, &payload, qkey, origin, ending, engine);
         }

@@ -17,7 +17,9 @@ mod upkeep;
 use std::sync::{Arc, Mutex};
 
 pub use batch::{ReceiveBatch, SendBatch};
+use control::Name;
 use control::records::{Detail, QpDetail};
+use control::survey::Counters;
 pub use draft::Draft;
 pub(crate) use live::Live;
 use os::lock::Guard;
@@ -244,8 +246,12 @@ impl Qp {
         self.engine().catch_up();
         let mut past = lock(&self.engine().gauges.past);
         let mut live = self.lock().0.take()?;
-        *past.entry(live.device().name().into()).or_default() += live.gauge().counters;
+        let (counters, device) = (live.gauge().counters, Name::from(live.device().name()));
+        *past.entry(device.clone()).or_default() += counters;
         drop(past);
+        if counters != Counters::default() {
+            self.engine().client.bequeath(device, counters);
+        }
         let state = live.qp.state();
         live.reset(self.engine());
         live.update_record();

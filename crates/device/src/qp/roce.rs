@@ -190,7 +190,7 @@ impl Live {
             hop_limit: way.hop_limit,
             payload_len: Grh::datagram_len(payload.len() as u32, end.is_some()),
         };
-        let origin = Origin { qpn: source, over_ipv4: way.source.is_ipv4() };
+        let origin = Origin::over_ip(source, way.source.is_ipv4());
         let ending = Ending { rider: end, solicited: header.solicited };
         let placed = self.qp.receive_datagram(&grh.encode(), payload, qkey, origin, ending, engine);
         let is_wrong_key = qkey != self.qp.attributes().qkey;

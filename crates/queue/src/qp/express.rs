@@ -63,6 +63,7 @@ impl QueuePair {
             return None;
         }
         queue.pass();
+        self.receive_bytes = self.receive_bytes.wrapping_add(len.into());
         let bare = Completion::bare(wr_id, self.qpn, Status::Success, Opcode::Receive);
         let completion = Completion { len, rider: ending.rider, ..bare };
         Some(Outcome { completion, side: Side::Receive, solicited: ending.solicited, frees: 1 })

@@ -38,6 +38,7 @@ pub struct Gauge {
     pub sends: u64,
     pub send_bytes: u64,
     pub receives: u64,
+    pub receive_bytes: u64,
     pub unfinished_sends: u32,
     /// Finished sends whose slots wait for a signaled one.
     pub unreported_sends: u32,
@@ -55,6 +56,7 @@ impl QueuePair {
             sends: self.sends.retired() - self.troubles.lost_sends,
             send_bytes: self.send_bytes,
             receives: taken - u64::from(self.claimed) - self.troubles.lost_receives,
+            receive_bytes: self.receive_bytes,
             unfinished_sends: self.sends.unfinished(),
             unreported_sends: self.sends.unreported(),
             posted_receives,

@@ -70,6 +70,7 @@ pub struct QueuePair {
     pub troubles: Troubles,
     /// Of the requests that have succeeded.
     send_bytes: u64,
+    receive_bytes: u64,
     /// The receives taken from an SRQ.
     shared_claims: u64,
 }
@@ -118,6 +119,7 @@ impl QueuePair {
             events: Vec::new(),
             troubles: Troubles::default(),
             send_bytes: 0,
+            receive_bytes: 0,
             shared_claims: 0,
             failures: Vec::new(),
             served: Vec::new(),
@@ -297,6 +299,7 @@ impl QueuePair {
     #[inline]
     fn complete_receive(&mut self, completion: Completion, solicited: bool) {
         self.claimed = false;
+        self.receive_bytes = self.receive_bytes.wrapping_add(completion.len.into());
         self.outcomes.push(Outcome { completion, side: Side::Receive, solicited, frees: 1 });
         if let Receives::Domain(_, Some(srq)) = &self.receives {
             self.served.push(srq.clone());

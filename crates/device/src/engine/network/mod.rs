@@ -152,9 +152,9 @@ impl Engine {
             .iter()
             .filter_map(|device| Some((device, host.interface(device.interface)?)))
             .flat_map(|(device, it)| {
-                it.gids.iter().enumerate().map(move |(index, gid)| (device, index, *gid))
+                let addresses = it.gids.iter().flatten();
+                addresses.filter_map(move |gid| Some((device, it.gid_index(*gid)?, *gid)))
             })
-            .filter_map(|(device, index, gid)| Some((device, index, gid?)))
             .collect();
         candidates.sort_by_key(|(device, _, gid)| {
             (gid.ip().is_loopback(), device.interface != interface)

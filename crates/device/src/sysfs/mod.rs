@@ -1,0 +1,107 @@
+//! The folder that stands for `/sys/class/infiniband` and `/dev/infiniband`.
+//!
+//! Each state of the devices gets a tree of its own, named by its content, so that processes can
+//! share trees and none sees one half written. Only counters are replaced, as they are opened.
+
+mod tree;
+
+use std::ffi::OsStr;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use control::{Client, Name, Scope, Settings};
+use os::fork::PerProcess;
+
+use self::tree::Node;
+use crate::engine::{Attachment, Engine};
+use crate::{Result, lock};
+
+/// For so long a program such as `ls`, which has no device open, is spared attaching again.
+const FRESH: Duration = Duration::from_millis(100);
+
+static LATEST: PerProcess<Mutex<Option<(Instant, PathBuf)>>> = PerProcess::new();
+static ONLY_LOOPBACK: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process has listed its devices, and found them all on loopback.
+pub fn needs_loopback() -> bool {
+    ONLY_LOOPBACK.load(Relaxed)
+}
+
+pub(crate) fn note_listing(only_loopback: bool) {
+    ONLY_LOOPBACK.store(only_loopback, Relaxed);
+}
+
+/// Where an absolute `path` under one of the two prefixes really is. `None` if it is to stay.
+pub fn locate(path: &[u8]) -> Result<Option<PathBuf>> {
+    let settings = Settings::from_env()?;
+    let Some(folder) = &settings.sysfs else { return Ok(None) };
+    let (root, path) = (current_tree(folder)?, Path::new(OsStr::from_bytes(&path[1..])));
+    let is_counters =
+        |folder: &Path| folder.ends_with("counters") || folder.ends_with("hw_counters");
+    if let Some(device) = path.iter().nth(3).and_then(OsStr::to_str)
+        && path.ancestors().take(2).any(is_counters)
+        && root.join(path).exists()
+    {
+        refresh_counters(&root, device, &settings)?;
+    }
+    Ok(Some(root.join(path)))
+}
+
+fn current_tree(folder: &Path) -> Result<PathBuf> {
+    if let Some(attached) = Attachment::current() {
+        return tree_of(&attached.engine, folder);
+    }
+    let mut latest = lock(LATEST.get());
+    if let Some((_, root)) = latest.as_ref().filter(|(when, _)| when.elapsed() < FRESH) {
+        return Ok(root.clone());
+    }
+    let root = tree_of(&Attachment::acquire()?.engine, folder)?;
+    *latest = Some((Instant::now(), root.clone()));
+    Ok(root)
+}
+
+fn tree_of(engine: &Engine, folder: &Path) -> Result<PathBuf> {
+    let (host, devices) = (engine.host(), engine.devices().into_iter());
+    let devices: Vec<_> = devices
+        .filter_map(|it| host.interface(it.interface).map(|interface| (it, interface)))
+        .collect();
+    let nodes = tree::nodes(&devices);
+    let name = BuildHasherDefault::<DefaultHasher>::new().hash_one(&nodes);
+    let root = folder.join(format!("{name:016x}"));
+    if !root.exists() {
+        // Its parent is the user's private folder, which only the command makes.
+        fs::create_dir(folder).or_else(|error| folder.is_dir().then_some(()).ok_or(error))?;
+        let draft = tempfile::tempdir_in(folder)?;
+        nodes.iter().try_for_each(|(path, node)| write(&draft.path().join(path), node))?;
+        // Another process may have been quicker.
+        fs::rename(&draft, &root).or_else(|error| root.exists().then_some(()).ok_or(error))?;
+    }
+    Ok(root)
+}
+
+fn write(path: &Path, node: &Node) -> io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    match node {
+        Node::Folder => fs::create_dir_all(path),
+        Node::File(text) => fs::write(path, format!("{text}\n")),
+        Node::Link(target) => symlink(target, path),
+    }
+}
+
+fn refresh_counters(root: &Path, device: &str, settings: &Settings) -> Result<()> {
+    let totals = Client::connect(settings)?.counters(Scope::All, |_| ())?;
+    let totals = totals.get(&Name::from(device)).copied().unwrap_or_default();
+    for (path, value) in tree::counters(&totals) {
+        let draft = tempfile::NamedTempFile::new_in(root)?;
+        fs::write(&draft, format!("{value}\n"))?;
+        draft.persist(root.join(tree::port_folder(device)).join(path)).map_err(io::Error::from)?;
+    }
+    Ok(())
+}
