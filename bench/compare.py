@@ -15,7 +15,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hosts import hosts
+import chart
+from hosts import guest, hosts
 from programs import Program
 from rows import ROWS, Row
 
@@ -43,10 +44,18 @@ class Process:
             raise self.failure(f"ended with status {status}")
         return self.log.read_text()
 
+    def result(self, program: Program) -> float:
+        try:
+            return program.read(self.finish())
+        except (StopIteration, LookupError, ValueError):
+            raise self.failure("printed no result") from None
+
 
 @contextlib.contextmanager
-def running(command: list[str], program: Program, host: list[str], core: int) -> Iterator[Process]:
-    pinned = [*host, "taskset", "--cpu-list", str(core), *command]
+def running(
+    command: list[str], program: Program, host: list[str], *cores: int
+) -> Iterator[Process]:
+    pinned = [*host, "taskset", "--cpu-list", ",".join(map(str, cores)), *command]
     environment = {**os.environ, **program.environment}
     with (
         tempfile.NamedTemporaryFile() as log,
@@ -74,6 +83,9 @@ def is_ready(server: Process, program: Program) -> bool:
 
 
 def measure(program: Program, cores: list[int]) -> float:
+    if not program.server:
+        with running(program.client, program, [], *cores) as client:
+            return client.result(program)
     with (
         hosts(program.wire) as (servers_host, clients_host),
         running(program.server, program, servers_host, cores[0]) as server,
@@ -83,14 +95,12 @@ def measure(program: Program, cores: list[int]) -> float:
             if server.child.poll() is not None or time.monotonic() > deadline:
                 raise server.failure("never listened")
             time.sleep(0.005)
-        with running(program.client, program, clients_host, cores[1]) as client:
-            output = client.finish()
-            if program.server_exits:
-                server.finish()
-            try:
-                return program.read(output)
-            except (StopIteration, LookupError, ValueError):
-                raise client.failure("printed no result") from None
+        core = cores[0 if program.shares_core else 1]
+        with running(program.client, program, clients_host, core) as client:
+            figure = client.result(program)
+        if program.server_exits:
+            server.finish()
+        return figure
 
 
 def summarise(values: list[float]) -> str:
@@ -98,28 +108,29 @@ def summarise(values: list[float]) -> str:
 
 
 def print_line(*cells: str) -> None:
-    widths = (14, 5, 20, 16, 20, 6, 7, 0)
+    widths = (16, 5, 20, 16, 20, 6, 7, 0)
     line = " ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
     print(line.rstrip(), flush=True)
 
 
-def compare(row: Row, rounds: int, cores: list[int]) -> bool:
-    """Prints the row, and returns whether it meets its target."""
+def compare(row: Row, rounds: int, cores: list[int]) -> float:
+    """Prints the row, and returns its ratio, or its figure if it has no peer."""
     ours: list[float] = []
     theirs: list[float] = []
-    turns = [(row.ours, ours), (row.theirs, theirs)]
-    for _ in range(rounds):
-        for program, values in turns:
-            values.append(measure(program, cores) * row.unit.scale)
-        # Neither always runs on a machine that the other has just warmed.
-        turns.reverse()
+    turns = [(row.ours, ours), *([(row.theirs, theirs)] if row.theirs else [])]
+    with guest() if row.ours.in_guest else contextlib.nullcontext():
+        for _ in range(rounds):
+            for program, values in turns:
+                values.append(measure(program, cores) * row.unit.scale)
+            # Neither always runs on a machine that the other has just warmed.
+            turns.reverse()
 
-    ratio = statistics.median(ours) / statistics.median(theirs)
-    met = ratio <= row.target if row.unit.lower_is_better else ratio >= row.target
+    ratio = statistics.median(ours) / statistics.median(theirs or [1])
+    peer = (row.theirs.name, summarise(theirs), f"{ratio:.2f}") if row.theirs else ("", "", "")
     target = f"{'<=' if row.unit.lower_is_better else '>='} {row.target:g}"
-    figures = (summarise(ours), row.theirs.name, summarise(theirs), f"{ratio:.2f}")
-    print_line(row.name, row.unit.name, *figures, target, "met" if met else "MISSED")
-    return met
+    verdict = "met" if row.is_met(ratio) else "MISSED"
+    print_line(row.name, row.unit.name, summarise(ours), *peer, target, verdict)
+    return ratio
 
 
 def core_list(text: str) -> list[int]:
@@ -139,6 +150,12 @@ def main() -> int:
         metavar="SERVER,CLIENT",
         help="default: the first two",
     )
+    parser.add_argument(
+        "--chart",
+        type=argparse.FileType("w"),
+        metavar="SVG",
+        help="draw the rows that compare softverbs with another program",
+    )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -152,11 +169,15 @@ def main() -> int:
     print(f"Median (least-most) of {options.rounds} interleaved runs, on cores {options.cores}\n")
     print_line("row", "unit", "softverbs", "against", "theirs", "ratio", "target", "")
     try:
-        met = [compare(row, options.rounds, options.cores) for row in ROWS if row.name in chosen]
+        rows = (row for row in ROWS if row.name in chosen)
+        results = [(row, compare(row, options.rounds, options.cores)) for row in rows]
     except (ProgramError, subprocess.CalledProcessError) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 2
-    return 0 if all(met) else 1
+    if options.chart:
+        bars = [(row.caption, row.speed_up(ratio)) for row, ratio in results if row.caption]
+        options.chart.write(chart.draw(bars))
+    return 0 if all(row.is_met(ratio) for row, ratio in results) else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Two hosts for the wire rows: network namespaces joined by a veth."""
+"""Where programs run: two network namespaces joined by a veth, or an emulated guest."""
 
 import contextlib
+import os
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 INTERFACE = "eth0"
 SERVER_ADDRESS = "10.99.0.1"
 CLIENT_ADDRESS = "10.99.0.2"
+KERNEL_PEER = "tests/kernel-peer/kernel-peer"
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,14 @@ def hosts(wire: Wire | None) -> Iterator[tuple[list[str], list[str]]]:
         for host in (server, client):
             shell([*enter(host), "timeout", "10"], running)
         yield enter(server), enter(client)
+
+
+@contextlib.contextmanager
+def guest() -> Iterator[None]:
+    """Keeps Linux running under QEMU, with two processors."""
+    os.environ["KERNEL_PEER_NAME"] = f"softverbs-bench-{os.getpid()}"
+    subprocess.run([KERNEL_PEER, "up", "--cpus", "2", "--mtu", "9000"], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run([KERNEL_PEER, "down"], check=False)

@@ -3,11 +3,13 @@
 import csv
 import json
 import re
+import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from shutil import which
 
-from hosts import INTERFACE, SERVER_ADDRESS, Wire
+from hosts import INTERFACE, KERNEL_PEER, SERVER_ADDRESS, Wire
 
 LISTENING_SHIM = Path("target/bench/announce-listen.so").absolute()
 
@@ -26,6 +28,7 @@ class Program:
 
     name: str
     server: list[str]
+    """With none, the client does everything, on both cores."""
     client: list[str]
     port: int | None
     """The server's TCP port. With none, it prints `[listening]` when it is ready."""
@@ -33,24 +36,63 @@ class Program:
     environment: Mapping[str, str] = field(default_factory=dict)
     wire: Wire | None = None
     server_exits: bool = True
+    shares_core: bool = False
+    in_guest: bool = False
 
 
-def perftest(test: str, size: int, iterations: int, wire: Wire | None = None) -> Program:
-    """One of perftest's programs on softverbs, with its default options."""
+def perftest(
+    test: str,
+    size: int,
+    iterations: int,
+    wire: Wire | None = None,
+    *options: str,
+    mean: bool = False,
+) -> Program:
+    """One of perftest's programs on softverbs."""
     latency = test.endswith("_lat")
 
     def read(output: str) -> float:
         rows = (line.split() for line in output.splitlines())
         row = next(row for row in rows if row[:2] == [str(size), str(iterations)])
-        # The fifth column is t_typical[usec], or MsgRate[Mpps].
-        return float(row[4]) * (1 if latency else 1e6)
+        # The fifth column is t_typical[usec] or MsgRate[Mpps], and the sixth t_avg[usec].
+        return float(row[5 if mean else 4]) if latency else float(row[4]) * 1e6
 
     # Quiet, or the report of a CQ that perftest leaks would land in the middle of its table.
     command = ["softverbs", "run", "-q", "--", test, "-F", "-s", str(size), "-n", str(iterations)]
+    command += options
     if not latency:
         # Finding the peak takes time quadratic in the iterations, and we read only the average.
         command.append("--noPeak")
     return Program(test, command, [*command, server_address(wire)], 18515, read, wire=wire)
+
+
+def in_guest(program: Program, on_rxe: bool) -> Program:
+    """Both ends of a perftest in an emulated guest, on softverbs or on Linux's software device."""
+    ours, line = program.server[:4], program.server[4:]
+    ours[0] = str(which(ours[0]))
+    server = shlex.join([*line, "-d", "rxe0", "-x", "1"] if on_rxe else [*ours, *line])
+    listening = "until ss -Hltn sport 18515 | grep -q .; do sleep 0.1; done"
+    script = f"taskset 1 {server} >/dev/null & {listening}; taskset 2 {server} 10.77.0.11; wait"
+    client = [KERNEL_PEER, "guest", "sh", "-c", script]
+    return replace(program, name="rxe (emulated)", server=[], client=client, in_guest=True)
+
+
+def scale(test: str, count: int, figure: str) -> Program:
+    """One figure of `scale.c`."""
+
+    def read(output: str) -> float:
+        return float(re.findall(f"^{figure}=(.*)", output, re.MULTILINE)[0])
+
+    client = ["softverbs", "run", "-q", "--", "scale", test, str(count)]
+    return Program(f"{count:,} of them", [], client, None, read)
+
+
+def start_up() -> Program:
+    """The milliseconds of a run that has to start a broker, as each one with a new instance does."""
+    runs = 20
+    loop = f"for i in $(seq {runs}); do SOFTVERBS_INSTANCE=$$-$i softverbs run -- true; done"
+    client = ["bash", "-ec", f"TIMEFORMAT=%R; time {loop}"]
+    return Program("run", [], client, None, lambda output: float(output) * 1000 / runs)
 
 
 def cmtime(connections: int) -> Program:

@@ -3,10 +3,25 @@
 from dataclasses import dataclass, replace
 
 from hosts import Wire
-from programs import Program, cmtime, iperf3, perftest, sockperf, tcp_connect, ucx
+from programs import (
+    Program,
+    cmtime,
+    in_guest,
+    iperf3,
+    perftest,
+    scale,
+    sockperf,
+    start_up,
+    tcp_connect,
+    ucx,
+)
 
 KIB = 1 << 10
 MIB = 1 << 20
+SIZES = {8: "8", 4 * KIB: "4k", 64 * KIB: "64k", MIB: "1m"}
+WORDS = {8: "8 B", 4 * KIB: "4 KiB", 64 * KIB: "64 KiB", MIB: "1 MiB"}
+# Ten times the work may take twelve times as much, which leaves room for noise and caches.
+LINEAR = 1.2
 
 
 @dataclass(frozen=True)
@@ -17,98 +32,145 @@ class Unit:
 
 
 MICROSECONDS = Unit("us", lower_is_better=True)
-MILLIONS_PER_SECOND = Unit("M/s", 1e-6)
+KIBIBYTES = Unit("KiB", lower_is_better=True)
 
 
-def gigabytes_per_second(size: int) -> Unit:
-    return Unit("GB/s", size / 1e9)
+def rate(size: int) -> Unit:
+    return Unit("M/s", 1e-6) if size == 8 else Unit("GB/s", size / 1e9)
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     ours: Program
-    theirs: Program
+    theirs: Program | None
     unit: Unit
     target: float
-    """The bound on ours / theirs."""
+    """The bound on ours / theirs, or on ours if there is no peer."""
+    caption: str = ""
+    """For the chart, which leaves out a row that has none."""
+
+    def is_met(self, ratio: float) -> bool:
+        return ratio <= self.target if self.unit.lower_is_better else ratio >= self.target
+
+    def speed_up(self, ratio: float) -> float:
+        return 1 / ratio if self.unit.lower_is_better else ratio
 
 
-def send_bandwidth(label: str, size: int, iterations: int) -> Row:
-    ours, theirs = perftest("ib_send_bw", size, iterations), ucx("tag_bw", size, iterations)
-    return Row(f"send-bw-{label}", ours, theirs, gigabytes_per_second(size), 0.8)
+def local(test: str, peer: str, size: int, iterations: int, target: float) -> Row:
+    _, operation, kind = test.split("_")
+    ours, theirs = perftest(test, size, iterations), ucx(peer, size, iterations, "put" in peer)
+    what, unit = ("latency", MICROSECONDS) if kind == "lat" else ("stream", rate(size))
+    caption = f"One host: {operation.upper()} {what}, {WORDS[size]}, against UCX"
+    return Row(f"{operation}-{kind}-{SIZES[size]}", ours, theirs, unit, target, caption)
 
 
-def wire_bandwidth(mtu: int, iterations: int) -> Row:
+def wire_stream(name: str, size: int, iterations: int, mtu: int, target: float) -> Row:
     wire = Wire(mtu)
-    ours, theirs = perftest("ib_write_bw", MIB, iterations, wire), iperf3(MIB, iterations, wire)
-    return Row(f"wire-bw-{mtu}", ours, theirs, gigabytes_per_second(MIB), 0.3)
+    ours, theirs = perftest("ib_write_bw", size, iterations, wire), iperf3(size, iterations, wire)
+    caption = f"Wire: WRITE stream, {WORDS[size]}, MTU {mtu}, against TCP"
+    return Row(name, ours, theirs, rate(size), target, caption)
 
 
 def wire_loss(iterations: int) -> Row:
     # Both are segmented, or a drop would take a whole batch of packets.
     lossy = perftest("ib_write_bw", MIB, iterations, Wire(segmented=True, loss_percent=1))
     lossless = replace(lossy, name="no loss", wire=Wire(segmented=True))
-    return Row("wire-bw-loss", lossy, lossless, gigabytes_per_second(MIB), 0.25)
+    return Row("wire-bw-loss", lossy, lossless, rate(MIB), 0.25)
+
+
+def against_rxe(name: str, program: Program, unit: Unit) -> Row:
+    return Row(name, in_guest(program, False), in_guest(program, True), unit, 1)
+
+
+def tenfold(test: str, usual: int) -> list[Row]:
+    def row(figure: str, unit: Unit) -> Row:
+        large, small = scale(test, 10 * usual, figure), scale(test, usual, figure)
+        return Row(f"{test}-{figure}", large, small, unit, LINEAR)
+
+    return [row("time", MICROSECONDS), row("memory", KIBIBYTES)]
+
+
+def huge_messages(name: str, test: str, wire: Wire | None) -> Row:
+    """Both move the same bytes in all."""
+
+    def per_gigabyte(size: int, iterations: int) -> Program:
+        program = perftest(test, size, iterations, wire)
+        return replace(program, name="100 MiB", read=lambda text: program.read(text) * size / 1e9)
+
+    return Row(
+        name, per_gigabyte(1024 * MIB, 5), per_gigabyte(100 * MIB, 51), Unit("GB/s"), 1 / LINEAR
+    )
+
+
+def one_core(name: str, wire: Wire | None) -> Row:
+    """A scheduler's time slice is 750 us or more."""
+    program = perftest("ib_send_lat", 8, 5_000, wire, mean=True)
+    return Row(name, replace(program, shares_core=True), None, MICROSECONDS, 100)
 
 
 ROWS = [
+    local("ib_send_lat", "tag_lat", 8, 500_000, 1.25),
+    local("ib_send_bw", "tag_bw", 8, 5_000_000, 1),
+    local("ib_send_bw", "tag_bw", 4 * KIB, 1_000_000, 1.2),
+    local("ib_send_bw", "tag_bw", 64 * KIB, 100_000, 1),
+    local("ib_send_bw", "tag_bw", MIB, 8_000, 1),
+    local("ib_write_lat", "ucp_put_lat", 8, 200_000, 0.95),
+    local("ib_write_bw", "ucp_put_bw", 8, 1_000_000, 1.5),
+    local("ib_write_bw", "ucp_put_bw", 64 * KIB, 100_000, 0.9),
+    local("ib_write_bw", "ucp_put_bw", MIB, 8_000, 0.9),
+    local("ib_read_bw", "ucp_get", 64 * KIB, 100_000, 0.9),
+    local("ib_read_bw", "ucp_get", MIB, 8_000, 0.9),
     Row(
-        "send-lat-8",
-        perftest("ib_send_lat", 8, 500_000),
-        ucx("tag_lat", 8, 500_000),
+        "connect",
+        cmtime(1_000),
+        tcp_connect(1_000),
         MICROSECONDS,
-        2,
+        3,
+        "One host: connect, against TCP",
     ),
-    Row(
-        "send-rate-8",
-        perftest("ib_send_bw", 8, 5_000_000),
-        ucx("tag_bw", 8, 5_000_000),
-        MILLIONS_PER_SECOND,
-        0.5,
-    ),
-    send_bandwidth("4k", 4 * KIB, 1_000_000),
-    send_bandwidth("64k", 64 * KIB, 100_000),
-    send_bandwidth("1m", MIB, 8_000),
-    Row(
-        "write-lat-8",
-        perftest("ib_write_lat", 8, 200_000),
-        ucx("ucp_put_lat", 8, 200_000, heap=True),
-        MICROSECONDS,
-        1.1,
-    ),
-    Row(
-        "write-bw-1m",
-        perftest("ib_write_bw", MIB, 8_000),
-        ucx("ucp_put_bw", MIB, 8_000, heap=True),
-        gigabytes_per_second(MIB),
-        0.8,
-    ),
-    Row(
-        "read-bw-1m",
-        perftest("ib_read_bw", MIB, 8_000),
-        ucx("ucp_get", MIB, 8_000),
-        gigabytes_per_second(MIB),
-        0.8,
-    ),
-    Row("connect", cmtime(1_000), tcp_connect(1_000), MICROSECONDS, 3),
-    # The figures are for each connection, so this is 12 times as long for 10 times as many.
-    Row("connect-10k", cmtime(10_000), cmtime(1_000), MICROSECONDS, 1.2),
     Row(
         "wire-send-lat",
         perftest("ib_send_lat", 8, 200_000, Wire()),
         sockperf(1, Wire()),
         MICROSECONDS,
-        1.2,
+        0.9,
+        "Wire: SEND latency, 8 B, against polled TCP",
     ),
     Row(
         "wire-write-lat",
         perftest("ib_write_lat", 8, 100_000, Wire()),
         ucx("ucp_put_lat", 8, 100_000, wire=Wire()),
         MICROSECONDS,
-        1.2,
+        0.8,
+        "Wire: WRITE latency, 8 B, against UCX over TCP",
     ),
-    wire_bandwidth(9000, 5_000),
-    wire_bandwidth(1500, 5_000),
+    Row(
+        "wire-bw-8",
+        perftest("ib_write_bw", 8, 640_000, Wire(), "--post_list", "64"),
+        ucx("tag_bw", 8, 200_000, wire=Wire()),
+        rate(8),
+        10,
+        "Wire: WRITE lists, 8 B, against UCX over TCP",
+    ),
+    wire_stream("wire-bw-4k", 4 * KIB, 400_000, 9000, 2),
+    wire_stream("wire-bw-9000", MIB, 5_000, 9000, 0.45),
+    wire_stream("wire-bw-1500", MIB, 5_000, 1500, 0.4),
     wire_loss(500),
+    against_rxe("rxe-send-lat", perftest("ib_send_lat", 8, 1_000), MICROSECONDS),
+    against_rxe("rxe-write-bw", perftest("ib_write_bw", 64 * KIB, 500), rate(64 * KIB)),
+    Row("connect-10k", cmtime(10_000), cmtime(1_000), MICROSECONDS, LINEAR),
+    *tenfold("qps", 1_000),
+    Row("qps-idle", scale("qps", 10_000, "memory"), None, KIBIBYTES, 16),
+    Row("qps-latency", scale("qps", 10_000, "trip"), scale("qps", 0, "trip"), MICROSECONDS, 1.2),
+    *tenfold("regions", 10_000),
+    *tenfold("mesh", 8),
+    huge_messages("huge-send", "ib_send_bw", None),
+    huge_messages("huge-write", "ib_write_bw", None),
+    huge_messages("huge-wire", "ib_write_bw", Wire(9000)),
+    one_core("one-core", None),
+    one_core("one-core-wire", Wire()),
+    Row("crowd", scale("crowd", 8, "trip"), None, MICROSECONDS, 200),
+    Row("idle", scale("idle", 2, "time"), None, Unit("%", lower_is_better=True), 0.1),
+    Row("start-up", start_up(), None, Unit("ms", lower_is_better=True), 20),
 ]

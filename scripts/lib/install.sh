@@ -1,12 +1,16 @@
 # shellcheck shell=bash
 # Installs what the scripts need, unless it is there already. Source it from the repository's root.
 
-tools=$PWD/target/tools
-
 die() {
     echo "${0##*/}: $*" >&2
     exit 1
 }
+
+# Outside the repository, which the tests' unprivileged user may be unable to enter.
+tools=/var/tmp/softverbs-tools-$EUID
+umask 022
+mkdir -p "$tools"
+[[ -O $tools && ! -L $tools ]] || die "$tools belongs to another user"
 
 # need_debian PACKAGE...
 need_debian() {
@@ -25,20 +29,22 @@ need_debian() {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-# need_conda PACKAGE VERSION: installs it from conda-forge into $tools/PACKAGE.
+# need_conda PACKAGE=VERSION...: installs them from conda-forge into $tools/PACKAGE, after the first.
 need_conda() {
-    compgen -G "$tools/$1/conda-meta/$1-$2.*.json" >/dev/null && return
+    local prefix=$tools/${1%=*}
+    [[ $(cat "$prefix/installed" 2>/dev/null) != "$*" ]] || return 0
     command -v micromamba >/dev/null ||
-        die "$1 $2 comes from conda-forge, which needs micromamba on PATH (see mamba.readthedocs.io)"
-    echo "Installing $1 $2 into $tools/$1" >&2
-    rm -rf "${tools:?}/$1"
-    micromamba create --yes --quiet --prefix "$tools/$1" \
-        --override-channels --channel conda-forge "$1=$2" >&2
+        die "$1 comes from conda-forge, which needs micromamba on PATH (see mamba.readthedocs.io)"
+    echo "Installing $* into $prefix" >&2
+    rm -rf "$prefix"
+    micromamba create --yes --quiet --prefix "$prefix" \
+        --override-channels --channel conda-forge "$@" >&2
+    echo "$*" >"$prefix/installed"
 }
 
 # need_python REQUIREMENT...: installs them from PyPI into $tools/python, and puts that on PATH.
 need_python() {
-    [[ -x $tools/python/bin/pip ]] || python3 -m venv "$tools/python"
+    [[ -x $tools/python/bin/pip ]] || /usr/bin/python3 -m venv "$tools/python"
     "$tools/python/bin/pip" install --quiet --disable-pip-version-check "$@" >&2
     PATH=$tools/python/bin:$PATH
 }

@@ -4,7 +4,7 @@ CFLAGS ?= -O1 -g
 WARNINGS = -Wall -Wextra -Werror -Wno-override-init -Wno-missing-field-initializers
 
 objects = $(patsubst %.c,$(OUT)/%.o,$(sort $(wildcard harness/*.c $(1)/*.c)))
-PROGRAMS = $(OUT)/behaviour $(OUT)/wire-cases $(OUT)/admin-cases
+PROGRAMS = $(OUT)/behaviour $(OUT)/wire-cases $(OUT)/admin-cases $(OUT)/abuse-cases
 
 .PHONY: all
 all: $(PROGRAMS)
@@ -12,6 +12,8 @@ all: $(PROGRAMS)
 $(OUT)/behaviour: $(call objects,cases)
 $(OUT)/wire-cases: $(call objects,wire)
 $(OUT)/admin-cases: $(call objects,admin)
+$(OUT)/abuse-cases: $(call objects,abuse)
+
 $(PROGRAMS):
 	$(CC) -pthread -o $@ $^ -libverbs -lrdmacm -ldl
 

@@ -30,7 +30,9 @@ fn main() -> Result<()> {
     let exports = Exports::load(&tables, &defined_symbols(&archive)?)?;
     let mut libraries = link::libraries(&out, &archive, &exports, release)?;
     libraries.push(link::paths_object(&out, &workspace)?);
-    fs::write(out.join("embedded.rs"), embedding(&libraries, &exports)?)?;
+    fs::write(out.join("embedded.rs"), embedding(&libraries)?)?;
+    let stubs: Vec<_> = exports.public_stubs().collect();
+    fs::write(out.join("stubs.rs"), format!("pub const STUBS: &[&str] = &{stubs:?};\n"))?;
     Ok(())
 }
 
@@ -39,7 +41,8 @@ fn watch_inputs(workspace: &Path) -> Result<()> {
     for entry in fs::read_dir(workspace.join("crates"))? {
         inputs.push(entry?.path());
     }
-    for input in inputs.iter().filter(|input| !input.ends_with("cli")) {
+    let is_outside = |input: &&PathBuf| ["cli", "sim", "fuzz"].iter().any(|it| input.ends_with(it));
+    for input in inputs.iter().filter(|input| !is_outside(input)) {
         println!("cargo::rerun-if-changed={}", input.display());
     }
     Ok(())
@@ -69,7 +72,7 @@ fn defined_symbols(archive: &Path) -> Result<BTreeSet<String>> {
 }
 
 /// The Rust source through which the command sees the libraries.
-fn embedding(libraries: &[PathBuf], exports: &Exports) -> Result<String> {
+fn embedding(libraries: &[PathBuf]) -> Result<String> {
     let mut hasher = DefaultHasher::new();
     let mut files = String::new();
     for path in libraries {
@@ -77,11 +80,9 @@ fn embedding(libraries: &[PathBuf], exports: &Exports) -> Result<String> {
         let name = path.file_name().context("a library has no name")?;
         write!(files, "({name:?}, include_bytes!({path:?})),")?;
     }
-    let stubs: Vec<_> = exports.public_stubs().collect();
     Ok(format!(
         "pub const FILES: &[(&str, &[u8])] = &[{files}];\n\
-         pub const HASH: &str = \"{:016x}\";\n\
-         pub const STUBS: &[&str] = &{stubs:?};\n",
+         pub const HASH: &str = \"{:016x}\";\n",
         hasher.finish()
     ))
 }

@@ -7,17 +7,19 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::StatVfsMountFlags;
 
 mod embedded {
     include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+    include!(concat!(env!("OUT_DIR"), "/stubs.rs"));
 }
 
 /// The public calls that only fail with EOPNOTSUPP.
 pub use embedded::STUBS;
 
 const FOLDER_PREFIX: &str = "softverbs-";
+const TRUSTED_PLACE: &str = "SOFTVERBS_DIR";
 
 pub struct Libraries {
     pub folder: PathBuf,
@@ -26,15 +28,21 @@ pub struct Libraries {
 impl Libraries {
     /// Writes the libraries to the first place that can hold them, unless they are there already.
     pub fn unpack() -> Result<Self> {
+        if let Some(place) = named(TRUSTED_PLACE) {
+            let folder = unpack_in(&place);
+            return Ok(Self {
+                folder: folder.with_context(|| format!("{TRUSTED_PLACE}={}", place.display()))?,
+            });
+        }
         let mut refusals = String::new();
         for place in places() {
-            match unpack_in(&place) {
+            match check_ancestors(&place).and_then(|()| unpack_in(&place)) {
                 Ok(folder) => return Ok(Self { folder }),
                 Err(error) => refusals += &format!("\n  {}: {error}", place.display()),
             }
         }
         bail!(
-            "found no place for the libraries; set TMPDIR to a folder that you can write{refusals}"
+            "found no place for the libraries; set {TRUSTED_PLACE} to a folder that you can write, and trust{refusals}"
         )
     }
 
@@ -59,10 +67,35 @@ pub fn scratch_folder() -> Result<tempfile::TempDir> {
     Ok(tempfile::Builder::new().prefix("").tempdir_in(Libraries::unpack()?.users_folder())?)
 }
 
+fn named(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from)
+}
+
 fn places() -> impl Iterator<Item = PathBuf> {
-    let named = |variable| env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from);
-    let cache = named("XDG_CACHE_HOME").or_else(|| Some(named("HOME")?.join(".cache")));
-    [named("TMPDIR"), Some("/tmp".into()), named("XDG_RUNTIME_DIR"), cache].into_iter().flatten()
+    let cache = named("XDG_CACHE_HOME");
+    let home = named("HOME")
+        .map(|home| if home.join(".cache").is_dir() { home.join(".cache") } else { home });
+    [named("TMPDIR"), Some("/tmp".into()), named("XDG_RUNTIME_DIR"), cache, home]
+        .into_iter()
+        .flatten()
+}
+
+/// Whoever can rename a folder above ours can put another in its place.
+fn check_ancestors(place: &Path) -> Result<()> {
+    const STICKY: u32 = 0o1000;
+
+    // In a user namespace, the real root has another number.
+    let trusted = [0, fs::metadata("/")?.uid(), rustix::process::geteuid().as_raw()];
+    for folder in place.canonicalize()?.ancestors() {
+        let found = fs::metadata(folder)?;
+        ensure!(
+            trusted.contains(&found.uid())
+                && (found.mode() & 0o022 == 0 || found.mode() & STICKY != 0),
+            "another user could replace what is in {}",
+            folder.display()
+        );
+    }
+    Ok(())
 }
 
 fn unpack_in(place: &Path) -> Result<PathBuf> {

@@ -18,10 +18,11 @@ mod table;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use control::{DeviceProfile, DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings};
 
 /// The exit code that clap has for it too.
@@ -81,6 +82,14 @@ enum Action {
         /// A program to examine, by path or by name
         program: Option<OsString>,
     },
+    /// Print a script that completes these commands in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages to a folder
+    #[command(hide = true)]
+    ManualPages { folder: PathBuf },
     /// Serve this user's processes; they start this themselves
     #[command(hide = true)]
     Broker,
@@ -201,6 +210,12 @@ fn perform(action: Action) -> Result<ExitCode> {
                 }
             }
         }
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "softverbs", &mut script);
+            io::stdout().write_all(&script)?
+        }
+        Action::ManualPages { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Action::Broker => broker::serve(&Settings::from_env()?)?,
         Action::DemoPeer(peer) => peer.play()?,
         Action::CopyProbe(probe) => probe.play()?,

@@ -60,6 +60,8 @@ pub enum Error {
     NoDeviceMemory { len: u64, left: u64 },
     #[error("{len} bytes at offset {offset} are not all inside its {size} bytes")]
     OutsideDeviceMemory { offset: u64, len: u64, size: u64 },
+    #[error("the {len} bytes at addr are not all inside the buffer of {size}")]
+    OutsideBuffer { len: u64, size: u64 },
     #[error("offset {offset} and length {len} must be multiples of 4")]
     UnalignedCopy { offset: u64, len: u64 },
     /// The application is feeling for a limit that no query tells.
@@ -127,6 +129,7 @@ impl Error {
             | Self::XrcdExists
             | Self::NotHostMemory
             | Self::DeviceMemoryAccess
+            | Self::OutsideBuffer { .. }
             | Self::UnalignedCopy { .. }
             | Self::NoGid
             | Self::NotOurGid(_)

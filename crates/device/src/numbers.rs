@@ -53,6 +53,18 @@ pub(crate) struct Numbers {
 }
 
 impl Numbers {
+    /// An allocation that fails ends the process, so a create first makes sure of what it and its
+    /// destroy will take. Only the queues are larger, and they can fail by themselves.
+    fn check_memory(&mut self) -> Result<(), queue::Error> {
+        const HEADROOM: usize = 48 << 10;
+
+        self.freed.try_reserve(self.highest as usize + 1 - self.freed.len())?;
+        let mut spare = Vec::<u8>::new();
+        spare.try_reserve_exact(HEADROOM)?;
+        std::hint::black_box(spare);
+        Ok(())
+    }
+
     fn take(&mut self, limit: u32) -> Option<u32> {
         if self.freed.len() > RESTING || self.highest == limit {
             return self.freed.pop_front();
@@ -80,6 +92,7 @@ impl Number {
     ) -> Result<Self> {
         let numbers = &engine.numbers[kind as usize];
         let mut free = lock(numbers);
+        free.check_memory()?;
         let alive = free.highest - free.freed.len() as u32;
         Limit::on(kind).map_or(Ok(()), |limit| faults::check(limit, alive + 1))?;
         let value = free.take(limit(kind)).ok_or(Error::TooMany(kind))?;

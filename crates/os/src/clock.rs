@@ -2,7 +2,7 @@
 
 use rustix::time::ClockId;
 
-/// The processor's time-stamp counter, which gains a few ticks each nanosecond. It may jump when a
+/// The processor's counter, which gains a few ticks each nanosecond. It may jump when a
 /// thread changes cores.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ticks(u64);
@@ -10,8 +10,7 @@ pub struct Ticks(u64);
 impl Ticks {
     #[inline]
     pub fn now() -> Self {
-        // SAFETY: every x86-64 processor has the instruction.
-        Self(unsafe { std::arch::x86_64::_rdtsc() })
+        Self(crate::arch::ticks())
     }
 
     #[inline]

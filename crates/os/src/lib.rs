@@ -1,5 +1,6 @@
 //! Safe wrappers for the system calls and application memory that softverbs uses.
 
+mod arch;
 pub mod barrier;
 pub mod clock;
 pub mod daemon;

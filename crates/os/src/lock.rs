@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
+use crate::arch::this_thread;
 use crate::barrier;
 
 /// Taking a lock so often in a row makes up for the barrier that ends a thread's privilege.
@@ -51,17 +52,6 @@ pub struct Guard<'a, T> {
 /// Keeps the calling thread from becoming a favourite in place of the application's.
 pub fn never_favour_this_thread() {
     UNFAVOURED.store(this_thread(), Relaxed);
-}
-
-/// Differs between all threads that are alive, and is never 0.
-#[inline(always)]
-fn this_thread() -> usize {
-    let pointer;
-    // SAFETY: the x86-64 ABI keeps the address of a thread's control block in its first word.
-    unsafe {
-        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags))
-    };
-    pointer
 }
 
 impl<T> Lock<T> {

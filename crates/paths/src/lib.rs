@@ -1,7 +1,7 @@
 //! The preloaded object that shows our devices under `/sys` and `/dev`.
 //!
-//! It stands before libc's calls that take a path, and has the core library say where two prefixes
-//! really are. Every other path passes untouched. The command's build script compiles it by itself.
+//! It stands before libc's calls that take a path, and has the core library say where a few
+//! prefixes really are. Every other path passes untouched. The command's build script compiles it by itself.
 
 #![no_std]
 
@@ -11,7 +11,13 @@ use core::ptr::null_mut;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
-const PREFIXES: [&CStr; 2] = [c"/sys/class/infiniband", c"/dev/infiniband"];
+/// The last two are where our own links lead, for programs that follow links themselves.
+const PREFIXES: [&CStr; 4] = [
+    c"/sys/class/infiniband",
+    c"/dev/infiniband",
+    c"/sys/devices/softverbs",
+    c"/sys/bus/softverbs",
+];
 const PATH_MAX: usize = 4096;
 const IFF_LOOPBACK: c_uint = 8;
 const RTLD_NEXT: *mut c_void = usize::MAX as _;
@@ -108,6 +114,11 @@ impl Next {
     }
 }
 
+/// A symbol's version on x86-64, or else the first that there was on arm64.
+const fn since(version: &'static CStr) -> Option<&'static CStr> {
+    Some(if cfg!(target_arch = "x86_64") { version } else { c"GLIBC_2.17" })
+}
+
 /// Each group is the position of the path, the version of its symbols if that matters, and names.
 macro_rules! wrappers {
     ($($at:literal, $version:expr => $($name:ident)+;)+) => {$($(
@@ -126,11 +137,11 @@ wrappers! {
     0, None => open open64 __open_2 __open64_2 fopen fopen64 opendir scandir scandir64 chdir
         stat stat64 lstat lstat64 statfs statfs64 access eaccess euidaccess readlink __readlink_chk
         __realpath_chk canonicalize_file_name getxattr lgetxattr listxattr llistxattr;
-    0, Some(c"GLIBC_2.3") => realpath;
+    0, since(c"GLIBC_2.3") => realpath;
     0, Some(c"GLIBC_2.27") => glob glob64;
     1, None => openat openat64 __openat_2 __openat64_2 fstatat fstatat64 statx faccessat readlinkat;
-    1, Some(c"GLIBC_2.2.5") => __xstat __xstat64 __lxstat __lxstat64;
-    2, Some(c"GLIBC_2.4") => __fxstatat __fxstatat64;
+    1, since(c"GLIBC_2.2.5") => __xstat __xstat64 __lxstat __lxstat64;
+    2, since(c"GLIBC_2.4") => __fxstatat __fxstatat64;
 }
 
 /// The start of `struct ifaddrs`.

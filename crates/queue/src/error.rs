@@ -62,7 +62,7 @@ pub enum Error {
     InlineUnreadable(u64),
     #[error("a UD send needs an address handle")]
     NoDestination,
-    #[error("there is no memory for the queue")]
+    #[error("the process is out of memory")]
     OutOfMemory,
 }
 

@@ -17,6 +17,11 @@ impl Ticket {
     pub fn next(self) -> Self {
         Self(self.0 + 1)
     }
+
+    #[inline]
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0 - earlier.0
+    }
 }
 
 /// Why a request that was accepted will fail when its turn comes, as it would on a NIC.
@@ -237,6 +242,11 @@ impl SendQueue {
 
     pub fn unfinished(&self) -> u32 {
         (self.end.0 - self.oldest.0) as u32
+    }
+
+    #[inline]
+    pub fn slots_taken(&self) -> u32 {
+        self.slots.taken(self.end.0)
     }
 
     pub fn unreported(&self) -> u32 {

@@ -114,13 +114,25 @@ impl Copier {
         let Some(send) = qp.send(qp.oldest_send()) else { return false };
         let Some((direction, remote)) = self.serves(send) else { return false };
         let job = Job { qp, envelope: to, direction, remote, len: send.len };
-        let mut offsets = (0..job.len).step_by(CHUNK as usize);
-        offsets.all(|offset| self.copy_chunk(desk, &job, offset, memory).is_some())
+        let mut offset = 0;
+        while offset < job.len {
+            let len = chunk_len(job.len - offset);
+            if self.copy_chunk(desk, &job, (offset, len), memory).is_none() {
+                return false;
+            }
+            offset += len;
+        }
+        true
     }
 
-    fn copy_chunk(&self, desk: Desk, job: &Job, offset: u32, memory: &impl Memory) -> Option<()> {
+    fn copy_chunk(
+        &self,
+        desk: Desk,
+        job: &Job,
+        (offset, len): (u32, u32),
+        memory: &impl Memory,
+    ) -> Option<()> {
         let target = self.granted(job, offset)?;
-        let len = CHUNK.min(job.len - offset);
         let mut serial = self.serial.lock();
         let local = local_spans(job.qp, offset, len, memory)?;
 
@@ -164,6 +176,12 @@ impl Copier {
     pub fn finish_chunk(&self) {
         drop(self.serial.lock());
     }
+}
+
+/// Where stores may overtake each other, only the fence between two chunks keeps the tail last.
+fn chunk_len(left: u32) -> u32 {
+    let is_tail_apart = !os::memory::STORES_IN_ORDER && left > TAIL as u32;
+    CHUNK.min(if is_tail_apart { left - TAIL as u32 } else { left })
 }
 
 type Spans = ArrayVec<Span, { limits::MAX_SGE as usize + 1 }>;

@@ -50,7 +50,8 @@ impl Endpoint {
     /// Tells peers how to copy directly, through a thread that lives as long as the endpoint.
     pub fn card(&self, thread: Tid) -> Vec<u8> {
         let describe = |id: u64| [&id.to_ne_bytes()[..], &thread.0.to_ne_bytes()].concat();
-        self.pid_namespace.map(describe).unwrap_or_default()
+        // valgrind would not see a peer's copy, and would take the bytes for uninitialised.
+        self.pid_namespace.filter(|_| !is_under_valgrind()).map(describe).unwrap_or_default()
     }
 
     /// The peer's thread, if its number means the same here.
@@ -81,4 +82,8 @@ impl Endpoint {
         let slots = [peer.own_slot, peer.peer_slot];
         Ok(Arc::new(Link::new(slots, role, shared, bell, peer.socket, copier)))
     }
+}
+
+fn is_under_valgrind() -> bool {
+    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload_core"))
 }

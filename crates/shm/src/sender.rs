@@ -10,6 +10,8 @@ use crate::{Envelope, Link, record};
 
 /// From this length on, a direct copy is worth waiting for until earlier requests have finished.
 const WORTH_WAITING: u32 = 16 << 10;
+/// In a stream, a WRITE up to this long is quicker through the ring.
+const SHORT_WRITE: u32 = 1 << 10;
 /// How many slots ahead the producer claims cache lines.
 const PREFETCH: u32 = 6;
 
@@ -22,6 +24,8 @@ pub struct Sender<'a, M> {
     waiting: &'a mut Option<Slot>,
     unannounced: bool,
     pub may_copy_directly: bool,
+    /// Whether more requests are likely to follow at once.
+    pub is_streaming: bool,
 }
 
 impl Link {
@@ -39,6 +43,7 @@ impl Link {
             waiting,
             unannounced: false,
             may_copy_directly: true,
+            is_streaming: false,
         }
     }
 
@@ -142,7 +147,9 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
     #[inline]
     fn take_shortcut(&mut self, qp: &QueuePair) -> bool {
         let Some(copier) = &self.link.copier else { return false };
+        let is_short_write = |send: &Posted| send.len <= SHORT_WRITE && !send.operation.fetches();
         self.may_copy_directly
+            && !(self.is_streaming && qp.send(qp.oldest_send()).is_some_and(is_short_write))
             && !self.link.is_closed()
             && copier.copy(self.link.ours().desk(), qp, self.envelope, self.memory)
     }

@@ -1,21 +1,13 @@
-//! Runs the queues, the transport, the connection manager and the packet format on a virtual clock
-//! and a bad network, and checks them against a model. A seed decides everything about a run.
+//! Runs the simulator over a range of seeds.
 
 #![forbid(unsafe_code)]
-
-mod connections;
-mod flow;
-mod host;
-mod network;
-mod run;
-#[cfg(test)]
-mod scripted;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
 use clap::Parser;
+use softverbs_sim::{connections, run};
 
 #[derive(Parser)]
 #[command(about)]

@@ -32,7 +32,8 @@ static void use_local(struct end *e, size_t offset, size_t length)
     ibv_wr_set_sge(ibv_qp_to_qp_ex(e->qp), e->local_mr->lkey, (uintptr_t)e->local + offset, length);
 }
 
-CASE(every_classic_operation_in_one_batch, EVERYWHERE)
+CASE(every_classic_operation_in_one_batch, EVERYWHERE,
+     .rxe_differs = "gives a receive 2000 of the 3000 bytes")
 {
     struct end *e = connect_ends(s, OPTIONS(.send_ops = CLASSIC));
     for (int id = 0; s->responder && id < 3; id++)

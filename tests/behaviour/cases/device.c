@@ -1,4 +1,5 @@
 /* What a device says about itself. */
+#include "cm.h"
 #include "end.h"
 
 #include <arpa/inet.h>
@@ -135,4 +136,14 @@ CASE(plain_extended_create_makes_an_ordinary_qp, ALONE)
     e->peer.qpn = e->qp->qp_num;
     bring_to(e, IBV_QPS_RTS);
     check_traffic(e);
+}
+
+CASE(the_speed_is_that_of_the_port, ALONE, NEWER_THAN_RXE)
+{
+    int (*query)(struct ibv_context *, uint32_t, uint64_t *) = newer_call("ibv_query_port_speed");
+    struct end *e = open_end(s, OPTIONS());
+    uint64_t speed;
+    CHECK_EQ(query(e->context, 2, &speed), EINVAL);
+    CHECK_EQ(query(e->context, 1, &speed), 0);
+    CHECK(speed == 1000 && e->port.active_speed == 32 && e->port.active_width == 2);
 }

@@ -1,4 +1,5 @@
 /* The rarer kinds of region: changed, null, zero-based, on demand, and in device memory. */
+#include "cm.h"
 #include "end.h"
 
 #include <sys/mman.h>
@@ -216,4 +217,28 @@ CASE(device_memory_runs_out_and_comes_back, ALONE, .rxe_differs = "has none")
         CHECK_FAILS(ibv_alloc_dm(e->context, &(struct ibv_alloc_dm_attr){4}), NULL, ENOMEM);
         CHECK_EQ(ibv_free_dm(all), 0);
     }
+}
+
+CASE(a_buffer_of_the_library, ALONE, NEWER_THAN_RXE)
+{
+    uint8_t *(*allocate)(struct ibv_pd *, size_t, void **) = newer_call("ibv_alloc_buf");
+    struct ibv_mr *(*enrol)(struct ibv_pd *, void *, void *, size_t, int) =
+        newer_call("ibv_reg_buf_mr");
+    void (*release)(void *) = newer_call("ibv_free_buf");
+    struct end *e = connect_ends(s, OPTIONS());
+    void *buffer;
+    CHECK_FAILS(allocate(e->pd, 0, &buffer), NULL, EINVAL);
+    uint8_t *bytes = allocate(e->pd, 1000, &buffer);
+    CHECK(bytes && (uintptr_t)bytes % 4096 == 0);
+    CHECK_FAILS(enrol(e->pd, buffer, bytes + 100, 901, FULL_ACCESS), NULL, EINVAL);
+    struct ibv_mr *mr = enrol(e->pd, buffer, bytes + 100, 900, FULL_ACCESS);
+    CHECK(mr);
+    struct request r = request(e, IBV_WR_RDMA_WRITE, 1, 900);
+    aim(&r, (uintptr_t)mr->addr, mr->rkey);
+    fill(e->local, 900, 1);
+    POST(e, r);
+    EXPECT(e->send_cq, 1, SUCCESS);
+    CHECK_FILLED(bytes + 100, 900, 1);
+    CHECK_EQ(ibv_dereg_mr(mr), 0);
+    release(buffer);
 }

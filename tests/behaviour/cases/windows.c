@@ -79,7 +79,8 @@ static void write_window(struct window *w, size_t length, enum ibv_wc_status sta
     reach(w, IBV_WR_RDMA_WRITE, w->e->peer.address + OFFSET, length, status);
 }
 
-CASE(opens_its_range_with_its_rights_and_no_more, PAIRS)
+CASE(opens_its_range_with_its_rights_and_no_more, PAIRS,
+     .rxe_differs = "lets a request that the window forbids succeed")
 {
     for (enum ibv_mw_type type = IBV_MW_TYPE_1; type <= IBV_MW_TYPE_2; type++) {
         struct window w = bound(s, type, IBV_ACCESS_REMOTE_WRITE);
@@ -105,7 +106,7 @@ CASE(binding_again_ends_the_old_key, PAIRS)
     write_window(&old, 8, IBV_WC_REM_ACCESS_ERR);
 }
 
-CASE(local_invalidate_closes_it_until_the_next_bind, PAIRS)
+CASE(local_invalidate_closes_it_until_the_next_bind, PAIRS, .rxe_differs = "fails a bind")
 {
     struct window w = bound(s, IBV_MW_TYPE_2, IBV_ACCESS_REMOTE_WRITE);
     for (int round = 0; round < 2; round++) {
@@ -136,7 +137,8 @@ CASE(send_with_invalidate_closes_it, PAIRS)
         } else {
             RECEIVE(w.e, 3, 0, length);
             struct ibv_wc wc = EXPECT(w.e->recv_cq, 3, SUCCESS);
-            CHECK(wc.wc_flags & IBV_WC_WITH_INV && wc.invalidated_rkey == w.rkey);
+            if (!rxe_differs("does not report the key"))
+                CHECK(wc.wc_flags & IBV_WC_WITH_INV && wc.invalidated_rkey == w.rkey);
         }
         write_window(&w, 8, IBV_WC_REM_ACCESS_ERR);
     }

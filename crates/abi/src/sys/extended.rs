@@ -13,6 +13,18 @@ type Builder3<A, B, C> = Option<unsafe extern "C" fn(*mut ibv_qp_ex, A, B, C)>;
 type Reader<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
 
 c_types! {
+    pub struct ibv_mr_init_attr {
+        pub length: usize,
+        pub access: c_int,
+        pub comp_mask: u64,
+        pub iova: u64,
+        pub addr: *mut c_void,
+        pub fd: c_int,
+        pub fd_offset: u64,
+        pub dmah: *mut c_void,
+        pub buf: *mut c_void,
+    }
+
     pub struct ibv_qp_ex {
         pub qp_base: ibv_qp,
         pub comp_mask: u64,
@@ -242,6 +254,11 @@ c_constants! {
         IBV_DEVICE_XRC = 1 << 20,
         IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
         IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
+    }
+    u64 {
+        IBV_REG_MR_MASK_IOVA = 1 << 0,
+        IBV_REG_MR_MASK_ADDR = 1 << 1,
+        IBV_REG_MR_MASK_BUF = 1 << 5,
     }
     i32 {
         IBV_REREG_MR_CHANGE_TRANSLATION = 1 << 0,

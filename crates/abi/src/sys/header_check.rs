@@ -10,8 +10,12 @@ const HEADERS: &[&str] = &["infiniband/verbs.h", "rdma/rdma_cma.h"];
 const LAYOUTS: &[&[Layout]] = &[cm::LAYOUTS, device::LAYOUTS, extended::LAYOUTS, queue::LAYOUTS];
 const CONSTANTS: &[&[(&str, i128)]] = &[cm::CONSTANTS, constants::CONSTANTS, extended::CONSTANTS];
 
-/// Fields and constants that release 44 lacks. A struct with such a field was smaller then.
+/// Types, fields and constants that release 44 lacks. A struct with such a field was smaller then.
 const ADDED_SINCE_44: &[&str] = &[
+    "struct ibv_mr_init_attr",
+    "IBV_REG_MR_MASK_IOVA",
+    "IBV_REG_MR_MASK_ADDR",
+    "IBV_REG_MR_MASK_BUF",
     "active_speed_ex",
     "free_buf",
     "alloc_buf",
@@ -57,7 +61,8 @@ pub struct Field {
 /// Pairs of a C expression and the value that we believe it has.
 fn claims(absent: &[&str]) -> Vec<(String, i128)> {
     let mut claims = Vec::new();
-    for &Layout { c_type, size, align, fields } in LAYOUTS.iter().copied().flatten() {
+    let layouts = LAYOUTS.iter().copied().flatten().filter(|it| !absent.contains(&it.c_type));
+    for &Layout { c_type, size, align, fields } in layouts {
         let mut claim = |expression, value: usize| claims.push((expression, value as i128));
         claim(format!("_Alignof({c_type})"), align);
         if !fields.iter().any(|field| absent.contains(&field.name)) {
@@ -106,7 +111,10 @@ fn declarations_match_the_system_headers() {
 
 #[test]
 fn declarations_match_release_65() {
-    let include = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/tools/rdma-core/include");
+    let include = &format!(
+        "/var/tmp/softverbs-tools-{}/rdma-core/include",
+        rustix::process::geteuid().as_raw()
+    );
     check(Path::new(include), &claims(&[])).unwrap_or_else(|e| panic!("{e}"));
 }
 

@@ -21,7 +21,7 @@ pub(super) fn access(flags: u32) -> Result<Access> {
     Access::from_bits(flags & !HINTS).ok_or(Error::invalid("access", flags))
 }
 
-fn extent(addr: *mut c_void, length: usize, iova: u64) -> Extent {
+pub(super) fn extent(addr: *mut c_void, length: usize, iova: u64) -> Extent {
     Extent { start: Address(addr.expose_provenance() as u64), len: length as u64, iova }
 }
 

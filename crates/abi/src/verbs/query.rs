@@ -17,6 +17,7 @@ const DEFAULT_PKEY: be16 = 0xffff;
 /// Four lanes of 25 Gb/s, for programs that rank devices or size their windows by speed.
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
+const SPEED_IN_100_MBPS: u64 = 1000;
 const PHYSICAL_DISABLED: u8 = 3;
 const PHYSICAL_LINK_UP: u8 = 5;
 const CLOCK_KHZ: u64 = 1_000_000;
@@ -182,6 +183,22 @@ pub unsafe extern "C" fn query_port(
         };
         // SAFETY: see the module's comment.
         unsafe { write_sized(attr, size, &all) }
+    })
+    .errno()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_port_speed(
+    context: *mut ibv_context,
+    port: u32,
+    speed: *mut u64,
+) -> c_int {
+    call("ibv_query_port_speed", || {
+        // SAFETY: see the module's comment.
+        let (device, speed) =
+            unsafe { (port_of(context, port)?, Output::new(speed, "port_speed")?) };
+        speed.set(if device.port()?.active { SPEED_IN_100_MBPS } else { 0 });
+        Ok(())
     })
     .errno()
 }

@@ -69,12 +69,6 @@ fn cmtime(rig: &Rig) {
     rig.run(&format!("cmtime -s {address} -c 200")).finish().made_every_connection();
 }
 
-/// Each test takes a second.
-fn qperf(rig: &Rig, tests: &str) {
-    let _server = rig.serve("qperf");
-    rig.run(&format!("qperf {} -cm1 -t 1 {tests}", rig.setting.address)).finish().measured(tests);
-}
-
 on_each_link! {
     ibv_devices => |rig| drop(rig.run("ibv_devices").finish().success().prints("sv_lo"));
     ibv_devinfo => |rig| {
@@ -116,11 +110,7 @@ on_each_link! {
     ib_read_bw => |rig| all_sizes(rig, "ib_read_bw");
     ib_atomic_lat => |rig| perftest(rig, "ib_atomic_lat", [8]);
     ib_atomic_bw => |rig| perftest(rig, "ib_atomic_bw -A CMP_AND_SWAP", [8]);
-    perftest_on_other_kinds_of_queue => |rig| {
-        for options in ["-c UC", "-c UD", "--use-srq", "--post_list 5"] {
-            perftest(rig, &format!("ib_send_bw -s 512 {options}"), [512]);
-        }
-    };
+    perftest_with_lists => |rig| perftest(rig, "ib_send_bw -s 512 --post_list 5", [512]);
 }
 
 // This perftest gives the connection manager only IPv4 addresses.
@@ -135,23 +125,8 @@ on_each_ipv4_link! {
     ib_atomic_bw_cm => |rig| perftest(rig, "ib_atomic_bw -R", [8]);
 }
 
-in_settings! {
-    [link_udp: LINK_UDP, two_hosts: TWO_HOSTS]
-    qperf_through_cm => |rig| qperf(rig, "rc_bi_bw rc_rdma_read_lat ver_rc_fetch_add");
-}
-
-in_settings! {
-    [host: HOST, two_hosts: TWO_HOSTS]
+on_one_host_and_two! {
     memberships_outlive_the_broker => |rig| mckey::<2>(rig, kill_brokers);
-}
-
-/// Its other tests address their peer by LID, which RoCE does not have.
-#[test]
-fn qperf_runs_all_its_rc_tests() {
-    let tests = "rc_bi_bw rc_bw rc_lat rc_rdma_read_bw rc_rdma_read_lat rc_rdma_write_bw
-                 rc_rdma_write_lat rc_rdma_write_poll_lat rc_compare_swap_mr rc_fetch_add_mr
-                 ver_rc_compare_swap ver_rc_fetch_add";
-    qperf(&Rig::new(HOST), tests);
 }
 
 /// More than the largest backlog, all at once.

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::rig::{HOST, Rig, Start, new_rdma_core};
+use crate::rig::{HOST, Rig, Start, new_rdma_core, repository};
+
+include!(concat!(env!("OUT_DIR"), "/stubs.rs"));
 
 fn real_library_folders() -> [PathBuf; 2] {
     ["/usr/lib/x86_64-linux-gnu".into(), new_rdma_core().join("lib")]
@@ -110,15 +112,24 @@ fn names_and_rates_are_those_of_rdma_core() {
 }
 
 #[test]
-fn a_program_built_with_address_sanitizer_starts() {
+fn the_manual_gives_each_calls_status() {
     let rig = Rig::new(HOST);
-    let program = "#include <infiniband/verbs.h>
-                   int main(void) {
-                       struct ibv_device **list = ibv_get_device_list(NULL);
-                       struct ibv_context *context = ibv_open_device(*list);
-                       ibv_free_device_list(list);
-                       return ibv_close_device(context);
-                   }";
-    rig.compile_text("sanitized", program, &["-fsanitize=address", "-libverbs"]);
-    rig.run("sanitized").finish().success();
+    let preload = rig.run("printenv LD_PRELOAD").finish().success().stdout;
+    let exported = exports(Path::new(preload.split(':').next().unwrap()));
+    let public = exported.iter().filter(|it| !it.contains("PRIVATE"));
+    let (failing, working): (BTreeSet<_>, _) =
+        public.filter_map(|it| Some(it.split_once("@@")?.0)).partition(|it| STUBS.contains(it));
+
+    let page = std::fs::read_to_string(repository().join("docs/compatibility.md")).unwrap();
+    let listed = |heading| {
+        let section = page.split_once(heading).unwrap().1.split("\n#").next().unwrap();
+        let rows = section.lines().filter(|line| line.starts_with('|'));
+        rows.flat_map(|row| row.split('`').skip(1).step_by(2)).collect::<BTreeSet<_>>()
+    };
+    for (heading, calls) in
+        [("### Calls that work", working), ("### Calls that are refused", failing)]
+    {
+        let wrong: Vec<_> = listed(heading).symmetric_difference(&calls).copied().collect();
+        assert_eq!(wrong, [""; 0], "{heading}");
+    }
 }

@@ -3,12 +3,14 @@
 #[macro_use]
 mod rig;
 
+mod abuse;
 mod behaviour;
 mod broker;
 mod clients;
 mod command;
 mod control_plane;
 mod cycles;
+mod discovery;
 mod doctor;
 mod examples;
 mod faults;
@@ -16,7 +18,10 @@ mod findings;
 mod inspection;
 mod libraries;
 mod life_cycle;
+mod packages;
 mod port;
 mod remote_cm;
 mod run;
+mod soak;
+mod software;
 mod wire;

@@ -119,6 +119,8 @@ impl Ledger {
             Some(number) => number,
             None if cells.used == cell::MAX_CELLS => return Err(Errno::NOMEM.into()),
             None => {
+                // So that freeing a cell needs no memory.
+                cells.free.try_reserve(cells.used as usize).map_err(|_| Errno::NOMEM)?;
                 if cells.used.is_multiple_of(CHUNK_CELLS) {
                     let offset = (cells.chunks.len() * CHUNK_LEN) as u64;
                     cells.chunks.push(Mapping::extend(&self.file, offset, CHUNK_LEN)?.into());

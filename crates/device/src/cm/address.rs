@@ -166,9 +166,9 @@ impl Id {
             Ok((id.space, id.options))
         })?;
         check_scope(address)?;
-        let port = (!address.ip().is_unspecified())
-            .then(|| locate(self.service.engine()?, address))
-            .transpose()?;
+        let engine = self.service.engine()?;
+        let port = (!address.ip().is_unspecified()).then(|| locate(engine, address)).transpose()?;
+        let port = port.filter(|_| !means_any_device(engine, address));
         check_privilege(address.port())?;
 
         let by_default = || address.is_ipv4() || os::route::ipv6_only_by_default();
@@ -188,6 +188,14 @@ impl Id {
         local.lease = Some(lease);
         Ok(())
     }
+}
+
+/// Linux binds no loopback address to a device, and libfabric binds one with port 0 to ask for all
+/// devices. We follow that where there are others to find.
+fn means_any_device(engine: &Engine, address: SocketAddr) -> bool {
+    let is_real =
+        |it: &DeviceName| engine.host().interface(it.interface).is_some_and(|it| !it.loopback);
+    address.port() == 0 && address.ip().is_loopback() && engine.devices().iter().any(is_real)
 }
 
 /// Opens the RoCEv2 port if packets may come for a listener. Local requests do not need it.

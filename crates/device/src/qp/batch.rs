@@ -83,7 +83,7 @@ impl SendBatch<'_> {
     #[inline]
     fn transmit(&mut self) {
         if let Some(Some(live)) = self.locked.take().as_mut().map(|locked| &mut *locked.0) {
-            live.advance(self.qp.engine());
+            live.advance_after_post(self.qp.engine());
         }
     }
 }

@@ -12,6 +12,7 @@ use super::datagrams::Datagrams;
 use super::late::Held;
 use super::local::LocalRoute;
 use super::roce::WireRoute;
+use super::stream::Stream;
 use super::upkeep::Void;
 use crate::cq::Outlet;
 use crate::engine::{Alarm, Engine, Way};
@@ -41,6 +42,7 @@ pub(crate) struct Live {
     pub qp: QueuePair,
     pub(super) route: Route,
     datagrams: Datagrams,
+    pub(super) stream: Stream,
     /// The local link on which the QP is among those that wait for room.
     pub(super) waiting: Option<Slot>,
     /// Since when arriving messages have waited for the application to catch up.
@@ -72,6 +74,7 @@ impl Live {
             qp,
             route: Route::None,
             datagrams: Datagrams::default(),
+            stream: Stream::default(),
             waiting: None,
             behind_since: None,
             held: VecDeque::new(),
@@ -157,7 +160,7 @@ impl Live {
     pub fn advance(&mut self, engine: &Engine) {
         let qp = &mut self.qp;
         match &mut self.route {
-            Route::Local(route) => route.transmit(engine, qp, &mut self.waiting),
+            Route::Local(route) => route.transmit(engine, qp, &mut self.waiting, &self.stream),
             Route::Wire(route) => {
                 route.act(engine, qp, |connection, qp, world| connection.transmit(qp, world))
             }

@@ -13,6 +13,7 @@ use wire::{Grh, Slot};
 
 use super::Live;
 use super::live::Route;
+use super::stream::Stream;
 use crate::engine::Engine;
 
 /// An application with this many receives still to poll is behind, and not short of receives.
@@ -65,11 +66,18 @@ impl LocalRoute {
     }
 
     #[inline]
-    pub fn transmit(&mut self, engine: &Engine, qp: &mut QueuePair, waiting: &mut Option<Slot>) {
+    pub fn transmit(
+        &mut self,
+        engine: &Engine,
+        qp: &mut QueuePair,
+        waiting: &mut Option<Slot>,
+        stream: &Stream,
+    ) {
         match &self.link {
             Some(link) => {
                 let mut sender = link.sender(&self.envelope, waiting, engine);
                 sender.may_copy_directly = !engine.is_delaying();
+                sender.is_streaming = stream.prefers_ring();
                 self.requester.transmit(qp, &mut sender, engine, engine);
             }
             None => self.requester.transmit(qp, &mut Nowhere, engine, engine),

@@ -11,6 +11,7 @@ mod late;
 mod live;
 mod local;
 mod roce;
+mod stream;
 mod table;
 mod upkeep;
 

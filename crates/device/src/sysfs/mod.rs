@@ -38,7 +38,7 @@ pub(crate) fn note_listing(only_loopback: bool) {
     ONLY_LOOPBACK.store(only_loopback, Relaxed);
 }
 
-/// Where an absolute `path` under one of the two prefixes really is. `None` if it is to stay.
+/// Where an absolute `path` under one of our prefixes really is. `None` if it is to stay.
 pub fn locate(path: &[u8]) -> Result<Option<PathBuf>> {
     let settings = Settings::from_env()?;
     let Some(folder) = &settings.sysfs else { return Ok(None) };

@@ -4,20 +4,19 @@
 //! that are written must come from a region that the application registered, or from a buffer that
 //! the caller holds exclusively: Rust cannot check that, any more than for `/proc/self/mem`.
 
-#[cfg(not(target_arch = "x86_64"))]
-compile_error!("softverbs has fault-recovering copy routines for x86-64 only");
-
 mod maps;
 mod pages;
 mod recovery;
-mod x86_64;
 
 pub use maps::is_accessible;
 pub use pages::{persist, populate};
 pub(crate) use recovery::FAULTS;
 pub use recovery::recover_from_faults;
 
-use x86_64 as arch;
+use crate::arch;
+
+/// Whether other processors see one's stores in the order in which it made them.
+pub const STORES_IN_ORDER: bool = arch::STORES_IN_ORDER;
 
 /// An access touched memory that is unmapped or protected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

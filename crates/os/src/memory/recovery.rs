@@ -38,7 +38,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut 
     let (code, machine) =
         unsafe { ((*info).si_code, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext) };
     let was_sent = code <= 0;
-    if !was_sent && super::arch::resume_as_failed(machine) {
+    if !was_sent && crate::arch::resume_as_failed(machine) {
         return;
     }
     let Some(previous) = PREVIOUS[usize::from(signal == FAULTS[1])].get() else { return };

@@ -130,6 +130,12 @@ impl QueuePair {
         self.sends.end()
     }
 
+    /// The requests that are unfinished, or that no polled completion has covered yet.
+    #[inline]
+    pub fn send_slots_taken(&self) -> u32 {
+        self.sends.slots_taken()
+    }
+
     /// The request, if it is posted and unfinished.
     #[inline]
     pub fn send(&self, ticket: Ticket) -> Option<&Posted> {

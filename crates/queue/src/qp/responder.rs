@@ -170,14 +170,16 @@ impl QueuePair {
             return Err(self.refuse_malformed());
         }
         let notice = ending.filter(|ending| ending.rider.is_some());
+        let (rest, needed) = (remote.advanced(placed), Access::REMOTE_WRITE);
+        let to = self.resolve(rest, needed, left, memory);
+        // Only the last packet says that a receive is needed, and an earlier one is refused first.
+        let notice = notice.filter(|_| to.is_some() || size <= self.attributes.mtu.bytes());
         if notice.is_some() && !self.claim_receive() {
             if placed == 0 {
                 self.abandon_message();
             }
             return Err(Refusal::NoReceive);
         }
-        let (rest, needed) = (remote.advanced(placed), Access::REMOTE_WRITE);
-        let to = self.resolve(rest, needed, left, memory);
         if to.is_none_or(|to| payload.copy_to(0, size, to, memory).is_err()) {
             let fails_receive = notice.is_some() && self.config.qp_type.is_reliable();
             let ground = self.diagnose(remote, needed, len, memory);

@@ -1,7 +1,7 @@
 //! One seed of the connection manager: two hosts connect to each other while messages are lost,
 //! repeated and delayed, and a process or a whole host dies.
 
-mod process;
+pub mod process;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -102,6 +102,12 @@ impl Requester {
         qp.send(self.next.ticket).is_some()
     }
 
+    /// How many requests are not wholly sent, and the length of the first.
+    #[inline]
+    pub(crate) fn unsent(&self, qp: &QueuePair) -> Option<(u64, u32)> {
+        qp.send(self.next.ticket).map(|send| (qp.next_send().since(self.next.ticket), send.len))
+    }
+
     /// When [`Self::on_timer`] is next due.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {

@@ -7,10 +7,13 @@ use wire::packet::Header;
 
 use super::replies::{self, Replies};
 use super::requests::{self, Requests};
+use super::window::BATCH;
 use super::{DropCause, Pace, PacketLink, Window};
 use crate::{Ask, Clock, Requester, Responder, Response};
 
 const LONGEST_PROBE_DELAY: Duration = Duration::from_secs(1);
+/// The packets that one system call sends.
+const MOST_GATHERED: u64 = 64;
 
 /// What a connection works with, besides its QP.
 pub struct Surroundings<'a, L, M, C> {
@@ -74,6 +77,16 @@ impl Connection {
         world: &mut Surroundings<L, M, C>,
     ) {
         self.send(qp, world, false);
+    }
+
+    /// Whether what has been posted may wait for company: one system call could take more, and
+    /// the acknowledgement that is on its way will cause a [`Self::transmit`].
+    #[inline]
+    pub fn may_gather(&self, qp: &QueuePair) -> bool {
+        let has_room = |(count, len): (u64, u32)| {
+            count < MOST_GATHERED && (count + 1) * u64::from(len) <= BATCH.into()
+        };
+        self.probe.is_some() && self.requester.unsent(qp).is_some_and(has_room)
     }
 
     /// For the QP that [`Window::next_turn`] named.

@@ -16,7 +16,7 @@ const LARGEST: u64 = 1 << 20;
 /// Added in each round trip, once a loss has shown how much is too much.
 const GROWTH: u64 = 8 << 10;
 /// The payload that one system call sends, which is also a QP's turn while others wait.
-const BATCH: u32 = 62 << 10;
+pub(super) const BATCH: u32 = 62 << 10;
 const LONGEST_READ: u64 = 64 << 10;
 
 const FIRST_PROBE_DELAY: Duration = Duration::from_millis(20);

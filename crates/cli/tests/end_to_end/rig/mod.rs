@@ -21,7 +21,7 @@ use tempfile::TempDir;
 pub use self::linux::Linux;
 use self::network::Network;
 pub use self::process::{Finished, Process, Start, state_of, wait_until};
-pub use self::programs::{admin_cases, behaviour_suite, new_rdma_core, repository, wire_cases};
+pub use self::programs::*;
 pub use self::setting::*;
 
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
@@ -119,6 +119,12 @@ impl Rig {
         };
         let filter = if self.setting.direct_copies { "" } else { "refuse-direct-copies" };
         self.privileged_on(host, &format!("{contain} {} {filter} {line}", demote("-all")))
+    }
+
+    /// The same, where the host has a name of its own.
+    pub fn command_with_name(&self, host: Host, name: &str, line: &str) -> Command {
+        let rename = format!(r#"unshare --uts sh -c 'hostname {name} && exec "$@"' sh"#);
+        self.privileged_on(host, &format!("{rename} {} {line}", demote("-all")))
     }
 
     pub fn run(&self, line: &str) -> Command {

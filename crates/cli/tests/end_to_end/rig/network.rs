@@ -43,7 +43,8 @@ impl Network {
         }
         for (network, _) in hosts {
             // The kernel adds this address last, once it has noticed the carrier.
-            let link_local = || network.shell("ip -6 address show eth0 scope link -tentative");
+            let link_local =
+                || network.shell("ip -6 -brief address show eth0 scope link -tentative");
             wait_until("the veth is up", || !link_local().is_empty());
         }
         neighbour

@@ -10,11 +10,16 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
 }
 
+/// Something that `scripts/test --install` has installed.
+pub fn tool(path: &str) -> String {
+    let path = format!("/var/tmp/softverbs-tools-{}/{path}", rustix::process::geteuid().as_raw());
+    assert!(Path::new(&path).exists(), "{path} is missing: run scripts/test --install");
+    path
+}
+
 /// The prefix of rdma-core 65, the newest release that we follow.
 pub fn new_rdma_core() -> PathBuf {
-    let prefix = repository().join("target/tools/rdma-core");
-    assert!(prefix.exists(), "{prefix:?} is missing: run scripts/test --install");
-    prefix
+    tool("rdma-core").into()
 }
 
 pub fn behaviour_suite() -> PathBuf {
@@ -23,6 +28,10 @@ pub fn behaviour_suite() -> PathBuf {
 
 pub fn wire_cases() -> PathBuf {
     make("wire-cases")
+}
+
+pub fn abuse_cases() -> PathBuf {
+    make("abuse-cases")
 }
 
 pub fn admin_cases() -> PathBuf {

@@ -124,3 +124,9 @@ macro_rules! on_each_link {
         }
     };
 }
+
+macro_rules! on_one_host_and_two {
+    ($($tests:tt)+) => {
+        in_settings! { [host: HOST, two_hosts: TWO_HOSTS] $($tests)+ }
+    };
+}

@@ -59,3 +59,10 @@ fn local_takes_nothing_from_another_host() {
     let rig = Rig::new(TWO_HOSTS.with_options("--local --link udp"));
     passes(&rig, "bad_packets.from_another_host").complains("1 from another host, despite --local");
 }
+
+#[test]
+fn a_flood_leaves_memory_bounded_and_connections_working() {
+    let rig = Rig::new(TWO_HOSTS.with_options("--link udp"));
+    rig.privileged("ip address add 10.99.0.3/24 dev eth0").finish().success();
+    passes(&rig, "flood.*");
+}

@@ -1,4 +1,4 @@
-//! The routines that may fault. They use no stack, so recovery only has to jump to their end.
+//! x86-64.
 
 use std::arch::{asm, global_asm};
 
@@ -74,22 +74,26 @@ global_asm!(
     ".popsection",
 );
 
-unsafe extern "C" {
-    pub fn softverbs_copy(to: u64, from: u64, len: usize) -> bool;
-    pub fn softverbs_fetch_add(address: u64, amount: u64, previous: &mut u64) -> bool;
-    pub fn softverbs_compare_swap(address: u64, expected: u64, new: u64, old: &mut u64) -> bool;
-    fn softverbs_faulted() -> bool;
+pub const STORES_IN_ORDER: bool = true;
+
+pub fn program_counter(context: &mut libc::mcontext_t) -> &mut i64 {
+    &mut context.gregs[libc::REG_RIP as usize]
 }
 
-/// If the interrupted code is one of the routines, makes it return false.
-pub fn resume_as_failed(context: &mut libc::mcontext_t) -> bool {
-    let routines = softverbs_copy as *const () as i64..softverbs_faulted as *const () as i64;
-    let counter = &mut context.gregs[libc::REG_RIP as usize];
-    let ours = routines.contains(counter);
-    if ours {
-        *counter = routines.end;
-    }
-    ours
+#[inline(always)]
+pub fn this_thread() -> usize {
+    let pointer;
+    // SAFETY: the ABI keeps the address of a thread's control block in its first word.
+    unsafe {
+        asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags))
+    };
+    pointer
+}
+
+#[inline(always)]
+pub fn ticks() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { std::arch::x86_64::_rdtsc() }
 }
 
 #[inline]
