@@ -88,7 +88,7 @@ def scale(test: str, count: int, figure: str) -> Program:
 
 
 def start_up() -> Program:
-    """The milliseconds of a run that has to start a broker, as each one with a new instance does."""
+    """The milliseconds of a run that has to start a broker."""
     runs = 20
     loop = f"for i in $(seq {runs}); do SOFTVERBS_INSTANCE=$$-$i softverbs run -- true; done"
     client = ["bash", "-ec", f"TIMEFORMAT=%R; time {loop}"]

@@ -98,9 +98,7 @@ def huge_messages(name: str, test: str, wire: Wire | None) -> Row:
         program = perftest(test, size, iterations, wire)
         return replace(program, name="100 MiB", read=lambda text: program.read(text) * size / 1e9)
 
-    return Row(
-        name, per_gigabyte(1024 * MIB, 5), per_gigabyte(100 * MIB, 51), Unit("GB/s"), 1 / LINEAR
-    )
+    return Row(name, per_gigabyte(1024 * MIB, 5), per_gigabyte(100 * MIB, 51), Unit("GB/s"), 0.83)
 
 
 def one_core(name: str, wire: Wire | None) -> Row:

@@ -91,7 +91,6 @@ impl Queues {
         self.unacknowledged.range(span(id, mark)).map(|(_, kind)| *kind).collect()
     }
 
-    /// Whether no event is unread or unacknowledged.
     /// Each event with the id that it is charged to, and whether it has been fetched.
     pub fn pending(&self) -> impl Iterator<Item = (IdKey, EventKind, bool)> {
         let unread = self.channels.values().flat_map(BTreeMap::values);
@@ -99,6 +98,7 @@ impl Queues {
         unread.map(|event| (event.charged_to(), event.kind, false)).chain(fetched)
     }
 
+    /// Whether no event is unread or unacknowledged.
     pub fn is_empty(&self) -> bool {
         self.unread.is_empty() && self.unacknowledged.is_empty()
     }

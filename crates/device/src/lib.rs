@@ -2,9 +2,7 @@
 //!
 //! Dropping an object destroys it. A caller that follows the rules of verbs first calls the
 //! object's `retire`, which refuses while others use it and waits for its events' acknowledgements.
-//!
-//! Locks are taken in this order: a peer's receiver, one QP, then one of a link's sender, an SRQ or
-//! a CQ, then an event queue. None of them is held while waiting for the application or the broker.
+//! `docs/architecture.md` has the order of locks.
 
 #![forbid(unsafe_code)]
 

@@ -46,7 +46,7 @@ impl ReceiveQueue {
     pub(crate) fn new(pd: PdId, max_wr: u32, max_sge: u32, shared: bool) -> Result<Self, Error> {
         Ok(Self {
             receives: Cells::new(max_wr)?,
-            sges: Rows::new(max_wr, max_sge)?,
+            sges: Rows::new(max_wr, max_sge),
             slots: Slots::new(max_wr, shared),
             max_sge,
             pd,
@@ -89,7 +89,7 @@ impl ReceiveQueue {
         let only = if let [only] = *sges {
             only
         } else {
-            self.sges.set(self.end, sges);
+            self.sges.set(self.end, sges)?;
             Sge::default()
         };
         *self.receives.get_mut(self.end) = Receive { wr_id, sge_count: sges.len() as u8, only };
@@ -138,12 +138,12 @@ impl ReceiveQueue {
         if taken > max_wr {
             return Err(Error::SmallerThanContent { wanted: max_wr, waiting: taken as usize });
         }
-        let (mut receives, mut sges) = (Cells::new(max_wr)?, Rows::new(max_wr, self.max_sge)?);
+        let (mut receives, mut sges) = (Cells::new(max_wr)?, Rows::new(max_wr, self.max_sge));
         for row in self.oldest..self.end {
             let receive = *self.receives.get(row);
             *receives.get_mut(row) = receive;
             if receive.sge_count != 1 {
-                sges.set(row, self.sges.get(row, receive.sge_count.into()));
+                sges.set(row, self.sges.get(row, receive.sge_count.into()))?;
             }
         }
         (self.receives, self.sges, self.slots.capacity) = (receives, sges, max_wr);

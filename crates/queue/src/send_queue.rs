@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::storage::{Cells, Rows, Slots};
 use crate::{
-    Address, Config, Destination, Error, Memory, Occupancy, Operation, QpType, SendFlags,
-    SendRequest, Sge, Side, Status,
+    Address, Config, Destination, Error, Memory, Occupancy, Operation, SendFlags, SendRequest, Sge,
+    Side, Status,
 };
 
 /// A request's place in the order of posting.
@@ -44,10 +44,13 @@ pub struct Posted {
     pub flags: SendFlags,
     pub defect: Option<Defect>,
     sge_count: u8,
+    /// The list, if it has one entry.
+    only: Sge,
 }
 
 pub(crate) struct SendQueue {
     sends: Cells<Posted>,
+    /// The longer lists.
     sges: Rows<Sge>,
     inline: Rows<u8>,
     destinations: Rows<Destination>,
@@ -65,14 +68,14 @@ pub(crate) struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(Config { qp_type, capacity, signal_all, .. }: Config) -> Result<Self, Error> {
+    pub fn new(Config { capacity, signal_all, .. }: Config) -> Result<Self, Error> {
         let rows = capacity.send_wr;
         Ok(Self {
             sends: Cells::new(rows)?,
-            sges: Rows::new(rows, capacity.send_sge)?,
-            inline: Rows::new(rows, capacity.inline)?,
-            destinations: Rows::new(rows, (qp_type == QpType::Ud).into())?,
-            srqs: Rows::new(rows, qp_type.is_xrc().into())?,
+            sges: Rows::new(rows, capacity.send_sge),
+            inline: Rows::new(rows, capacity.inline),
+            destinations: Rows::new(rows, 1),
+            srqs: Rows::new(rows, 1),
             slots: Slots::new(rows, false),
             max_sge: capacity.send_sge,
             max_inline: capacity.inline,
@@ -101,27 +104,28 @@ impl SendQueue {
             let (count, max) = (sges.len(), self.max_sge);
             return Err(Error::TooManySges { side: Side::Send, count, max });
         }
-        let row = self.end.0;
+        let (row, only) = (self.end.0, sges.first().copied().unwrap_or_default());
         if flags.contains(SendFlags::INLINE) {
             self.copy_inline(sges, len, memory)?;
-        } else {
-            self.sges.set(row, sges);
+        } else if sges.len() != 1 {
+            self.sges.set(row, sges)?;
         }
         if let Some(destination) = destination {
-            self.destinations.get_mut(row, 1)[0] = *destination;
+            self.destinations.reserve()?.get_mut(row, 1)[0] = *destination;
         }
         if let Some(srq) = srq {
-            self.srqs.get_mut(row, 1)[0] = srq;
+            self.srqs.reserve()?.get_mut(row, 1)[0] = srq;
         }
         let (len, sge_count, flags) = (len as u32, sges.len() as u8, flags | self.always);
-        *self.sends.get_mut(row) = Posted { wr_id, operation, len, flags, defect, sge_count };
+        *self.sends.get_mut(row) = Posted { wr_id, operation, len, flags, defect, sge_count, only };
         self.end = self.end.next();
         Ok(())
     }
 
     #[inline(always)]
     pub fn takes(&self, sge: Sge, flags: SendFlags) -> bool {
-        let fits = !flags.contains(SendFlags::INLINE) || sge.len <= self.max_inline;
+        let fits = !flags.contains(SendFlags::INLINE)
+            || sge.len <= self.max_inline && self.inline.is_reserved();
         fits && self.max_sge > 0 && self.slots.have_room(self.end.0, 1)
     }
 
@@ -132,10 +136,9 @@ impl SendQueue {
         if flags.contains(SendFlags::INLINE) {
             // Only a program that unmaps the buffer during its own post can make this fail.
             let _ = memory.read(Address(sge.iova), self.inline.get_mut(row, len as usize));
-        } else {
-            self.sges.set(row, &[sge]);
         }
-        *self.sends.get_mut(row) = Posted { wr_id, len, flags, sge_count: 1, ..Posted::default() };
+        *self.sends.get_mut(row) =
+            Posted { wr_id, len, flags, sge_count: 1, only: sge, ..Posted::default() };
         self.end = self.end.next();
     }
 
@@ -178,7 +181,7 @@ impl SendQueue {
         if len > self.max_inline.into() {
             return Err(Error::InlineTooLong { len, max: self.max_inline });
         }
-        let mut rest = self.inline.get_mut(self.end.0, len as usize);
+        let mut rest = self.inline.reserve()?.get_mut(self.end.0, len as usize);
         for sge in sges {
             let part;
             (part, rest) = rest.split_at_mut(sge.len as usize);
@@ -203,8 +206,11 @@ impl SendQueue {
     }
 
     #[inline]
-    pub fn sges(&self, ticket: Ticket, send: &Posted) -> &[Sge] {
-        self.sges.get(ticket.0, send.sge_count.into())
+    pub fn sges<'a>(&'a self, ticket: Ticket, send: &'a Posted) -> &'a [Sge] {
+        match send.sge_count {
+            1 => std::slice::from_ref(&send.only),
+            count => self.sges.get(ticket.0, count.into()),
+        }
     }
 
     #[inline]

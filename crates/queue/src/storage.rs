@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{Error, Sge};
 
-/// A ring with a fixed-size row for each request. Its memory is reserved at once, so that posting
-/// never allocates, but only touched when used.
+/// A ring with a fixed-size row for each request. Its memory is reserved all at once, by the first
+/// request that needs it, and only touched when used.
 pub(crate) struct Rows<T> {
     cells: Vec<T>,
     width: usize,
@@ -15,11 +15,26 @@ pub(crate) struct Rows<T> {
 }
 
 impl<T: Clone + Default> Rows<T> {
-    pub fn new(rows: u32, width: u32) -> Result<Self, Error> {
-        let (rows, width) = (rows.next_power_of_two() as usize, width as usize);
-        let mut cells = Vec::new();
-        cells.try_reserve_exact(rows * width)?;
-        Ok(Self { cells, width, mask: rows - 1 })
+    pub fn new(rows: u32, width: u32) -> Self {
+        Self {
+            cells: Vec::new(),
+            width: width as usize,
+            mask: rows.next_power_of_two() as usize - 1,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_reserved(&self) -> bool {
+        self.cells.capacity() > 0
+    }
+
+    /// Call it before writing a row.
+    #[inline(always)]
+    pub fn reserve(&mut self) -> Result<&mut Self, Error> {
+        if !self.is_reserved() {
+            self.cells.try_reserve_exact((self.mask + 1) * self.width)?;
+        }
+        Ok(self)
     }
 
     /// The first `len` cells of a row that has been written.
@@ -44,12 +59,14 @@ impl<T: Clone + Default> Rows<T> {
     }
 }
 
-/// [`Rows`] of one cell.
+/// [`Rows`] of one cell, which are reserved from the start.
 pub(crate) struct Cells<T>(Rows<T>);
 
 impl<T: Clone + Default> Cells<T> {
     pub fn new(rows: u32) -> Result<Self, Error> {
-        Rows::new(rows, 1).map(Self)
+        let mut cells = Rows::new(rows, 1);
+        cells.reserve()?;
+        Ok(Self(cells))
     }
 
     #[inline(always)]
@@ -68,12 +85,8 @@ impl<T: Clone + Default> Cells<T> {
 }
 
 impl Rows<Sge> {
-    #[inline(always)]
-    pub fn set(&mut self, row: u64, sges: &[Sge]) {
-        match (self.get_mut(row, sges.len()), sges) {
-            ([to], [only]) => *to = *only,
-            (to, from) => to.copy_from_slice(from),
-        }
+    pub fn set(&mut self, row: u64, sges: &[Sge]) -> Result<(), Error> {
+        self.reserve().map(|rows| rows.get_mut(row, sges.len()).copy_from_slice(sges))
     }
 }
 

@@ -25,7 +25,9 @@ impl Link {
         }
         let Some(from) = locate() else { return false };
         let Some(vacancy) = ring.reserve_if_known(&outbox.producer, len) else { return false };
-        if memory::copy(memory::address_of(vacancy.payload), from.0, len as usize).is_err() {
+        if memory::copy_for_another_core(memory::address_of(vacancy.payload), from.0, len as usize)
+            .is_err()
+        {
             return false;
         }
         let header = mould.header(psn, ending, self.theirs().requests().read_count());

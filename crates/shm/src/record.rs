@@ -145,7 +145,7 @@ pub(crate) fn fill(words: &[AtomicU64], payload: &impl Outbound) -> Result<(), F
         let (from, len) = (start_of(piece), piece.size() as usize);
         room = room.checked_sub(len).ok_or(Fault)?;
         to += len as u64;
-        memory::copy(to - len as u64, from, len).map_err(|_| Fault)
+        memory::copy_for_another_core(to - len as u64, from, len).map_err(|_| Fault)
     })
 }
 

@@ -103,8 +103,7 @@ fn read_text(dir: &[u8], file: &[u8], capacity: usize) -> Result<Vec<u8>, Errno>
 }
 
 fn fail(errno: Errno) -> c_int {
-    // SAFETY: libc returns the address of this thread's errno.
-    unsafe { *libc::__errno_location() = errno.raw_os_error() };
+    crate::edge::set_errno(errno.raw_os_error());
     -1
 }
 

@@ -19,6 +19,8 @@ const POLLS_PER_REQUEST: u32 = 16;
 const NUDGE_EVERY: u32 = 256;
 const YIELD_FROM: u32 = 1024;
 const YIELD_EVERY: u32 = 64;
+/// What a poll counts as if it asks the kernel.
+const SOCKET_WEIGHT: u32 = 16;
 
 thread_local! {
     /// How many of this thread's latest polls were empty.
@@ -50,8 +52,9 @@ impl Engine {
         let budget = Budget { records: RECORDS_PER_POLL, receives: wanted, urgency: Urgency::Soon };
         let worked = self.drain_unattended(budget) | self.poll_wire();
         let is_empty = !worked && waiting.load(Relaxed) == 0;
+        let weight = if self.network.is_active() { SOCKET_WEIGHT } else { 1 };
         let empty = EMPTY_POLLS.with(|count| {
-            count.set(if is_empty { count.get().wrapping_add(1) } else { 0 });
+            count.set(if is_empty { (count.get() | (weight - 1)).wrapping_add(1) } else { 0 });
             count.get()
         });
         if is_empty && empty.is_multiple_of(YIELD_EVERY) {

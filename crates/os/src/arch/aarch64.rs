@@ -2,6 +2,8 @@
 
 use std::arch::{asm, global_asm};
 
+pub use super::softverbs_copy as softverbs_copy_uncached;
+
 global_asm!(
     ".pushsection .text.softverbs_access,\"ax\",@progbits",
     ".p2align 6",

@@ -9,7 +9,9 @@ compile_error!("softverbs has fault-recovering copy routines for x86-64 and arm6
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod native;
 
-pub use native::{STORES_IN_ORDER, prefetch, prefetch_for_write, this_thread, ticks};
+pub use native::{
+    STORES_IN_ORDER, prefetch, prefetch_for_write, softverbs_copy_uncached, this_thread, ticks,
+};
 
 unsafe extern "C" {
     pub fn softverbs_copy(to: u64, from: u64, len: usize) -> bool;

@@ -57,6 +57,25 @@ global_asm!(
     "9: mov eax, 1",
     "ret",
     ".size softverbs_copy, . - softverbs_copy",
+    // Whole lines go past the caches, and the rest as usual.
+    ".globl softverbs_copy_uncached",
+    ".hidden softverbs_copy_uncached",
+    "softverbs_copy_uncached:",
+    "2: movups xmm0, [rsi]",
+    "movups xmm1, [rsi + 16]",
+    "movups xmm2, [rsi + 32]",
+    "movups xmm3, [rsi + 48]",
+    "movntps [rdi], xmm0",
+    "movntps [rdi + 16], xmm1",
+    "movntps [rdi + 32], xmm2",
+    "movntps [rdi + 48], xmm3",
+    "add rsi, 64",
+    "add rdi, 64",
+    "sub rdx, 64",
+    "cmp rdx, 64",
+    "jae 2b",
+    "sfence",
+    "jmp softverbs_copy",
     "softverbs_fetch_add:",
     "lock xadd [rdi], rsi",
     "mov [rdx], rsi",
@@ -75,6 +94,11 @@ global_asm!(
 );
 
 pub const STORES_IN_ORDER: bool = true;
+
+unsafe extern "C" {
+    /// `to` is aligned to 64 bytes, and `len` is at least 64.
+    pub fn softverbs_copy_uncached(to: u64, from: u64, len: usize) -> bool;
+}
 
 pub fn program_counter(context: &mut libc::mcontext_t) -> &mut i64 {
     &mut context.gregs[libc::REG_RIP as usize]

@@ -4,10 +4,12 @@
 //! that are written must come from a region that the application registered, or from a buffer that
 //! the caller holds exclusively: Rust cannot check that, any more than for `/proc/self/mem`.
 
+mod handover;
 mod maps;
 mod pages;
 mod recovery;
 
+pub use handover::copy_for_another_core;
 pub use maps::is_accessible;
 pub use pages::{persist, populate};
 pub(crate) use recovery::FAULTS;
@@ -108,6 +110,23 @@ mod tests {
                 assert!(target[..lead].iter().chain(&target[lead + len..]).all(|&byte| byte == 0));
             }
         }
+    }
+
+    #[test]
+    fn a_copy_for_another_core_is_exact_and_may_fault() {
+        recover_from_faults();
+        let source: Vec<u8> = (0..5000u32).map(|i| (i % 251) as u8 + 1).collect();
+        // Enough for both ways to be taken, whichever is chosen.
+        for len in (4090..4300).cycle().take(5000) {
+            let mut target = vec![0; 5000];
+            let lead = target.as_ptr().align_offset(64);
+            let to = target[lead..].as_mut_ptr().expose_provenance() as u64;
+            copy_for_another_core(to, address_of(&source[1..]), len).unwrap();
+            assert_eq!(target[lead..lead + len], source[1..=len]);
+            assert!(target[lead + len..].iter().all(|&byte| byte == 0));
+        }
+        let start = three_pages();
+        assert_eq!(copy_for_another_core(start, start + PAGE + 64, 4096), Err(Fault));
     }
 
     #[test]

@@ -188,7 +188,7 @@ impl QueuePair {
     }
 
     #[inline]
-    fn buffer(&self, ticket: Ticket, send: &Posted) -> Buffer<'_> {
+    fn buffer<'a>(&'a self, ticket: Ticket, send: &'a Posted) -> Buffer<'a> {
         let needed = if send.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
         Buffer { sges: self.sends.sges(ticket, send), pd: self.config.pd, needed }
     }

@@ -79,7 +79,7 @@ impl Engine {
     /// Takes what one system call brings, for a poll. Returns whether there was anything.
     #[inline]
     pub(in crate::engine) fn poll_wire(&self) -> bool {
-        self.network.active.load(Relaxed) && self.poll_socket()
+        self.network.is_active() && self.poll_socket()
     }
 
     fn poll_socket(&self) -> bool {

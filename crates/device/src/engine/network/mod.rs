@@ -7,6 +7,7 @@ mod tally;
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub(super) use inbound::{Acks, TOKEN};
@@ -66,6 +67,11 @@ pub(crate) fn addressing(path: &Path) -> Addressing {
 }
 
 impl Network {
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.active.load(Relaxed)
+    }
+
     fn place(&self, path: &Path, qpn: Qpn) -> &OnceLock<Arc<Outlet>> {
         &self.outlets[2 * qpn.slot().index() + usize::from(path.source.ip().is_ipv6())]
     }

@@ -1,0 +1,68 @@
+//! What the command asks the broker about other processes.
+
+use rustix::io::Errno;
+
+use super::Client;
+use crate::connection::Delivery;
+use crate::protocol::{Call, Reply, ToBroker};
+use crate::survey::{Form, Survey, Totals};
+use crate::{Effect, Error, FaultSpec, Member, MemberKey, Profile, Result, Role, Scope};
+
+impl Client {
+    /// Shows `visit` each process and run that the broker knows. Not for an attached process.
+    pub fn for_each_member<E: From<Error>>(
+        &self,
+        mut visit: impl FnMut(Member) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut last = MemberKey::default();
+        loop {
+            let reply = self.call_as_reader(&mut self.lock(), || Call::MemberAfter(last), &[])?;
+            let Reply::Member(found) = reply.message else { return Err(Error::Unexpected.into()) };
+            let Some(profile) = found else { return Ok(()) };
+            last = profile.key;
+            visit(Member::new(profile, reply.fds.ok_or(Error::from(Errno::MFILE))?))?;
+        }
+    }
+
+    /// Returns once each process in `scope` has taken the fault, has ended or is late.
+    pub fn inject(&self, scope: Scope, spec: FaultSpec, seed: u64) -> Result<Effect> {
+        match self.ask(|| Call::Inject(scope, spec, seed))? {
+            Reply::Injected(effect) => Ok(effect),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Asks a process for what its records lack. `None` if it has ended or does not answer.
+    pub fn survey(&self, process: MemberKey) -> Result<Option<Survey>> {
+        let [ours, theirs] = Form::pair()?;
+        let mut state = self.lock();
+        let connection = state.connection.as_mut().ok_or(Error::Lost)?;
+        let sent = connection.send(&ToBroker::Survey(process), &theirs.fds(), Delivery::Reliable);
+        drop((state, theirs));
+        Ok(if sent.is_ok() { ours.collect()? } else { None })
+    }
+
+    /// Each device's counters, for an unattached client. For the whole host they include the QPs
+    /// that processes which have ended had destroyed. A process that cannot answer is `left_out`.
+    pub fn counters(&self, scope: Scope, mut left_out: impl FnMut(&Member)) -> Result<Totals> {
+        let mut totals = match (scope, self.ask(|| Call::Bequests)?) {
+            (Scope::All, Reply::Bequests(bequests)) => bequests,
+            _ => Totals::new(),
+        };
+        self.for_each_member(|member| -> Result<()> {
+            let Profile { key, run, role, .. } = member.profile;
+            if role == Role::Process && scope.includes(key, run) {
+                let Some(survey) =
+                    (!member.is_stopped()).then(|| self.survey(key)).transpose()?.flatten()
+                else {
+                    left_out(&member);
+                    return Ok(());
+                };
+                let own = if scope == Scope::All { survey.living } else { survey.totals };
+                own.into_iter().for_each(|(device, it)| *totals.entry(device).or_default() += it);
+            }
+            Ok(())
+        })?;
+        Ok(totals)
+    }
+}

@@ -1,0 +1,61 @@
+//! Copying into memory that another core is to read next.
+//!
+//! Through the caches is quickest if the two cores share one. If they are on different dies it can
+//! be five times as slow as through memory. Threads and virtual processors move, so we keep timing both.
+
+use std::cell::Cell;
+
+use super::{Fault, checked, copy};
+use crate::arch;
+
+/// Below this, the fence after the stores costs more than they can save.
+const SHORTEST: usize = 4096;
+/// In so many copies, the first is timed through the caches and the second past them.
+const PERIOD: u32 = 256;
+const MOST_VOTES: i8 = 2;
+
+#[derive(Clone, Copy)]
+struct Experience {
+    copies: u32,
+    cached_ticks_per_kib: u64,
+    /// Positive for going past the caches.
+    votes: i8,
+}
+
+thread_local! {
+    static EXPERIENCE: Cell<Experience> =
+        const { Cell::new(Experience { copies: 0, cached_ticks_per_kib: 0, votes: 0 }) };
+}
+
+/// Unlike [`copy`], it stores in any order.
+#[inline(always)]
+pub fn copy_for_another_core(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    if len >= SHORTEST && to.is_multiple_of(64) {
+        copy_long(to, from, len)
+    } else {
+        copy(to, from, len)
+    }
+}
+
+#[inline(never)]
+fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    let mut known = EXPERIENCE.get();
+    let (turn, started) = (known.copies % PERIOD, arch::ticks());
+    let copied = match turn == 1 || turn > 1 && known.votes > 0 {
+        // SAFETY: as for `copy`, and the caller has checked the length and the alignment.
+        true => checked(unsafe { arch::softverbs_copy_uncached(to, from, len) }),
+        false => copy(to, from, len),
+    };
+    let cost = || arch::ticks().wrapping_sub(started) / (len as u64 >> 10);
+    match turn {
+        0 => known.cached_ticks_per_kib = cost(),
+        // The reader pays too, so it must be clearly better.
+        1 if known.cached_ticks_per_kib / 2 > cost() => {
+            known.votes = MOST_VOTES.min(known.votes + 1)
+        }
+        1 => known.votes = (known.votes - 1).max(1 - MOST_VOTES),
+        _ => {}
+    }
+    EXPERIENCE.set(Experience { copies: known.copies.wrapping_add(1), ..known });
+    copied
+}

@@ -1,0 +1,95 @@
+//! The sockets that share a port, and which of them gets each datagram.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
+use rustix::io::Errno;
+use rustix::net::sockopt;
+
+use super::{BUFFER, attach, bind_to_all, open, set};
+
+/// A socket for both IP versions, and `true`, unless the kernel lacks IPv6.
+fn open_for_both() -> rustix::io::Result<(OwnedFd, bool)> {
+    match open(true) {
+        Ok(socket) => sockopt::set_ipv6_v6only(&socket, false).map(|()| (socket, true)),
+        Err(Errno::AFNOSUPPORT) => Ok((open(false)?, false)),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// Fails with `EADDRINUSE` if any socket has `port`, even one that would share it.
+pub fn check_unused(port: u16) -> io::Result<()> {
+    let (socket, ipv6) = open_for_both()?;
+    Ok(bind_to_all(&socket, ipv6, port)?)
+}
+
+/// What a member of a group may ask for as its receive buffer, as far as `net.core.rmem_max` allows.
+pub fn receive_buffer_limit() -> io::Result<usize> {
+    let socket = open(false)?;
+    sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
+    // The kernel doubles it, for its own bookkeeping.
+    Ok(sockopt::socket_recv_buffer_size(&socket)? / 2)
+}
+
+/// Adds a socket to this user's group on `port`, for both IP versions where the kernel has both.
+/// Members are numbered in the order in which they join, for as long as none is closed.
+pub fn join_group(port: u16) -> io::Result<OwnedFd> {
+    let (socket, ipv6) = open_for_both()?;
+    sockopt::set_socket_reuseport(&socket, true)?;
+    sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
+    report_marks(&socket, true)?;
+    let mut options = vec![(SOL_UDP, libc::UDP_GRO)];
+    if ipv6 {
+        // Linux's own device sends no UDP checksum.
+        options.push((SOL_UDP, libc::UDP_NO_CHECK6_RX));
+        let wanted = [libc::IPV6_RECVPKTINFO, libc::IPV6_RECVHOPLIMIT, libc::IPV6_FLOWINFO];
+        options.extend(wanted.map(|name| (IPPROTO_IPV6, name)));
+    } else {
+        options.push((IPPROTO_IP, libc::IP_PKTINFO));
+    }
+    options.into_iter().try_for_each(|(level, name)| set(&socket, level, name, &1))?;
+    crate::multicast::overhear(&socket, false)?;
+    bind_to_all(&socket, ipv6, port)?;
+    Ok(socket)
+}
+
+/// Chooses whether a member reports each IPv4 datagram's traffic class and hop limit, which makes a
+/// receive some 100 ns slower.
+pub fn report_marks(member: impl AsFd, on: bool) -> io::Result<()> {
+    [libc::IP_RECVTOS, libc::IP_RECVTTL]
+        .into_iter()
+        .try_for_each(|name| set(&member, IPPROTO_IP, name, &c_int::from(on)))
+}
+
+/// Has the group give each datagram to the member whose number is the destination QPN shifted
+/// right by `shift`. A runt goes to member 0, and one for a missing member to any.
+pub fn steer_by_qpn(member: impl AsFd, shift: u32) -> io::Result<()> {
+    use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_LD, BPF_RET, BPF_RSH, BPF_W};
+    let program = [
+        (BPF_LD | BPF_W | BPF_ABS, 0, 4),
+        (BPF_ALU | BPF_AND, 0, 0xff_ffff),
+        (BPF_ALU | BPF_RSH, 0, shift),
+        (BPF_RET | BPF_A, 0, 0),
+    ];
+    attach(member, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+}
+
+/// Has the kernel empty each datagram that did not come through the loopback device, or stops that.
+/// Unlike its source address, the way that a datagram came cannot be forged.
+pub fn empty_foreign_datagrams(member: impl AsFd, on: bool) -> io::Result<()> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    const UDP_HEADER: u32 = 8;
+    if !on {
+        // This fails only if there is no filter.
+        return set(member, SOL_SOCKET, libc::SO_DETACH_FILTER, &0).or(Ok(()));
+    }
+    let program = [
+        (BPF_LD | BPF_W | BPF_ABS, 0, (libc::SKF_AD_OFF + libc::SKF_AD_HATYPE) as u32),
+        (BPF_JMP | BPF_JEQ, 1, libc::ARPHRD_LOOPBACK.into()),
+        (BPF_RET, 0, UDP_HEADER),
+        (BPF_RET, 0, u32::MAX),
+    ];
+    attach(member, libc::SO_ATTACH_FILTER, program)
+}

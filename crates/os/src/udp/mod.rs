@@ -1,0 +1,130 @@
+//! UDP sockets for RoCEv2, which move many equal segments in one call.
+//!
+//! `sendmsg` and `recvmsg` are made as raw system calls, since libc's are cancellation points.
+
+mod group;
+mod message;
+mod receive;
+mod sender;
+
+use std::ffi::c_int;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+pub use self::group::{
+    check_unused, empty_foreign_datagrams, join_group, receive_buffer_limit, report_marks,
+    steer_by_qpn,
+};
+pub use self::receive::{Received, receive};
+pub use self::sender::Sender;
+
+/// The most that one call moves: an IPv4 datagram's payload, and what older kernels segment.
+pub const MAX_BYTES: usize = 65_507;
+pub const MAX_SEGMENTS: usize = 64;
+/// The kernel lowers this to `net.core.rmem_max` or `wmem_max`.
+const BUFFER: usize = 8 << 20;
+
+/// The IP header of a datagram, as far as sockets can choose or see it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Addressing {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// The scope of link-local and multicast addresses.
+    pub interface: u32,
+    pub traffic_class: u8,
+    /// When sending, 0 leaves it to the route.
+    pub hop_limit: u8,
+    pub flow_label: u32,
+}
+
+impl Addressing {
+    fn socket_address(&self, ip: IpAddr, port: u16) -> SocketAddr {
+        match ip {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                SocketAddrV6::new(ip, port, 0, self.interface).into()
+            }
+            _ => SocketAddr::new(ip, port),
+        }
+    }
+
+    /// Asks the kernel whether it could send this way, without sending.
+    pub fn check(&self) -> io::Result<()> {
+        let socket = open(self.source.is_ipv6())?;
+        net::bind(&socket, &self.socket_address(self.source, 0))?;
+        Ok(net::connect(&socket, &self.socket_address(self.destination, 1))?)
+    }
+}
+
+pub(crate) fn open(ipv6: bool) -> rustix::io::Result<OwnedFd> {
+    let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
+}
+
+fn bind_to_all(socket: &OwnedFd, ipv6: bool, port: u16) -> rustix::io::Result<()> {
+    let any: IpAddr =
+        if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    net::bind(socket, &SocketAddr::new(any, port))
+}
+
+pub(crate) fn set<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+    let (fd, value) = (socket.as_fd().as_raw_fd(), std::ptr::from_ref(value).cast());
+    // SAFETY: the value is as long as we say, and is only read.
+    match unsafe { libc::setsockopt(fd, level, name, value, size_of::<T>() as _) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Each instruction is its code, how many to skip if it is a test that holds, and its operand.
+pub(crate) fn attach<const N: usize>(
+    socket: impl AsFd,
+    option: c_int,
+    program: [(u32, u8, u32); N],
+) -> io::Result<()> {
+    let mut program =
+        program.map(|(code, jt, k)| libc::sock_filter { code: code as u16, jt, jf: 0, k });
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    set(socket, libc::SOL_SOCKET, option, &program)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+    use super::*;
+
+    #[test]
+    fn segments_reach_the_member_of_their_qpn_with_their_header() {
+        let first = join_group(0).unwrap();
+        let port = SocketAddr::try_from(net::getsockname(&first).unwrap()).unwrap().port();
+        let members = [first, join_group(port).unwrap(), join_group(port).unwrap()];
+        steer_by_qpn(&members[0], 8).unwrap();
+
+        let (source, destination) = ([127, 0, 0, 2].into(), [127, 0, 0, 3].into());
+        let way = Addressing {
+            source,
+            destination,
+            interface: 1,
+            traffic_class: 0x68,
+            hop_limit: 9,
+            flow_label: 0,
+        };
+        let sender = Sender::open(Ipv4Addr::LOCALHOST.into()).unwrap();
+        for (number, member) in members.iter().enumerate() {
+            let segment = [0, 0, 0, 0, 0xff, 0, number as u8, 7, 1, 2];
+            let bytes = &segment.repeat(3)[..28];
+            sender.send(&way, port, bytes, segment.len()).unwrap();
+
+            let patience = Timespec { tv_sec: 10, tv_nsec: 0 };
+            assert_eq!(poll(&mut [PollFd::new(member, PollFlags::IN)], Some(&patience)), Ok(1));
+            let mut buffer = [0; 64];
+            let got = receive(member, &mut buffer).unwrap();
+            assert_eq!((&buffer[..got.len], got.segment), (bytes, segment.len()));
+            assert_eq!((got.way, got.source_port), (way, sender.port()));
+            assert!(members.iter().all(|member| receive(member, &mut buffer).is_none()));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Sending datagrams.
+
+use std::ffi::c_int;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP};
+use rustix::io::Errno;
+use rustix::net::addr::SocketAddrArg;
+use rustix::net::{self, AddressFamily, sockopt};
+
+use super::message::{Control, array, message, read_message};
+use super::{Addressing, BUFFER, bind_to_all, open, set};
+use crate::fork::Private;
+
+/// A socket that only sends, from a port of its own.
+///
+/// It is unconnected and never fragments, so the IPv4 IDs of each call's segments count from 0.
+pub struct Sender {
+    socket: Private<OwnedFd>,
+    bound: SocketAddr,
+}
+
+impl Sender {
+    /// It sends from any address of `usual`'s IP version, and from that one a little faster.
+    pub fn open(usual: IpAddr) -> io::Result<Self> {
+        let ipv6 = usual.is_ipv6();
+        let socket = open(ipv6)?;
+        if ipv6 {
+            sockopt::set_ipv6_v6only(&socket, true)?;
+            set(&socket, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_DO)?;
+        } else {
+            set(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_DO)?;
+        }
+        sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
+        // Nobody reads what strangers send here.
+        sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+        if ipv6 || net::bind(&socket, &SocketAddr::new(usual, 0)).is_err() {
+            bind_to_all(&socket, ipv6, 0)?;
+        }
+        let bound = net::getsockname(&socket)?.try_into()?;
+        Ok(Self { socket: Private::new(socket), bound })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.bound.port()
+    }
+
+    /// Chooses whether this host's own subscribers get what is sent to a multicast group.
+    pub fn echo_multicast(&self, on: bool) -> io::Result<()> {
+        match sockopt::socket_domain(&self.socket)? {
+            AddressFamily::INET6 => Ok(sockopt::set_ipv6_multicast_loop(&self.socket, on)?),
+            _ => Ok(sockopt::set_ip_multicast_loop(&self.socket, on)?),
+        }
+    }
+
+    /// From now on an ICMP error fails the next send, and waits for [`Self::take_bounces`].
+    pub fn keep_bounces(&self) -> io::Result<()> {
+        match sockopt::socket_domain(&self.socket)? {
+            AddressFamily::INET6 => set(&self.socket, IPPROTO_IPV6, libc::IPV6_RECVERR, &1),
+            _ => set(&self.socket, IPPROTO_IP, libc::IP_RECVERR, &1),
+        }
+    }
+
+    /// The hosts that datagrams have not reached, and why. The socket holds only a few.
+    pub fn take_bounces(&self) -> Vec<(IpAddr, Errno)> {
+        let errors = std::iter::from_fn(|| read_message(&self.socket, &mut [], libc::MSG_ERRQUEUE));
+        let bounce = |(_, to, control, len): (_, Option<SocketAddr>, Control, _)| {
+            // `struct sock_extended_err` begins with the errno and its origin.
+            let (_, _, data) = control.messages(len).next()?;
+            let is_icmp =
+                matches!(*data.get(4)?, libc::SO_EE_ORIGIN_ICMP | libc::SO_EE_ORIGIN_ICMP6);
+            let errno = c_int::from_ne_bytes(array(data, 0).filter(|_| is_icmp)?);
+            Some((to?.ip(), Errno::from_raw_os_error(errno)))
+        };
+        errors.take(64).filter_map(bounce).collect()
+    }
+
+    /// Sends `bytes` to `port`, as datagrams of `segment` bytes of which the last may be shorter.
+    pub fn send(
+        &self,
+        way: &Addressing,
+        port: u16,
+        bytes: &[u8],
+        segment: usize,
+    ) -> io::Result<()> {
+        let int = |value: u8| c_int::from(value).to_ne_bytes();
+        let mut control = Control([0; _]);
+        let (level, class, hops, mut end);
+        match way.source {
+            IpAddr::V4(source) => {
+                (level, class, hops) = (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL);
+                let scope = if way.destination.is_multicast() { way.interface } else { 0 };
+                let parts: [&[u8]; 3] = [&scope.to_ne_bytes(), &source.octets(), &[0; 4]];
+                end = match scope == 0 && way.source == self.bound.ip() {
+                    true => 0,
+                    false => control.put(0, level, libc::IP_PKTINFO, &parts),
+                };
+            }
+            IpAddr::V6(source) => {
+                (level, class, hops) = (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT);
+                let is_scoped = source.is_unicast_link_local() || way.destination.is_multicast();
+                let scope = if is_scoped { way.interface } else { 0 };
+                end = control.put(
+                    0,
+                    level,
+                    libc::IPV6_PKTINFO,
+                    &[&source.octets(), &scope.to_ne_bytes()],
+                );
+                if way.flow_label != 0 {
+                    let label = (way.flow_label & 0xf_ffff).to_be_bytes();
+                    end = control.put(end, level, libc::IPV6_FLOWINFO, &[&label]);
+                }
+            }
+        }
+        for (name, value) in [(class, way.traffic_class), (hops, way.hop_limit)] {
+            if value != 0 {
+                end = control.put(end, level, name, &[&int(value)]);
+            }
+        }
+        if bytes.len() > segment {
+            end = control.put(end, SOL_UDP, libc::UDP_SEGMENT, &[&(segment as u16).to_ne_bytes()]);
+        }
+        let to = way.socket_address(way.destination, port).as_any();
+        let mut data =
+            libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let message =
+            message(to.as_ptr().cast_mut().cast(), to.addr_len(), &mut data, &mut control, end);
+        // SAFETY: all that the message points to is alive, and is only read.
+        let sent =
+            unsafe { libc::syscall(libc::SYS_sendmsg, self.socket.as_raw_fd(), &message, 0) };
+        if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
