@@ -38,7 +38,7 @@ static struct ibv_context *open_first(void)
 
 static struct rdma_cm_id *bound_id(struct rdma_event_channel *channel)
 {
-    struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_in address = {AF_INET, htons(7176), {htonl(INADDR_LOOPBACK)}};
     struct rdma_cm_id *id;
     assert(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
     assert(!rdma_bind_addr(id, (struct sockaddr *)&address));

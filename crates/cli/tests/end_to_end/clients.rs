@@ -41,6 +41,10 @@ fn perftest(rig: &Rig, line: &str, sizes: impl IntoIterator<Item = u32>) {
 }
 
 fn all_sizes(rig: &Rig, program: &str) {
+    // perftest spins for half a second at each size, and IP versions differ only within a packet.
+    if rig.setting.ipv6 {
+        return perftest(rig, &format!("{program} -s 100000"), [100_000]);
+    }
     perftest(rig, &format!("{program} -a"), (1..=23).map(|power| 1 << power));
 }
 

@@ -105,7 +105,7 @@ fn a_fault_reaches_only_those_it_is_for() {
     let [first, second, third] = [(); 3].map(|()| Stuck::start(&rig, "", "idle"));
     let fault = |words: &str| rig.command(&format!("softverbs fault {words}")).finish();
     fault("fatal").exits_with(2).complains("--pid PID or --all");
-    fault("unplug --all").exits_with(2).complains("fatal, remove, port-down, port-up");
+    fault("unplug --all").exits_with(2).complains("fatal  remove  port-down  port-up");
     fault("fatal --pid 1").exits_with(1).complains("pid 1 has no softverbs device open");
 
     // From inside a run, it also holds for the processes that start later.
