@@ -21,7 +21,7 @@ use crate::exports::Exports;
 
 fn main() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?;
+    let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
     let release = env::var("PROFILE")? == "release";
     watch_inputs(&workspace)?;
 

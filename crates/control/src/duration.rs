@@ -4,9 +4,16 @@ use std::time::Duration;
 
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
+/// The parsers of times and sizes overflow on some numbers that are longer than any `u64`.
+pub(crate) fn check_digits(text: &str) -> Result<&str, String> {
+    const MOST: usize = 20;
+    let fits = text.bytes().filter(u8::is_ascii_digit).count() <= MOST;
+    fits.then_some(text).ok_or_else(|| format!("a value has at most {MOST} digits"))
+}
+
 /// A bare number is seconds.
 pub fn parse(text: &str) -> Result<Duration, String> {
-    let text = text.trim().to_lowercase();
+    let text = check_digits(text)?.trim().to_lowercase();
     let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
     match humantime::parse_duration(&format!("{text}{unit}")) {
         Ok(time) if time.is_zero() || time > LONGEST => {

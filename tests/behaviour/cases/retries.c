@@ -42,6 +42,24 @@ CASE(immediate_without_a_receive, EVERYWHERE)
 CASE(no_rnr_retries, EVERYWHERE) { check_rnr(s, IBV_WR_SEND, 0, 1, 0.01); }
 CASE(rnr_timer_zero_is_the_longest, PROCESSES) { check_rnr(s, IBV_WR_SEND, 1, 0, 655.36); }
 
+/* The local link gives such a receiver time to catch up, but not for ever. */
+CASE(a_receiver_that_stays_behind_gives_rnr, PAIRS)
+{
+    const int receives = 20;
+    struct end *e = connect_ends(s, OPTIONS(.depth = 32, .rnr_retry = 0));
+    for (int id = 0; s->responder && id < receives; id++)
+        RECEIVE(e, id, 0, 8);
+    meet(s);
+    for (int id = 0; s->requester && id < receives; id++) {
+        POST(e, request(e, IBV_WR_SEND, id, 8));
+        EXPECT(e->send_cq, id, SUCCESS);
+    }
+    if (s->requester) {
+        POST(e, request(e, IBV_WR_SEND, receives, 8));
+        EXPECT(e->send_cq, receives, RNR_RETRY_EXC_ERR);
+    }
+}
+
 CASE(seven_rnr_retries_mean_for_ever, EVERYWHERE)
 {
     struct end *e = connect_ends(s, OPTIONS(.min_rnr_timer = 10, .size = MiB));

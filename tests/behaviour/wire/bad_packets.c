@@ -259,8 +259,9 @@ CASE(from_another_host, PROCESSES)
         RECEIVE(t.end, 1, GUARD, REGION);
     meet(s);
     if (s->requester) {
-        struct crafter c = open_crafter(s, s->address);
+        struct crafter c = open_crafter(s, s->address), forger = open_crafter(s, STRANGER);
         send_sealed(&c, datagram(&t.card, QKEY, 16));
+        send_sealed(&forger, datagram(&t.card, QKEY, 16));
     }
     meet(s);
     if (s->responder) {

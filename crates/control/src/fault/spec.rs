@@ -91,7 +91,8 @@ fn parse_fault(name: &str, value: Option<&str>) -> Result<Fault, String> {
     }
     if name.starts_with("max") || name == "memlock" {
         let limit = choose(name, Limit::ALL, Limit::name)?;
-        let most = parse_size::Config::new().with_binary().parse_size(needed()?);
+        let size = duration::check_digits(needed()?)?;
+        let most = parse_size::Config::new().with_binary().parse_size(size);
         return Ok(Fault::Limit(limit, most.map_err(|_| "expected a number such as 100 or 64K")?));
     }
     match &*name.replace('_', "") {
@@ -232,6 +233,8 @@ mod tests {
             ("request=SUCCESS", "RETRY_EXC_ERR"),
             ("max_qps=1", "max_qp_wr"),
             ("max_qp=-1", "a number"),
+            ("max_qp=184467440737095516155", "at most 20 digits"),
+            ("delay=18446744073709551615s 1000000000ns", "at most 20 digits"),
             ("gid-remove=64", "below 64"),
             ("gid-add=::", "unicast"),
         ] {

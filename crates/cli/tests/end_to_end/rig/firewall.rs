@@ -40,6 +40,11 @@ impl Firewall<'_> {
         self.add_rule(name, condition, "drop");
     }
 
+    /// Answers as a closed port does.
+    pub fn reject(&self) {
+        self.add_rule("rejected", "", "reject");
+    }
+
     fn add_rule(&self, name: &str, condition: &str, verdict: &str) {
         self.nft(&format!(
             "add counter inet rig {name}

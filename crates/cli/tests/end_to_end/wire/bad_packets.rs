@@ -57,7 +57,10 @@ fn mutants_stay_inside_the_region() {
 #[test]
 fn local_takes_nothing_from_another_host() {
     let rig = Rig::new(TWO_HOSTS.with_options("--local --link udp"));
-    passes(&rig, "bad_packets.from_another_host").complains("1 from another host, despite --local");
+    // The other host also sends from one of our addresses, and the kernel lets that in.
+    rig.on_both_hosts("ip address add 10.99.0.3/24 dev eth0");
+    rig.on_both_hosts("sysctl net.ipv4.conf.all.accept_local=1");
+    passes(&rig, "bad_packets.from_another_host").complains("2 from another host, despite --local");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use super::passes;
-use crate::rig::{Host, Rig, Start, TWO_HOSTS, wire_cases};
+use crate::rig::{Finished, Host, Rig, Start, TWO_HOSTS, wire_cases};
 
 fn transfer_with_loss(rig: &Rig, percent: u64) {
     rig.segment_packets();
@@ -36,13 +36,19 @@ fn a_burst_into_default_socket_buffers() {
     passes(&rig, "transfer.burst_into_default_buffers");
 }
 
-fn gives_up_in_time(cut: impl FnOnce(&Rig)) {
+fn gives_up_in_time(cut: impl FnOnce(&Rig)) -> Finished {
     let rig = Rig::new(TWO_HOSTS);
     let mut case =
         rig.run_cases(&wire_cases(), "transfer.cut_link").start_with_input(Stdio::piped());
     case.wait_for_output("[connected]");
     cut(&rig);
-    case.finish().success().prints("1 cases, 0 failed");
+    case.finish().success().prints("1 cases, 0 failed")
+}
+
+#[test]
+fn a_closed_port_is_named() {
+    gives_up_in_time(|rig| rig.firewall(Host::Server).reject())
+        .complains("RETRY_EXC_ERR: UDP port 4791 is unreachable at 10.99.0.1");
 }
 
 #[test]
