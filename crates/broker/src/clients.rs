@@ -6,11 +6,13 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use control::connection::{Connection, Delivery};
-use control::protocol::{Identity, MAX_CARD_FDS, Reach};
+use control::protocol::{FromBroker, Identity, MAX_CARD_FDS, Reach};
 use control::{MemberKey, Owner, RunId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use serde::Serialize;
 use wire::Slot;
+
+use crate::group::refusal;
 
 /// Never reused, so a late event for a client that has gone finds nobody.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -209,8 +211,12 @@ impl Clients {
     fn write(&mut self, id: ClientId, write: impl FnOnce(&mut Connection) -> io::Result<()>) {
         let Some(Client { connection, .. }) = self.by_id.get_mut(&id) else { return };
         let token = Source::Socket(id).token();
-        if write(connection).and_then(|()| connection.watch(&self.poller, token)).is_err() {
-            self.failed.push(id);
-        }
+        let Err(error) = write(connection).and_then(|()| connection.watch(&self.poller, token))
+        else {
+            return;
+        };
+        // A client that is told nothing would come back and ask again, until its patience ends.
+        let _ = connection.send(&FromBroker::Dismissed(refusal(error)), &[], Delivery::Reliable);
+        self.failed.push(id);
     }
 }

@@ -116,7 +116,7 @@ fn descriptor_limit() -> u64 {
     rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-fn refusal(error: io::Error) -> Refusal {
+pub fn refusal(error: io::Error) -> Refusal {
     match Errno::from_io_error(&error) {
         Some(Errno::ADDRINUSE) => Refusal::PortTaken,
         Some(Errno::MFILE | Errno::TOOMANYREFS) => {

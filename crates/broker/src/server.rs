@@ -3,16 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use control::connection::{Buffer, Delivery, Envelope};
 use control::protocol::{FromBroker, ToBroker, Version};
 use control::{Host, RunId, Settings, Stamp};
 use os::netlink::Monitor;
-use rustix::buffer::spare_capacity;
-use rustix::event::{Timespec, epoll};
-use rustix::io::Errno;
+use rustix::event::epoll;
 use wire::{Psn, Slot};
 
 use crate::clients::{ClientId, Clients, Source};
@@ -102,7 +100,6 @@ impl Broker {
     }
 
     pub fn run(mut self) -> Result<()> {
-        let mut events = Vec::with_capacity(256);
         let mut exit_at = Some(Instant::now() + FIRST_WAIT);
         loop {
             let timeout = if self.recovery.is_some() || self.paused_until.is_some() {
@@ -112,13 +109,8 @@ impl Broker {
                 let next = faults.chain(exit_at).chain(self.switchboard.deadline()).min();
                 next.map(|at| at.saturating_duration_since(Instant::now()))
             };
-            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-            match epoll::wait(&self.clients.poller, spare_capacity(&mut events), timeout.as_ref()) {
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(errno) => return Err(Error::Io(errno.into())),
-            }
-            for event in events.drain(..) {
-                self.dispatch(Source::from_token(event.data.u64()))?;
+            for token in os::poller::wait(self.clients.poller.as_fd(), timeout)? {
+                self.dispatch(Source::from_token(token))?;
                 exit_at.take_if(|_| !self.clients.is_empty());
             }
             self.tick()?;

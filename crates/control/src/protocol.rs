@@ -146,6 +146,8 @@ pub enum FromBroker {
     Findings(Vec<Finding>),
     /// A process of an audited run has ended or detached. Its descriptor is the ledger.
     Departed(Owner),
+    /// The broker is about to close the connection. This answers every call that is under way.
+    Dismissed(Refusal),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -220,7 +222,7 @@ pub enum Refusal {
     )]
     PortLocked,
     #[error(
-        "the sockets on UDP port 4791 do not fit the broker's limit of {limit} descriptors; raise `ulimit -Hn`"
+        "the sockets on UDP port 4791, or this user's other descriptors in flight, do not fit the broker's limit of {limit} descriptors; raise `ulimit -Hn`"
     )]
     Descriptors { limit: u64 },
     #[error("port {port} is already bound on {holder}")]

@@ -11,6 +11,7 @@ pub mod memory;
 pub mod multicast;
 pub mod netlink;
 pub mod parking;
+pub mod poller;
 pub mod route;
 pub mod signals;
 pub mod stack;

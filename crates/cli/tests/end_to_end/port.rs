@@ -110,6 +110,17 @@ fn a_broker_without_room_for_the_sockets_says_so() {
 }
 
 #[test]
+fn a_broker_that_cannot_pass_descriptors_says_so() {
+    // Each parks nine, and the kernel counts them for the user, across namespaces.
+    let others = [HOST; 3].map(Rig::new);
+    let _listeners = others.each_ref().map(|other| other.serve("rping -s"));
+    let rig = Rig::new(HOST);
+    let _broker = hold(&rig, "prlimit --nofile=24 softverbs run -- sh -c 'echo ready; cat'");
+    let listing = rig.run("ibv_devices").finish().exits_with(1);
+    listing.complains("do not fit the broker's limit of 24 descriptors");
+}
+
+#[test]
 fn bad_packets_are_counted_and_do_no_harm() {
     let rig = Rig::new(HOST);
     let server = rig.serve("rping -s -C 3 -V");

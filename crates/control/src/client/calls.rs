@@ -94,6 +94,7 @@ impl Client {
                 Ok(Envelope { message: FromBroker::Reply(to, reply), fds }) if to == id => {
                     return Ok(Envelope { message: reply?, fds });
                 }
+                Ok(Envelope { message: FromBroker::Dismissed(why), .. }) => return Err(why.into()),
                 Ok(_) => return Err(Error::Unexpected),
                 Err(Error::Lost) => {
                     patience.spend()?;

@@ -140,6 +140,13 @@ impl Client {
                 self.changed.notify_all();
                 None
             }
+            FromBroker::Dismissed(why) => {
+                for outcome in state.calls.values_mut() {
+                    outcome.get_or_insert_with(|| Err(why.clone().into()));
+                }
+                self.changed.notify_all();
+                None
+            }
             FromBroker::Host(host) => {
                 state.attachment.as_mut()?.host.clone_from(&host);
                 Some(Notice::Host(host))

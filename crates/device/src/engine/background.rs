@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 use control::{Card, Notice};
 use os::fork::Private;
 use os::mapping::{Mapping, Sharing};
-use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -90,19 +89,18 @@ impl Background {
     }
 
     pub fn run(mut self) {
-        let (mut events, mut timeout) = (Vec::with_capacity(32), Some(Duration::ZERO));
+        let mut timeout = Some(Duration::ZERO);
         while !self.engine.stopping.load(Relaxed) {
-            let limit = timeout.and_then(|timeout| timeout.try_into().ok());
-            match epoll::wait(&self.engine.poller, spare_capacity(&mut events), limit.as_ref()) {
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(errno) => {
-                    return say(format_args!("the program closed our descriptors: {errno}"));
+            let ready = match os::poller::wait(self.engine.poller.as_fd(), timeout) {
+                Ok(ready) => ready,
+                Err(error) => {
+                    return say(format_args!("the program closed our descriptors: {error}"));
                 }
-            }
+            };
             let pass = AssertUnwindSafe(|| {
                 let mut woken = false;
-                for event in events.drain(..) {
-                    woken |= self.on_ready(event.data.u64());
+                for token in ready {
+                    woken |= self.on_ready(token);
                 }
                 self.attend(woken)
             });

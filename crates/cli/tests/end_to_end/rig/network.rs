@@ -61,8 +61,15 @@ impl Network {
 
     /// A command that runs its further arguments inside the namespace.
     pub fn enter(&self) -> Command {
-        let mut nsenter = Command::new("nsenter");
-        nsenter.args(["--net", "--target", &self.holder.pid().to_string()]);
+        // Under nohup or in a background job, the tests inherit signals that are ignored.
+        let mut nsenter = Command::new("env");
+        nsenter.args([
+            "--default-signal",
+            "nsenter",
+            "--net",
+            "--target",
+            &self.holder.pid().to_string(),
+        ]);
         if !rustix::process::geteuid().is_root() {
             nsenter.args(["--user", "--preserve-credentials"]);
         }
