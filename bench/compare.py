@@ -64,6 +64,10 @@ def running(
         try:
             yield Process(command, child, Path(log.name))
         finally:
+            # Unlike SIGKILL, this lets `softverbs run` outlast its program, which holds the port.
+            child.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(DEADLINE_SECONDS)
             child.kill()
 
 
