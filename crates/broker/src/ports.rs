@@ -37,6 +37,17 @@ impl Ports {
         Ok(claim)
     }
 
+    /// Grants up to `count` more claims like `model`, unless unused ports could be getting scarce.
+    pub fn claim_spares(&mut self, slot: Slot, model: PortClaim, count: u8) -> Vec<PortClaim> {
+        let grant = |_| {
+            (self.owners.len() < self.ephemeral.len() / 2).then_some(())?;
+            let claim = PortClaim { port: self.unused(model.space)?, ..model };
+            self.set((slot, PortHolder::of_spare(&claim)), Some(claim));
+            Some(claim)
+        };
+        (0..count).map_while(grant).collect()
+    }
+
     pub fn set(&mut self, owner: Owner, claim: Option<PortClaim>) {
         if let Some(PortClaim { space, port, .. }) = self.claims.remove(&owner)
             && let Some(owners) = self.owners.get_mut(&(space, port))
@@ -159,6 +170,13 @@ mod tests {
         assert_eq!(ports.claim(owner(2, 1), any), Err(Refusal::NoPort));
         ports.release_all(owner(1, 0).0);
         assert!(ports.claims.is_empty() && ports.owners.is_empty());
+    }
+
+    #[test]
+    fn spares_leave_half_of_the_ports() {
+        let mut ports = Ports::new(10..=19, 0);
+        assert_eq!(ports.claim_spares(owner(1, 0).0, claim("0.0.0.0"), 3).len(), 3);
+        assert_eq!(ports.claim_spares(owner(2, 0).0, claim("0.0.0.0"), 3).len(), 2);
     }
 
     #[test]

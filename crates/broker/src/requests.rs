@@ -68,12 +68,16 @@ impl Broker {
                     }
                     (Call::PortStatus, _) => self.switchboard.qp1.status().map(Reply::PortStatus),
                     (Call::OpenWire, Some(slot)) => self.open_wire(id, slot),
-                    (Call::Claim(holder, claim), Some(slot)) => {
-                        let granted = self.switchboard.ports.claim((slot, holder), claim);
+                    (Call::Claim { holder, claim, spares }, Some(slot)) => {
+                        let ports = &mut self.switchboard.ports;
+                        let granted = ports.claim((slot, holder), claim).map(|claim| {
+                            let spares = ports.claim_spares(slot, claim, spares);
+                            Reply::Claimed { holder, claim, spares }
+                        });
                         if claim.listening {
                             self.switchboard.deliver_early(&mut self.clients);
                         }
-                        granted.map(|claim| Reply::Claimed(holder, claim))
+                        granted
                     }
                     (Call::Members(group), Some(_)) => {
                         Ok(Reply::Members(group, self.switchboard.memberships.tell(id, group)))

@@ -1,5 +1,6 @@
 //! Clients against a broker in a process of its own. This executable doubles as that broker.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
@@ -229,6 +230,25 @@ fn a_port_outlives_a_killed_server() {
     client.request_connection();
     assert!(matches!(client.client.claim_port(PortHolder(1), LISTENER), Err(Error::Refused(_))));
     assert!(matches!(server.next_message(), (Message::Req(_), Some(PortHolder(5)))));
+}
+
+#[test]
+fn a_burst_of_binds_gets_distinct_ports_and_leaves_none_behind() {
+    let settings = settings("burst");
+    let [binder, other] = ["", ""].map(|name| Stopped::attach(&settings, name).start());
+    let any = PortClaim { port: 0, listening: false, ..LISTENER };
+    let claim = |process: &Running, holder, port| {
+        let granted = process.client.claim_port(PortHolder(holder), PortClaim { port, ..any });
+        granted.ok().map(|claim| claim.port)
+    };
+
+    let bound: BTreeSet<_> = (1..=100).map(|holder| claim(&binder, holder, 0).unwrap()).collect();
+    assert_eq!(bound.len(), 100);
+    binder.client.submit(&[CmAction::Port(PortHolder(101), None)]);
+    // The reply shows that the broker has read all that came before.
+    binder.client.host().unwrap();
+    let taken = os::route::ephemeral_ports().filter(|port| claim(&other, 1, *port).is_none());
+    assert_eq!(taken.collect::<BTreeSet<_>>(), bound);
 }
 
 #[test]

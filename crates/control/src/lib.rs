@@ -23,6 +23,7 @@ pub mod protocol;
 pub mod records;
 mod rendezvous;
 mod settings;
+mod spares;
 pub mod survey;
 pub mod tap;
 

@@ -31,7 +31,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 5, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 6, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -109,7 +109,12 @@ pub enum Call {
         slot: Slot,
         shared_len: u64,
     },
-    Claim(PortHolder, PortClaim),
+    /// With up to `spares` more of the same, each for [`PortHolder::of_spare`].
+    Claim {
+        holder: PortHolder,
+        claim: PortClaim,
+        spares: u8,
+    },
     /// The next change to any group then brings [`FromBroker::GroupsChanged`].
     Members(MulticastGroup),
     MemberAfter(MemberKey),
@@ -169,7 +174,11 @@ pub enum Reply {
     Bequests(Totals),
     Introduced(bool),
     WireOpened,
-    Claimed(PortHolder, PortClaim),
+    Claimed {
+        holder: PortHolder,
+        claim: PortClaim,
+        spares: Vec<PortClaim>,
+    },
     Members(MulticastGroup, Vec<(Slot, Reception)>),
 }
 

@@ -9,7 +9,7 @@ use crate::connection::{Delivery, Envelope};
 use crate::patience::Patience;
 use crate::protocol::{Call, CallId, FromBroker, Refusal, Reply, ToBroker};
 use crate::rendezvous::{self, lost_or_io};
-use crate::{Error, Result};
+use crate::{Error, Result, cm};
 
 /// How long the RoCEv2 port's last holder gets to let go of it. A broker lingers for 100 ms.
 const HANDOVER: Duration = Duration::from_millis(400);
@@ -18,8 +18,11 @@ const HANDOVER_LOOK: Duration = Duration::from_millis(10);
 impl Client {
     /// Sends a message, and says whether it could. A failure is the reader's to find and repair.
     pub(super) fn post(&self, state: &mut State, message: &ToBroker) -> bool {
+        // Without a connection these are dropped, since the next broker is told all that we hold.
+        let untold = std::mem::take(&mut state.spares.untold);
         let Some(connection) = &mut state.connection else { return false };
-        let sent = connection.send(message, &[], Delivery::Reliable);
+        let mut send = |message: &ToBroker| connection.send(message, &[], Delivery::Reliable);
+        let sent = cm::batches(&untold).try_for_each(|it| send(&it)).and_then(|()| send(message));
         if sent.and_then(|()| connection.watch(&self.poller, 0)).is_err() {
             let _ = rustix::net::shutdown(&*connection, rustix::net::Shutdown::Both);
             return false;

@@ -21,6 +21,7 @@ use crate::connection::{Buffer, Connection};
 use crate::multicast::Rosters;
 use crate::protocol::{Call, CallId, Identity, MAX_CARD_FDS, PortStatus, Reach, Reply, ToBroker};
 use crate::records::Ledger;
+use crate::spares::Spares;
 use crate::survey::Counters;
 use crate::{
     CmAction, Error, Finding, Host, Members, MulticastGroup, Name, Owner, PortClaim, PortHolder,
@@ -75,6 +76,7 @@ struct State {
     buffer: Buffer,
     attachment: Option<Attachment>,
     holdings: Holdings,
+    spares: Spares,
     rosters: Rosters,
     last_call: CallId,
     /// The calls that somebody waits for, each with its outcome once that is known.
@@ -104,6 +106,7 @@ impl Client {
             buffer: Buffer::default(),
             attachment: None,
             holdings: Holdings::default(),
+            spares: Spares::default(),
             rosters: Rosters::default(),
             last_call: CallId::default(),
             calls: HashMap::new(),
@@ -203,8 +206,19 @@ impl Client {
     /// Obtains a port for `holder`, in place of any claim that it has, and returns the claim with
     /// its port number. Release it with [`CmAction::Port`], also after an error.
     pub fn claim_port(&self, holder: PortHolder, claim: PortClaim) -> Result<PortClaim> {
-        match self.call(|| Call::Claim(holder, claim))? {
-            Reply::Claimed(_, claim) => Ok(claim),
+        let mut state = self.lock();
+        if let Some(spare) = state.spares.take(&claim) {
+            let release = CmAction::Port(PortHolder::of_spare(&spare), None);
+            for action in [CmAction::Port(holder, Some(spare)), release] {
+                state.holdings.record(&action, true);
+                state.spares.untold.push(action);
+            }
+            return Ok(spare);
+        }
+        let spares = state.spares.order(&claim);
+        drop(state);
+        match self.call(|| Call::Claim { holder, claim, spares })? {
+            Reply::Claimed { claim, .. } => Ok(claim),
             _ => Err(Error::Unexpected),
         }
     }
@@ -230,7 +244,15 @@ impl Client {
     /// Has the broker carry out `actions`, in order. Any thread may call this.
     pub fn submit(&self, actions: &[CmAction]) {
         let mut state = self.lock();
-        let reachable = cm::batches(actions).all(|batch| self.post(&mut state, &batch));
+        self.carry_out(&mut state, actions);
+        if actions.iter().any(|action| matches!(action, CmAction::Port(_, None))) {
+            let releases = state.spares.give_back();
+            self.carry_out(&mut state, &releases);
+        }
+    }
+
+    fn carry_out(&self, state: &mut State, actions: &[CmAction]) {
+        let reachable = cm::batches(actions).all(|batch| self.post(state, &batch));
         actions.iter().for_each(|action| state.holdings.record(action, reachable));
     }
 

@@ -130,8 +130,13 @@ impl Client {
             FromBroker::Reply(call, reply) => {
                 let outcome = state.calls.get_mut(&call)?;
                 // Noted here and not by the caller, so that a reconnect cannot come between.
-                if let Ok(Reply::Claimed(holder, claim)) = reply {
-                    state.holdings.record(&CmAction::Port(holder, Some(claim)), true);
+                if let Ok(Reply::Claimed { holder, claim, spares }) = &reply {
+                    state.holdings.record(&CmAction::Port(*holder, Some(*claim)), true);
+                    for spare in spares {
+                        let holder = PortHolder::of_spare(spare);
+                        state.holdings.record(&CmAction::Port(holder, Some(*spare)), true);
+                        state.spares.add(*spare);
+                    }
                 }
                 if let Ok(Reply::Members(group, members)) = &reply {
                     state.rosters.learn(*group, members[..].into());
