@@ -65,6 +65,14 @@ def local(test: str, peer: str, size: int, iterations: int, target: float) -> Ro
     return Row(f"{operation}-{kind}-{SIZES[size]}", ours, theirs, unit, target, caption)
 
 
+def with_filled_source(row: Row) -> Row:
+    """UCX's put never writes its buffer, so it copies the kernel's one page of zeros."""
+    assert row.theirs
+    filling = {**row.theirs.environment, "MALLOC_PERTURB_": "7"}
+    theirs = replace(row.theirs, environment=filling)
+    return replace(row, name=f"{row.name}-data", theirs=theirs, caption="")
+
+
 def wire_stream(name: str, size: int, iterations: int, mtu: int, target: float) -> Row:
     wire = Wire(mtu)
     ours, theirs = perftest("ib_write_bw", size, iterations, wire), iperf3(size, iterations, wire)
@@ -116,7 +124,8 @@ ROWS = [
     local("ib_write_lat", "ucp_put_lat", 8, 200_000, 0.95),
     local("ib_write_bw", "ucp_put_bw", 8, 1_000_000, 1.5),
     local("ib_write_bw", "ucp_put_bw", 64 * KIB, 100_000, 0.9),
-    local("ib_write_bw", "ucp_put_bw", MIB, 8_000, 0.9),
+    large_write := local("ib_write_bw", "ucp_put_bw", MIB, 8_000, 0.9),
+    with_filled_source(large_write),
     local("ib_read_bw", "ucp_get", 64 * KIB, 100_000, 0.9),
     local("ib_read_bw", "ucp_get", MIB, 8_000, 0.9),
     Row(
