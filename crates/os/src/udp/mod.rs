@@ -3,6 +3,7 @@
 //! `sendmsg` and `recvmsg` are made as raw system calls, since libc's are cancellation points.
 
 mod group;
+mod habit;
 mod message;
 mod receive;
 mod sender;
@@ -96,10 +97,48 @@ mod tests {
 
     use super::*;
 
+    fn port_of(socket: &OwnedFd) -> u16 {
+        SocketAddr::try_from(net::getsockname(socket).unwrap()).unwrap().port()
+    }
+
+    fn wait_and_receive(member: &OwnedFd, buffer: &mut [u8]) -> Received {
+        let patience = Timespec { tv_sec: 10, tv_nsec: 0 };
+        assert_eq!(poll(&mut [PollFd::new(member, PollFlags::IN)], Some(&patience)), Ok(1));
+        receive(member, buffer).unwrap()
+    }
+
+    #[test]
+    fn a_run_of_like_calls_leaves_no_trace_on_the_next() {
+        let member = join_group(0).unwrap();
+        let mut sender = Sender::open(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let route_hops = net::sockopt::ip_ttl(&member).unwrap() as u8;
+        // The source's last byte, the traffic class, the hop limit and the segment.
+        let calls =
+            [(1, 0x68, 9, 10), (1, 0, 0, 28), (1, 0x20, 0, 12), (1, 0, 7, 28), (2, 0, 0, 28)];
+        let pairs = calls.iter().flat_map(|first| calls.iter().flat_map(move |next| [first, next]));
+        for &(source, traffic_class, hop_limit, segment) in pairs {
+            let way = Addressing {
+                source: [127, 0, 0, source].into(),
+                destination: [127, 0, 0, 3].into(),
+                interface: 1,
+                traffic_class,
+                hop_limit,
+                flow_label: 0,
+            };
+            let hop_limit = if hop_limit == 0 { route_hops } else { hop_limit };
+            for _ in 0..habit::FORMS_AFTER + 2 {
+                sender.send(&way, port_of(&member), &[5; 28], segment).unwrap();
+                let got = wait_and_receive(&member, &mut [0; 64]);
+                assert_eq!((got.len, got.segment), (28, segment));
+                assert_eq!(got.way, Addressing { hop_limit, ..way });
+            }
+        }
+    }
+
     #[test]
     fn segments_reach_the_member_of_their_qpn_with_their_header() {
         let first = join_group(0).unwrap();
-        let port = SocketAddr::try_from(net::getsockname(&first).unwrap()).unwrap().port();
+        let port = port_of(&first);
         let members = [first, join_group(port).unwrap(), join_group(port).unwrap()];
         steer_by_qpn(&members[0], 8).unwrap();
 
@@ -112,16 +151,14 @@ mod tests {
             hop_limit: 9,
             flow_label: 0,
         };
-        let sender = Sender::open(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let mut sender = Sender::open(Ipv4Addr::LOCALHOST.into()).unwrap();
         for (number, member) in members.iter().enumerate() {
             let segment = [0, 0, 0, 0, 0xff, 0, number as u8, 7, 1, 2];
             let bytes = &segment.repeat(3)[..28];
             sender.send(&way, port, bytes, segment.len()).unwrap();
 
-            let patience = Timespec { tv_sec: 10, tv_nsec: 0 };
-            assert_eq!(poll(&mut [PollFd::new(member, PollFlags::IN)], Some(&patience)), Ok(1));
             let mut buffer = [0; 64];
-            let got = receive(member, &mut buffer).unwrap();
+            let got = wait_and_receive(member, &mut buffer);
             assert_eq!((&buffer[..got.len], got.segment), (bytes, segment.len()));
             assert_eq!((got.way, got.source_port), (way, sender.port()));
             assert!(members.iter().all(|member| receive(member, &mut buffer).is_none()));

@@ -2,14 +2,15 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP};
 use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
-use rustix::net::{self, AddressFamily, sockopt};
+use rustix::net::{self, AddressFamily, SendFlags, sockopt};
 
+use super::habit::{Habit, Shape};
 use super::message::{Control, array, message, read_message};
 use super::{Addressing, BUFFER, bind_to_all, open, set};
 use crate::fork::Private;
@@ -20,6 +21,7 @@ use crate::fork::Private;
 pub struct Sender {
     socket: Private<OwnedFd>,
     bound: SocketAddr,
+    habit: Habit,
 }
 
 impl Sender {
@@ -40,7 +42,7 @@ impl Sender {
             bind_to_all(&socket, ipv6, 0)?;
         }
         let bound = net::getsockname(&socket)?.try_into()?;
-        Ok(Self { socket: Private::new(socket), bound })
+        Ok(Self { socket: Private::new(socket), bound, habit: Habit::default() })
     }
 
     pub fn port(&self) -> u16 {
@@ -78,12 +80,37 @@ impl Sender {
     }
 
     /// Sends `bytes` to `port`, as datagrams of `segment` bytes of which the last may be shorter.
+    #[inline]
     pub fn send(
-        &self,
+        &mut self,
         way: &Addressing,
         port: u16,
         bytes: &[u8],
         segment: usize,
+    ) -> io::Result<()> {
+        let segment = if bytes.len() > segment { segment as u16 } else { 0 };
+        // No option chooses a source, and multicast has a hop limit of its own.
+        let (to, shape) = match way.destination {
+            IpAddr::V4(to) if way.source == self.bound.ip() && !to.is_multicast() => {
+                let Addressing { traffic_class, hop_limit, .. } = *way;
+                (Some(SocketAddrV4::new(to, port)), Shape { traffic_class, hop_limit, segment })
+            }
+            _ => (None, Shape::default()),
+        };
+        match (self.habit.prepare(&self.socket, shape)?, to) {
+            (true, Some(to)) => {
+                Ok(net::sendto(&self.socket, bytes, SendFlags::empty(), &to).map(drop)?)
+            }
+            _ => self.send_with_ancillary_data(way, port, bytes, segment),
+        }
+    }
+
+    fn send_with_ancillary_data(
+        &self,
+        way: &Addressing,
+        port: u16,
+        bytes: &[u8],
+        segment: u16,
     ) -> io::Result<()> {
         let int = |value: u8| c_int::from(value).to_ne_bytes();
         let mut control = Control([0; _]);
@@ -119,8 +146,8 @@ impl Sender {
                 end = control.put(end, level, name, &[&int(value)]);
             }
         }
-        if bytes.len() > segment {
-            end = control.put(end, SOL_UDP, libc::UDP_SEGMENT, &[&(segment as u16).to_ne_bytes()]);
+        if segment != 0 {
+            end = control.put(end, SOL_UDP, libc::UDP_SEGMENT, &[&segment.to_ne_bytes()]);
         }
         let to = way.socket_address(way.destination, port).as_any();
         let mut data =

@@ -20,13 +20,14 @@ use crate::say;
 
 /// A sending socket, and the buffer in which its packets are put together.
 pub(crate) struct Outlet {
-    socket: udp::Sender,
+    port: u16,
     /// Keys are checked and their memory is read under this lock, which a [`Batch`] holds.
     stage: Lock<Stage>,
 }
 
 /// Packets for one call: all of one length, except that the last may be shorter.
 struct Stage {
+    socket: udp::Sender,
     buffer: Box<[u8]>,
     len: usize,
     segment: usize,
@@ -51,19 +52,29 @@ impl Outlet {
         let buffer = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
         let most_segments = udp::MAX_SEGMENTS;
         let (len, segment, count, last_error, bounces) = Default::default();
-        let stage =
-            Stage { buffer, len, segment, count, most_segments, last_error, capture, bounces };
-        Ok(Self { socket, stage: Lock::new(stage) })
+        let port = socket.port();
+        let stage = Stage {
+            socket,
+            buffer,
+            len,
+            segment,
+            count,
+            most_segments,
+            last_error,
+            capture,
+            bounces,
+        };
+        Ok(Self { port, stage: Lock::new(stage) })
     }
 
     pub fn carrier(&self, way: &Addressing) -> Carrier {
-        Carrier::new(way.source, self.socket.port(), way.destination)
+        Carrier::new(way.source, self.port, way.destination)
     }
 
     /// `carrier` is [`Self::carrier`] of `way`.
     #[inline]
     pub fn batch<'a>(&'a self, way: &'a Addressing, carrier: &'a Carrier) -> Batch<'a> {
-        Batch { outlet: self, way, carrier, stage: self.stage.lock(), port_up: true }
+        Batch { way, carrier, stage: self.stage.lock(), port_up: true }
     }
 
     /// The ICMP error that packets to `host` have met in the last `period`.
@@ -81,7 +92,6 @@ impl Outlet {
 
 /// Packets on their way to one peer. The last of them leave when this is dropped.
 pub(crate) struct Batch<'a> {
-    outlet: &'a Outlet,
     way: &'a Addressing,
     carrier: &'a Carrier,
     stage: Guard<'a, Stage>,
@@ -105,11 +115,11 @@ impl PacketLink for Batch<'_> {
         let stage = &mut *self.stage;
         let size = payload.size() as usize;
         if stage.len + size > udp::MAX_BYTES {
-            stage.flush(&self.outlet.socket, self.way);
+            stage.flush(self.way);
         }
         let (mut start, mut len) = header.encode(size, &mut stage.buffer[stage.len..]);
         if stage.count > 0 && !stage.can_take(len) {
-            stage.flush(&self.outlet.socket, self.way);
+            stage.flush(self.way);
             (start, len) = header.encode(size, &mut stage.buffer);
         }
         // The CRC is taken of our copy, since the application may be changing its own.
@@ -138,7 +148,7 @@ impl PacketLink for Batch<'_> {
 impl Drop for Batch<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.stage.flush(&self.outlet.socket, self.way);
+        self.stage.flush(self.way);
     }
 }
 
@@ -152,16 +162,18 @@ impl Stage {
     }
 
     /// What the kernel refuses counts as lost on the way.
-    fn flush(&mut self, socket: &udp::Sender, way: &Addressing) {
+    fn flush(&mut self, way: &Addressing) {
         if let (Some(capture), 1..) = (&self.capture, self.count) {
             let packets = self.buffer[..self.len].chunks(self.segment);
-            packets.for_each(|packet| capture.packet(Direction::Sent, way, socket.port(), packet));
+            let port = self.socket.port();
+            packets.for_each(|packet| capture.packet(Direction::Sent, way, port, packet));
         }
-        let send = |it: &Self| socket.send(way, packet::PORT, &it.buffer[..it.len], it.segment);
+        let send =
+            |it: &mut Self| it.socket.send(way, packet::PORT, &it.buffer[..it.len], it.segment);
         if self.count > 0
             && let Err(error) = send(self)
-            && let Err(error) = if self.note_bounces(socket) { send(self) } else { Err(error) }
-            && !self.note_bounces(socket)
+            && let Err(error) = if self.note_bounces() { send(self) } else { Err(error) }
+            && !self.note_bounces()
         {
             self.on_error(&error, way);
         }
@@ -170,9 +182,9 @@ impl Stage {
 
     /// An ICMP error for an earlier packet fails the next call. Returns whether there was one.
     #[cold]
-    fn note_bounces(&mut self, socket: &udp::Sender) -> bool {
+    fn note_bounces(&mut self) -> bool {
         const MOST_HOSTS: usize = 16;
-        let bounces = socket.take_bounces();
+        let bounces = self.socket.take_bounces();
         for &(host, errno) in &bounces {
             self.bounces.retain(|(other, ..)| *other != host);
             self.bounces.truncate(MOST_HOSTS - 1);
