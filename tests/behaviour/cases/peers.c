@@ -42,6 +42,31 @@ CASE(target_stops_polling_without_notice, PAIRS)
     }
 }
 
+CASE(target_stops_spinning_without_notice, PAIRS)
+{
+    struct end *e = connect_ends(s, OPTIONS());
+    for (int burst = 1; burst <= 16; burst++) {
+        for (int id = 0; s->responder && id < burst; id++)
+            RECEIVE(e, id, 0, 8);
+        sleep_ms(5);
+        meet(s);
+        double deadline = now_ms() + PATIENCE_MS;
+        for (int id = 0; id < burst; id++) {
+            struct ibv_wc wc;
+            if (s->requester)
+                POST(e, request(e, IBV_WR_SEND, id, 8));
+            while (ibv_poll_cq(s->requester ? e->send_cq : e->recv_cq, 1, &wc) == 0)
+                CHECK(now_ms() < deadline);
+            CHECK_EQ(wc.status, IBV_WC_SUCCESS);
+        }
+        if (s->requester) {
+            POST(e, request(e, IBV_WR_ATOMIC_FETCH_AND_ADD, 1, 8));
+            EXPECT(e->send_cq, 1, SUCCESS);
+        }
+        meet(s);
+    }
+}
+
 CASE(sender_never_polls, PAIRS)
 {
     struct end *e = connect_ends(s, OPTIONS(.size = 4 * MiB));

@@ -25,7 +25,7 @@ use super::peers::Inlet;
 use super::{Alarm, Engine};
 use crate::{Result, say};
 
-const LEASE: Duration = Duration::from_millis(1);
+pub(super) const LEASE: Duration = Duration::from_millis(1);
 /// How long to stay awake for a peer's next request, while the application is away.
 const LINGER: Duration = Duration::from_micros(30);
 /// Reads of the socket between two looks at everything else.
@@ -200,6 +200,7 @@ impl Background {
                 Alarm::Reconnect => self.reconnect(),
                 Alarm::Faults => engine.follow_faults(),
                 Alarm::Arrivals => engine.release_arrivals(now),
+                Alarm::Look => {}
                 Alarm::Late(_) => engine.release_late(|_, due| due <= now),
             }
         }

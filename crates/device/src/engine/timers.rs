@@ -25,6 +25,8 @@ pub(crate) enum Alarm {
     /// Delayed packets are due.
     Arrivals,
     Late(Qpn),
+    /// See whether the application still polls.
+    Look,
 }
 
 pub(crate) struct Timers {

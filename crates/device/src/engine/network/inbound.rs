@@ -15,8 +15,9 @@ use wire::Qpn;
 use wire::packet::{self, Body, Carrier, Header};
 
 use super::{count_drop, tally};
-use crate::engine::Engine;
+use crate::engine::background::LEASE;
 use crate::engine::mischief::Arrival;
+use crate::engine::{Alarm, Engine};
 
 /// The socket's token in the background thread's epoll set.
 pub const TOKEN: u64 = u64::MAX;
@@ -25,6 +26,10 @@ pub const TOKEN: u64 = u64::MAX;
 const SHORT: usize = 8 << 10;
 /// Polls that find the socket empty before we conclude that no answer is coming.
 const PATIENT_POLLS: u32 = 16;
+/// So many empty polls in a row are a spin. A program that waits for events makes fewer.
+const SPIN: u32 = 4;
+/// Spins that end with a SEND before the polls take the socket over.
+const SPINS_TO_TAKE_OVER: u32 = 4;
 /// The background thread leaves a younger acknowledgement to the application's next post.
 const GRACE: Duration = Duration::from_micros(300);
 /// How long polls go on looking at a socket that brings nothing.
@@ -38,6 +43,15 @@ pub enum Acks {
     MayWait,
 }
 
+/// What one read of the socket has brought.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Catch {
+    Nothing,
+    /// Its receiver must poll. The target of a WRITE may be watching its memory instead.
+    Send,
+    Other,
+}
+
 #[derive(Default)]
 pub(super) struct Inbox {
     buffer: Box<[u8]>,
@@ -47,6 +61,8 @@ pub(super) struct Inbox {
     /// QPs that may be holding an acknowledgement back.
     owing: Vec<Qpn>,
     empty_polls: u32,
+    /// Since the background thread or an armed CQ last asked for the socket to be watched.
+    spins: u32,
     /// Since when the background thread has seen nothing arrive.
     quiet_since: Option<Instant>,
 }
@@ -85,12 +101,27 @@ impl Engine {
     fn poll_socket(&self) -> bool {
         let Some(mut inbox) = self.network.inbox.try_lock() else { return false };
         let acks = if inbox.watched { Acks::Now } else { Acks::MayWait };
-        let received = self.receive(&mut inbox, acks);
+        let catch = self.receive(&mut inbox, acks);
+        if inbox.watched && catch == Catch::Send && inbox.empty_polls >= SPIN {
+            self.count_spin(&mut inbox);
+        }
+        let received = catch != Catch::Nothing;
         inbox.empty_polls = if received { 0 } else { inbox.empty_polls.saturating_add(1) };
         if inbox.empty_polls == PATIENT_POLLS {
             self.pay_acks(&mut inbox, Duration::ZERO);
         }
         received
+    }
+
+    /// On a poller's core the background thread needs several time slices to grant a lease, and
+    /// until then each acknowledgement would take a system call of its own.
+    #[cold]
+    fn count_spin(&self, inbox: &mut Inbox) {
+        inbox.spins += 1;
+        if inbox.spins == SPINS_TO_TAKE_OVER {
+            self.timers.schedule(Instant::now() + LEASE, Alarm::Look);
+            self.watch_socket(inbox, false);
+        }
     }
 
     /// Takes a bounded run of what waits in the socket. Returns whether there was anything.
@@ -99,7 +130,8 @@ impl Engine {
             return false;
         }
         let mut inbox = self.network.inbox.lock();
-        let received = (0..most).take_while(|_| self.receive(&mut inbox, acks)).count() > 0;
+        let reads = (0..most).take_while(|_| self.receive(&mut inbox, acks) != Catch::Nothing);
+        let received = reads.count() > 0;
         if acks == Acks::Now {
             self.pay_acks(&mut inbox, Duration::ZERO);
         }
@@ -138,6 +170,7 @@ impl Engine {
 
     /// A socket in the set slows each packet's sender, even if no event is asked for.
     fn watch_socket(&self, inbox: &mut Inbox, watch: bool) {
+        inbox.spins = 0;
         if inbox.watched != watch
             && let Some(socket) = self.network.socket.get()
         {
@@ -160,9 +193,9 @@ impl Engine {
     }
 
     #[inline]
-    fn receive(&self, inbox: &mut Inbox, acks: Acks) -> bool {
-        let Some(socket) = self.network.socket.get() else { return false };
-        let Some(received) = udp::receive(socket, &mut inbox.buffer) else { return false };
+    fn receive(&self, inbox: &mut Inbox, acks: Acks) -> Catch {
+        let Some(socket) = self.network.socket.get() else { return Catch::Nothing };
+        let Some(received) = udp::receive(socket, &mut inbox.buffer) else { return Catch::Nothing };
         inbox.quiet_since = None;
         if !self.network.active.load(Relaxed) {
             self.network.active.store(true, Relaxed);
@@ -175,26 +208,34 @@ impl Engine {
                     self.dispatch(&received, packet, may_wait, owing);
                 }
             }
+            Catch::Other
         } else {
-            self.dispatch(&received, bytes, may_wait, owing);
+            self.dispatch(&received, bytes, may_wait, owing)
         }
-        true
     }
 
     pub(in crate::engine) fn dispatch_held(&self, received: &Received, packet: &[u8]) {
         self.dispatch(received, packet, false, &mut self.network.inbox.lock().owing);
     }
 
-    fn dispatch(&self, received: &Received, bytes: &[u8], may_wait: bool, owing: &mut Vec<Qpn>) {
+    fn dispatch(
+        &self,
+        received: &Received,
+        bytes: &[u8],
+        may_wait: bool,
+        owing: &mut Vec<Qpn>,
+    ) -> Catch {
         let way = &received.way;
         // The address is for what was queued before the kernel began to empty such datagrams.
         if self.settings.local
             && (bytes.is_empty() || self.host().owner(way.source.into()).is_none())
         {
-            return count_drop(DropCause::OtherHost, way.source);
+            count_drop(DropCause::OtherHost, way.source);
+            return Catch::Other;
         }
         if bytes.is_empty() {
-            return count_drop(DropCause::Truncated, way.source);
+            count_drop(DropCause::Truncated, way.source);
+            return Catch::Other;
         }
         let (carrier, mut next_id) =
             (Carrier::new(way.source, received.source_port, way.destination), 0);
@@ -207,9 +248,14 @@ impl Engine {
             })
             .peekable();
         if way.destination.is_multicast() {
-            return packets.for_each(|packet| self.on_multicast_packet(way, packet));
+            packets.for_each(|packet| self.on_multicast_packet(way, packet));
+            return Catch::Send;
         }
+        let mut catch = Catch::Other;
         while let Some(mut first) = packets.next() {
+            if matches!(first.0.body, Body::Send { .. } | Body::Datagram { .. }) {
+                catch = Catch::Send;
+            }
             // An acknowledgement that waited for an answer is older than that answer.
             let is_ack = |(header, _): &(Header, _)| matches!(header.body, Body::Ack(_));
             let qpn = first.0.destination;
@@ -230,6 +276,7 @@ impl Engine {
         if !owing.is_empty() {
             tally::set_owes_acks(true);
         }
+        catch
     }
 }
 
