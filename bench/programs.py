@@ -54,8 +54,9 @@ def perftest(
     def read(output: str) -> float:
         rows = (line.split() for line in output.splitlines())
         row = next(row for row in rows if row[:2] == [str(size), str(iterations)])
-        # The fifth column is t_typical[usec] or MsgRate[Mpps], and the sixth t_avg[usec].
-        return float(row[5 if mean else 4]) if latency else float(row[4]) * 1e6
+        # The fifth column is t_typical[usec], and the sixth t_avg[usec]. A stream's message rate
+        # is in whole messages a second, too coarse for huge ones, so take its MiB/s.
+        return float(row[5 if mean else 4]) if latency else float(row[3]) * 2**20 / size
 
     # Quiet, or the report of a CQ that perftest leaks would land in the middle of its table.
     command = ["softverbs", "run", "-q", "--", test, "-F", "-s", str(size), "-n", str(iterations)]
