@@ -21,6 +21,7 @@ from programs import Program
 from rows import ROWS, Row
 
 DEADLINE_SECONDS = 60
+MOST_STOLEN = 0.05
 TCP_LISTEN = "0A"
 
 
@@ -117,11 +118,18 @@ def print_line(*cells: str) -> None:
     print(line.rstrip(), flush=True)
 
 
+def cpu_ticks() -> tuple[int, int]:
+    """The time that a hypervisor has withheld from this machine, and all of its time."""
+    ticks = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[7], sum(ticks)
+
+
 def compare(row: Row, rounds: int, cores: list[int]) -> float:
     """Prints the row, and returns its ratio, or its figure if it has no peer."""
     ours: list[float] = []
     theirs: list[float] = []
     turns = [(row.ours, ours), *([(row.theirs, theirs)] if row.theirs else [])]
+    stolen_before, all_before = cpu_ticks()
     with guest() if row.ours.in_guest else contextlib.nullcontext():
         for _ in range(rounds):
             for program, values in turns:
@@ -133,12 +141,25 @@ def compare(row: Row, rounds: int, cores: list[int]) -> float:
     peer = (row.theirs.name, summarise(theirs), f"{ratio:.2f}") if row.theirs else ("", "", "")
     target = f"{'<=' if row.unit.lower_is_better else '>='} {row.target:g}"
     verdict = "met" if row.is_met(ratio) else "MISSED"
+    stolen_after, all_after = cpu_ticks()
+    stolen = (stolen_after - stolen_before) / max(all_after - all_before, 1)
+    if stolen > MOST_STOLEN:
+        verdict += f" (unreliable: the host took {stolen:.0%} of the CPU)"
     print_line(row.name, row.unit.name, summarise(ours), *peer, target, verdict)
     return ratio
 
 
 def core_list(text: str) -> list[int]:
     return [int(core) for core in text.split(",")]
+
+
+def writable(name: str) -> Path:
+    """Refuses a bad path before the run, and leaves the file as it is in case the run fails."""
+    try:
+        Path(name).open("a").close()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot write {name}: {error.strerror}") from error
+    return Path(name)
 
 
 def main() -> int:
@@ -156,7 +177,7 @@ def main() -> int:
     )
     parser.add_argument(
         "--chart",
-        type=argparse.FileType("w"),
+        type=writable,
         metavar="SVG",
         help="draw the rows that compare softverbs with another program",
     )
@@ -180,7 +201,7 @@ def main() -> int:
         return 2
     if options.chart:
         bars = [(row.caption, row.speed_up(ratio)) for row, ratio in results if row.caption]
-        options.chart.write(chart.draw(bars))
+        options.chart.write_text(chart.draw(bars))
     return 0 if all(row.is_met(ratio) for row, ratio in results) else 1
 
 
