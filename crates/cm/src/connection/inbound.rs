@@ -65,6 +65,17 @@ impl Connection {
         }
     }
 
+    /// Each sending of the request makes at most one end reply, so more are not remembered.
+    pub fn spurn(&mut self, replier: CommId) {
+        if self.spurned.len() <= self.max_retries.into() {
+            self.spurned.push(replier);
+        }
+    }
+
+    pub fn has_spurned(&self, replier: CommId) -> bool {
+        self.spurned.contains(&replier)
+    }
+
     /// The peer has died without a farewell, so this acts as if it had sent one.
     pub fn lose_peer(&mut self, now: Instant) -> Step {
         let ids = self.ids.reversed();

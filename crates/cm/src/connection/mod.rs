@@ -134,6 +134,8 @@ pub(crate) struct Connection {
     timer: Option<Timer>,
     /// The application asked to disconnect while the RTU was on its way.
     disconnect_when_established: bool,
+    /// The ends whose replies were rejected as stale, while this one went on asking.
+    spurned: Vec<CommId>,
 }
 
 impl Connection {
@@ -156,6 +158,7 @@ impl Connection {
             max_retries: MAX_RETRIES,
             timer: None,
             disconnect_when_established: false,
+            spurned: Vec::new(),
         }
     }
 

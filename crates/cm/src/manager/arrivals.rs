@@ -39,7 +39,7 @@ impl<D> Manager<D> {
             (&datagram.mad.message, state),
             (Message::Req(_), None) | (Message::Rep(_), Some(ConnectionState::ReqSent))
         );
-        let answer = if is_news && let Some(rejection) = self.expose_stale(datagram, now) {
+        let answer = if is_news && let Some(rejection) = self.expose_stale(datagram, known, now) {
             Some(rejection)
         } else if let Some(id) = known {
             self.drive(id, |connection| connection.receive(datagram, now));
@@ -72,7 +72,12 @@ impl<D> Manager<D> {
 
     /// A QP has one connection. If the peer offers one that we believe connected, one of us has
     /// missed a disconnect: this ends the old connection, and returns the rejection of the new.
-    fn expose_stale(&mut self, datagram: &Datagram, now: Instant) -> Option<Datagram> {
+    fn expose_stale(
+        &mut self,
+        datagram: &Datagram,
+        known: Option<CommId>,
+        now: Instant,
+    ) -> Option<Datagram> {
         let (guid, qpn, ids, subject) = match &datagram.mad.message {
             Message::Req(req) => (
                 req.guid,
@@ -83,9 +88,16 @@ impl<D> Manager<D> {
             Message::Rep(rep) => (rep.guid, rep.offer.qpn, rep.ids.reversed(), Subject::Rep),
             _ => return None,
         };
-        let old = self.connections.connected_to(guid, qpn)?;
-        if self.connections.get(old)?.state() == ConnectionState::Established {
-            self.drive(old, |connection| connection.disconnect(now));
+        // A reply stays rejected when the old connection has gone, since its sender has given up.
+        let end = known.and_then(|id| self.connections.get(id));
+        if !end.is_some_and(|end| end.has_spurned(ids.receiver)) {
+            let old = self.connections.connected_to(guid, qpn)?;
+            if self.connections.get(old)?.state() == ConnectionState::Established {
+                self.drive(old, |connection| connection.disconnect(now));
+            }
+            if let Some(id) = known {
+                self.connections.update(id, &mut self.outputs, |end| end.spurn(ids.receiver));
+            }
         }
         Some(datagram.answer(Rej {
             ids,

@@ -315,3 +315,10 @@ fn either_side_may_die_before_any_step() {
     }
     assert!(totals["wills sent"] > 1000, "{totals:?}");
 }
+
+#[test]
+fn a_late_copy_of_a_reply_that_was_rejected_as_stale_connects_nothing() {
+    let mut totals = Totals::new();
+    Run::new(10030, None, false).finish(&mut totals);
+    assert_eq!(totals.get("left half open"), None);
+}
