@@ -149,6 +149,9 @@ fn send_a_wrong_icrc(linux: &Linux) {
 
 /// The guest's tap has no offloads, so it carries what a cable would.
 fn capture_our_packets(linux: &Linux) -> Process {
+    // The kernel picks our source ports, and tshark takes these for a traceroute's.
+    let reserve = "sh -c 'echo 33434-33534 >/proc/sys/net/ipv4/ip_local_reserved_ports'";
+    linux.rig.privileged(reserve).finish().success();
     let filter = format!("udp port 4791 and (src {} or src {})", IPV4.ours, IPV6.ours);
     let line = format!("dumpcap -q -i tap1 -B 32 -f '{filter}' -w ours.pcapng");
     let mut dumpcap = linux.rig.privileged(&line).start();
