@@ -32,6 +32,9 @@ pub fn libraries(
         .args(["-Wl,--gc-sections,-Bsymbolic,-z,defs,-z,relro,-z,now"])
         // Our thread and our signal handler outlive a `dlclose`.
         .arg("-Wl,-z,nodelete")
+        // glibc takes the loader's lock to register a thread-local destructor, so our thread would
+        // hang while a library's constructor waits for it. Without the call, Rust uses pthread keys.
+        .arg("-Wl,--wrap=__cxa_thread_atexit_impl")
         .args(strip.then_some("-Wl,--strip-debug"))
         .args(["-Wl,--as-needed", "-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]))?;
 
