@@ -85,6 +85,12 @@ impl Ports {
         found.map(|(owner, _)| owner).ok_or(Denial::Declined)
     }
 
+    /// The processes that listen on every address.
+    pub fn wildcard_listeners(&self) -> impl Iterator<Item = Slot> {
+        let claims = self.claims.iter();
+        claims.filter(|(_, it)| it.listening && it.address.is_unspecified()).map(|(it, _)| it.0)
+    }
+
     fn holders(&self, space: PortSpace, port: u16) -> impl Iterator<Item = (Owner, &PortClaim)> {
         let owners = self.owners.get(&(space, port)).into_iter().flatten();
         owners.map(|owner| (*owner, &self.claims[owner]))

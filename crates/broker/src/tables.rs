@@ -33,7 +33,24 @@ impl Broker {
         host.stamp = if LazyCell::get(&held).is_some() { next } else { self.host.stamp };
         if host != self.host {
             self.clients.broadcast(&FromBroker::Host(host.clone()), Delivery::Latest);
+            let had_only_loopback = !self.host.has_outside_address();
             self.host = host;
+            if had_only_loopback && self.host.has_outside_address() {
+                self.open_port_for_listeners();
+            }
+        }
+    }
+
+    /// A listener that began with only loopback has left the RoCEv2 port closed, and now has a
+    /// device on which other hosts may ask for it.
+    fn open_port_for_listeners(&mut self) {
+        let is_exposed = |slot| {
+            let process = self.clients.processes.get(&slot);
+            process.is_some_and(|it| it.reach.default_devices && !it.reach.local)
+        };
+        if self.switchboard.ports.wildcard_listeners().any(is_exposed) {
+            // No call is waiting to be told of a failure, and `doctor` names the cause.
+            let _ = self.switchboard.qp1.open();
         }
     }
 

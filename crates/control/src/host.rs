@@ -42,6 +42,7 @@ pub struct Interface {
     pub loopback: bool,
     /// Whether it has ever had an address beyond link-local, which makes it a device by default.
     pub addressed: bool,
+    pub has_been_up: bool,
     /// The GID table up to its last entry. Slot 0 is the default GID, and entries never move.
     pub gids: Vec<Option<Gid>>,
     /// What the empty slots last held. Such a slot is pending, and is not reused, for as long as
@@ -96,15 +97,28 @@ impl Host {
     pub fn remaining_devices(&self, settings: &Settings) -> Vec<DeviceName> {
         let device = |name, interface: &Interface| DeviceName { name, interface: interface.index };
         if settings.devices.is_empty() {
-            let addressed = self.interfaces.iter().filter(|interface| interface.addressed);
+            let offered = self.interfaces.iter().filter(|it| it.addressed);
+            let offered = offered.filter(|it| !it.loopback || self.offers_loopback());
             let name = |position, interface: &Interface| match settings.profile {
                 DeviceProfile::Mlx5 => format!("mlx5_{position}"),
                 _ => format!("sv_{}", interface.name),
             };
-            return addressed.enumerate().map(|(at, it)| device(name(at, it), it)).collect();
+            return offered.enumerate().map(|(at, it)| device(name(at, it), it)).collect();
         }
         let specs = settings.devices.iter();
         specs.filter_map(|it| Some(device(it.name.clone(), self.named(&it.interface)?))).collect()
+    }
+
+    /// Whether the default devices include one that other hosts could reach.
+    pub fn has_outside_address(&self) -> bool {
+        self.interfaces.iter().any(|it| it.addressed && !it.loopback)
+    }
+
+    /// Whether loopback is a default device. Beside a working one, middleware would take it for a
+    /// second NIC and give 127.0.0.1 to other hosts. An interface that has never been up, such as
+    /// Docker's idle bridge on a laptop that is offline, cannot take its place.
+    fn offers_loopback(&self) -> bool {
+        !self.interfaces.iter().any(|it| it.addressed && it.has_been_up && !it.loopback)
     }
 
     fn named(&self, name: &str) -> Option<&Interface> {
@@ -190,6 +204,7 @@ impl Interface {
             up: link.up,
             loopback: link.loopback,
             addressed: self.addressed || !link.addresses.iter().all(is_link_local),
+            has_been_up: self.has_been_up || link.up,
             gids: self.gids,
             deleted: self.deleted,
             profile: self.profile,
@@ -238,6 +253,7 @@ mod tests {
             index,
             name: name.into(),
             mac: Some(if name == "lo" { [0; 6] } else { [2, 0xfc, 0, 0, 0, index as u8] }),
+            up: true,
             loopback: name == "lo",
             default_route: name == "wan",
             addresses: addresses.iter().map(|address| address.parse().unwrap()).collect(),
@@ -292,6 +308,17 @@ mod tests {
     }
 
     #[test]
+    fn loopback_gives_way_only_to_an_interface_that_has_been_up() {
+        let links = |up| {
+            vec![link(1, "lo", &["127.0.0.1"]), Link { up, ..link(2, "docker0", &["10.0.0.1"]) }]
+        };
+        let host = Host::default().following(links(false));
+        assert_eq!(names(&host, &[]).unwrap(), ["sv_docker0@2", "sv_lo@1"]);
+        let host = host.following(links(true)).following(links(false));
+        assert_eq!(names(&host, &[]).unwrap(), ["sv_docker0@2"]);
+    }
+
+    #[test]
     fn devices_are_ordered_and_outlast_their_addresses() {
         let links = |lan| {
             vec![
@@ -302,7 +329,8 @@ mod tests {
             ]
         };
         let host = Host::default().following(links(&["10.0.0.1"])).following(links(&[]));
-        assert_eq!(names(&host, &[]).unwrap(), ["sv_wan@4", "sv_lan@2", "sv_lo@1"]);
+        assert_eq!(names(&host, &[]).unwrap(), ["sv_wan@4", "sv_lan@2"]);
+        assert_eq!(names(&host, &["a=wan", "b=lo"]).unwrap(), ["a@4", "b@1"]);
         assert_eq!(names(&host, &["b=veth", "a=veth"]).unwrap(), ["b@3", "a@3"]);
         assert!(matches!(names(&host, &["a=eth9"]), Err(Error::NoSuchInterface { .. })));
         assert!(matches!(names(&host, &["a=lo", "a=lan"]), Err(Error::Setting { .. })));

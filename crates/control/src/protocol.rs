@@ -31,7 +31,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 6, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 7, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -63,6 +63,8 @@ pub struct Identity {
 pub struct Reach {
     pub link: LinkChoice,
     pub local: bool,
+    /// Whether an interface that gets an address later becomes one of its devices.
+    pub default_devices: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

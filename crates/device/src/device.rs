@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use control::records::Label;
-use control::{GidKind, Interface, Name};
+use control::{GidKind, Interface, LinkChoice, Name};
 use queue::{AddressVector, Path, limits};
 use wire::{Gid, Grh, Mtu};
 
@@ -90,6 +90,13 @@ impl Device {
         let (engine, host) = (self.engine(), self.engine().host());
         let interface = host.interface(self.interface).filter(|_| !engine.is_unplugged());
         interface.map(look).ok_or_else(|| Error::DeviceGone(self.name.clone()))
+    }
+
+    /// Whether packets can come unasked: from another host, or from this one under `--link udp`.
+    pub(crate) fn may_get_packets(&self) -> bool {
+        let settings = &self.engine().settings;
+        let is_outward = self.inspect(|interface| !interface.loopback).unwrap_or(false);
+        settings.link == LinkChoice::Udp || is_outward && !settings.local
     }
 
     pub fn check_port(number: u32) -> Result<()> {

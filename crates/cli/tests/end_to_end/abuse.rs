@@ -58,8 +58,8 @@ fn read_only_and_noexec_folders_are_passed_over_or_named() {
         );
         rig.privileged("unshare --mount sh -ec").arg(script).finish()
     };
-    with("noexec", "rw").success().prints("sv_lo");
-    with("ro", "rw").success().prints("sv_lo");
+    with("noexec", "rw").success().prints("sv_eth0");
+    with("ro", "rw").success().prints("sv_eth0");
     with("ro", "noexec").exits_with(125).complains("/tmp: Read-only").complains("mounted noexec");
     with("noexec", "ro").exits_with(125).complains("set SOFTVERBS_DIR");
 }

@@ -41,5 +41,5 @@ fn two_hosts_ipv6() {
 
 #[test]
 fn datagrams_over_ipv6() {
-    passes(HOST, "--device sv_lo --gid-index 2 unreliable.*");
+    passes(HOST.with_options("--device sv_lo=lo"), "--gid-index 2 unreliable.*");
 }

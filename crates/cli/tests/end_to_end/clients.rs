@@ -74,7 +74,7 @@ fn cmtime(rig: &Rig) {
 }
 
 on_each_link! {
-    ibv_devices => |rig| drop(rig.run("ibv_devices").finish().success().prints("sv_lo"));
+    ibv_devices => |rig| drop(rig.run("ibv_devices").finish().success().prints("sv_"));
     ibv_devinfo => |rig| {
         let report = rig.run("ibv_devinfo -v").finish().success().prints("PORT_ACTIVE");
         let mapped = if rig.setting.ipv6 { "" } else { "::ffff:" };

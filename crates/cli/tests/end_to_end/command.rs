@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::rig::{HOST, NO_NETWORK, Rig, Start};
+use crate::rig::{CONTAINER, HOST, NO_NETWORK, Rig, Start};
 
 fn columns(table: &str) -> Vec<Vec<&str>> {
     table.lines().map(|line| line.split_whitespace().collect()).collect()
@@ -16,8 +16,24 @@ fn device_names(rig: &Rig, line: &str) -> Vec<String> {
 }
 
 #[test]
-fn default_devices_are_the_addressed_interfaces() {
-    assert_eq!(device_names(&Rig::new(HOST), "softverbs run ibv_devices"), ["sv_eth0", "sv_lo"]);
+fn loopback_is_a_default_device_only_where_there_is_no_other() {
+    assert_eq!(device_names(&Rig::new(HOST), "softverbs run ibv_devices"), ["sv_eth0"]);
+    assert_eq!(device_names(&Rig::new(CONTAINER), "softverbs run ibv_devices"), ["sv_lo"]);
+}
+
+in_settings! {
+    [host: HOST, link_udp: LINK_UDP]
+    localhost_needs_no_loopback_device => |rig| {
+        // This becomes the first device, and has no carrier.
+        let idle = "ip link add idle0 type veth; ip address add 10.98.0.1/24 dev idle0
+                    ip link set idle0 up; ip route add default dev idle0";
+        rig.privileged("sh -ec").arg(idle).finish().success();
+        assert_eq!(device_names(rig, "softverbs run ibv_devices"), ["sv_idle0", "sv_eth0"]);
+        for (bound, called) in [("127.0.0.1", "127.0.0.1"), ("0.0.0.0", "127.0.0.1"), ("::1", "::1")] {
+            let client = format!("rping -c -C 3 -V -v -a {called}");
+            rig.pair(&format!("rping -s -C 3 -V -a {bound}"), &client).prints("rdma-ping-2:");
+        }
+    };
 }
 
 #[test]
@@ -100,10 +116,11 @@ fn gids_lists_every_address() {
     let rows = columns(&table);
     assert_eq!(rows[0], ["DEVICE", "INDEX", "ADDRESS", "INTERFACE"]);
     assert_eq!(rows[2], ["sv_eth0", "1", "10.99.0.1", "eth0"]);
-    assert_eq!(rows[4..], [["sv_lo", "1", "127.0.0.1", "lo"], ["sv_lo", "2", "::1", "lo"]]);
+    assert_eq!(rows.len(), 3);
 
     let table = rig.command("softverbs gids --device mlx5_0=lo").finish().success().stdout;
-    assert_eq!(columns(&table)[2], ["mlx5_0", "1", "127.0.0.1", "lo"]);
+    let expected = [["mlx5_0", "1", "127.0.0.1", "lo"], ["mlx5_0", "2", "::1", "lo"]];
+    assert_eq!(columns(&table)[2..], expected);
 }
 
 in_each_setting! {

@@ -11,8 +11,8 @@ fn devices_show_as_on_linux() {
     let rig = Rig::new(HOST);
     let device = "/sys/class/infiniband/sv_eth0";
     for (script, expected) in [
-        ("ls /sys/class/infiniband".into(), "sv_eth0 sv_lo "),
-        ("echo /dev/infiniband/uverbs*".into(), "/dev/infiniband/uverbs0 /dev/infiniband/uverbs1 "),
+        ("ls /sys/class/infiniband".into(), "sv_eth0 "),
+        ("echo /dev/infiniband/uverbs*".into(), "/dev/infiniband/uverbs0 "),
         ("stat -Lc %F /dev/infiniband/rdma_cm".into(), "character special file "),
         (format!("ls {device}/device/net"), "eth0 "),
         (format!("realpath {device}/../.."), "/sys/devices/softverbs/sv_eth0 "),
@@ -39,7 +39,7 @@ fn real_devices_are_hidden() {
                   ls /sys/class/infiniband; softverbs run ls /sys/class/infiniband";
     let listing =
         Rig::new(HOST).privileged("unshare --mount sh -ec").arg(script).finish().success();
-    assert_eq!(listing.stdout, "mlx5_9\nsv_eth0\nsv_lo\n");
+    assert_eq!(listing.stdout, "mlx5_9\nsv_eth0\n");
 }
 
 #[test]

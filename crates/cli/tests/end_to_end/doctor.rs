@@ -14,7 +14,7 @@ fn doctor(rig: &Rig, program: &str) -> Finished {
 
 #[test]
 fn a_healthy_host_has_no_problem() {
-    let report = doctor(&Rig::new(HOST), "").success().prints("sv_eth0, sv_lo");
+    let report = doctor(&Rig::new(HOST), "").success().prints("sv_eth0");
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let direct_copies =
         if matches!(scope.trim(), "" | "0") { "allowed" } else { "refused by Yama" };

@@ -45,7 +45,7 @@ in_each_setting! {
         let all = [&["ctx"], &IN_CONTEXT[..], &["cm_id", "cm_channel"]].concat();
         let (exited, findings) = audit(rig, "--strict", "leaks exit");
         assert_eq!(types(&findings, "leak"), all);
-        exited.exits_with(99).complains("leaked cm_id 1 (RC, in ADDR_BOUND) on sv_lo");
+        exited.exits_with(99).complains("leaked cm_id 1 (RC, in ADDR_BOUND) on sv_");
         let (killed, findings) = audit(rig, "--strict", "leaks kill");
         assert_eq!(types(&findings, "leak"), all);
         assert!(killed.status.signal() == Some(9) || killed.status.code() == Some(128 + 9));

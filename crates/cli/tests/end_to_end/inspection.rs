@@ -89,7 +89,6 @@ in_settings! {
         let expected = json!({"rdma_sends": 4, "send_bytes": 256, "rdma_recvs": 4, "cqe_error": 1});
         wait_until("all is counted", || rows(rig, "stat")[0]["rdma_sends"] == 4);
         assert_has(&rows(rig, "stat")[0], expected);
-        assert_has(&rows(rig, "stat")[1], json!({"ifname": "sv_lo", "rdma_sends": 0}));
         let naks = || rows(rig, &format!("stat --pid {}", refused.pid))[0]["rcvd_rnr_err"].as_u64();
         wait_until("the send has been refused twice", || naks() > Some(1));
 
@@ -103,11 +102,15 @@ in_settings! {
 #[test]
 fn res_shows_the_connection_manager() {
     let rig = Rig::new(HOST);
-    let server = rig.serve("rping -s -p 7000");
+    let devices = "SOFTVERBS_DEVICES=sv_eth0=eth0,sv_lo=lo";
+    let server = rig.serve(&format!("env {devices} rping -s -p 7000"));
     assert!(text(&rig, "why").contains("listens on 0.0.0.0:7000"));
     let mut client = rig.run("rping -c -v -C 100000000 -p 7000 -a 10.99.0.1").start();
     client.wait_for_output("rdma-ping-1:");
-    let of_server = |kind: &str| rows(&rig, &format!("res {kind} --pid {}", server.pid()));
+    let of_server = |kind: &str| {
+        let line = format!("env {devices} softverbs res {kind} --pid {} --json", server.pid());
+        serde_json::from_str::<Vec<Value>>(&rig.command(&line).finish().success().stdout).unwrap()
+    };
     let [first, second, connected] = of_server("cm-id").try_into().unwrap();
     assert_has(&first, json!({"ifname": "sv_eth0", "state": "LISTEN", "src-addr": "0.0.0.0:7000"}));
     assert_has(&second, json!({"ifname": "sv_lo", "cm-idn": first["cm-idn"], "ps": "TCP"}));
@@ -127,7 +130,7 @@ fn link_shows_ports_as_the_run_sees_them() {
     wait_until("the veth is up", || rows(&rig, "link")[0]["state"] == "ACTIVE");
     assert_has(&rows(&rig, "link")[0], port);
     let inside = rig.run_script("softverbs fault port-down && softverbs link").finish();
-    inside.success().prints("link sv_lo/1 state DOWN physical_state DISABLED netdev lo\n");
+    inside.success().prints("link sv_eth0/1 state DOWN physical_state DISABLED netdev eth0\n");
 }
 
 #[test]

@@ -58,7 +58,7 @@ fn vendor_libraries_load_beside_ours() {
         let line = r#"LD_BIND_NOW=1 LD_PRELOAD="$LD_PRELOAD:$*" ibv_devices"#;
         let mut command = rig.privileged("softverbs run -- sh -c");
         let finished = command.args([line, "sh"]).args(vendors).finish().success();
-        assert_eq!(finished.prints("sv_lo").stderr, "");
+        assert_eq!(finished.prints("sv_eth0").stderr, "");
     }
 }
 

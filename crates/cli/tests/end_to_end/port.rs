@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use crate::control_plane::kill_brokers;
-use crate::rig::{HOST, Process, Rig, Start, wait_until};
+use crate::rig::{HOST, Host, Process, Rig, Start, TWO_HOSTS, wait_until};
 
 /// Takes the port as a program that would share it, which a group could join by mistake.
 const SQUATTER: &str = "#include <netinet/in.h>
@@ -47,6 +47,29 @@ fn it_opens_only_for_a_listener_that_other_hosts_could_reach() {
     let _server = rig.serve("rping -s");
     assert!(!members(&rig).is_empty());
     doctor(&rig, "").success().prints("UDP 4791 is open");
+}
+
+#[test]
+fn it_stays_closed_for_a_device_on_loopback() {
+    let rig = Rig::new(HOST.with_options("--device sv_lo=lo"));
+    let _broker = hold(&rig, "softverbs run -- sh -c 'echo ready; cat'");
+    rig.pair("ibv_ud_pingpong -g 1 -n 3", "ibv_ud_pingpong -g 1 -n 3 127.0.0.1");
+    rig.pair("rping -s -C 3", "rping -c -C 3 -a 127.0.0.1");
+    assert!(members(&rig).is_empty());
+}
+
+#[test]
+fn it_opens_for_a_listener_when_the_host_gets_its_first_address() {
+    let rig = Rig::new(TWO_HOSTS);
+    let ip = |words| rig.privileged_on(Host::Server, &format!("ip {words}")).finish().success();
+    let sockets = || rig.privileged_on(Host::Server, "ss -Huan sport = :4791").finish().stdout;
+    ip("address flush dev eth0 scope global");
+    let server = rig.serve("rping -s -C 3 -V");
+    assert_eq!(sockets(), "");
+    ip("address add 10.99.0.1/24 dev eth0");
+    wait_until("the port is open", || !sockets().is_empty());
+    rig.run("rping -c -C 3 -V -v -a 10.99.0.1").finish().success().prints("rdma-ping-2:");
+    server.finish().success();
 }
 
 #[test]

@@ -137,7 +137,8 @@ impl Client {
     /// Leases a slot, and makes this process known to others by `card`. Call it once.
     pub fn attach(&self, card: Card) -> Result<Welcome> {
         assert!(card.fds.len() <= MAX_CARD_FDS);
-        let reach = Reach { link: self.settings.link, local: self.settings.local };
+        let Settings { link, local, ref devices, .. } = self.settings;
+        let reach = Reach { link, local, default_devices: devices.is_empty() };
         let (owner, ledger) = (Owner::this_process(), Ledger::new()?);
         let mut identity = Identity {
             card: card.bytes,

@@ -193,14 +193,19 @@ impl Id {
 /// Linux binds no loopback address to a device, and libfabric binds one with port 0 to ask for all
 /// devices. We follow that where there are others to find.
 fn means_any_device(engine: &Engine, address: SocketAddr) -> bool {
-    let is_real =
-        |it: &DeviceName| engine.host().interface(it.interface).is_some_and(|it| !it.loopback);
-    address.port() == 0 && address.ip().is_loopback() && engine.devices().iter().any(is_real)
+    address.port() == 0 && address.ip().is_loopback() && has_device_beyond_loopback(engine)
+}
+
+fn has_device_beyond_loopback(engine: &Engine) -> bool {
+    let host = engine.host();
+    engine.devices().iter().any(|it| host.interface(it.interface).is_some_and(|it| !it.loopback))
 }
 
 /// Opens the RoCEv2 port if packets may come for a listener. Local requests do not need it.
 fn open_port_for_listener(engine: &Engine, address: IpAddr) {
-    let is_public = !engine.settings.local && !address.to_canonical().is_loopback();
+    let is_public = !engine.settings.local
+        && !address.to_canonical().is_loopback()
+        && has_device_beyond_loopback(engine);
     if (is_public || engine.settings.link == LinkChoice::Udp)
         && let Err(error) = engine.open_port()
         && !engine.cm.warned_of_port.swap(true, Relaxed)
@@ -261,9 +266,11 @@ fn locate_among(
         _ => host.owner(gid),
     };
     let owner = owner.ok_or(Refusal::NotLocal(address.ip()))?;
-    // Loopback addresses always work, on the first device if loopback is not one.
+    // Loopback addresses always work, on the first device that is up if loopback is not one.
+    let is_up = |it: &&DeviceName| host.interface(it.interface).is_some_and(|it| it.up);
+    let spare = devices.iter().find(is_up).or(devices.first());
     let device = devices.iter().find(|device| device.interface == owner.index);
-    let device = device.or(devices.first().filter(|_| ip.is_loopback()));
+    let device = device.or(spare.filter(|_| ip.is_loopback()));
     let found = device.and_then(|device| {
         let interface = host.interface(device.interface)?;
         let index = interface.gid_index(gid).unwrap_or_else(|| stand_in(interface, ip));
@@ -279,11 +286,11 @@ fn locate_among(
 }
 
 /// The entry that serves a loopback address which the table lacks: the first of its family, or
-/// else the default GID.
+/// else of the other. The default GID comes last, because it may be unable to send packets.
 fn stand_in(interface: &Interface, address: IpAddr) -> usize {
     let same_family = |gid: Gid| gid.ip().is_ipv4() == address.is_ipv4();
-    let mut addresses = interface.gids.iter().skip(1).flatten().copied();
-    let gid = addresses.find(|gid| same_family(*gid)).or(interface.gid(0));
+    let addresses = interface.gids.iter().skip(1).flatten().copied();
+    let gid = addresses.min_by_key(|gid| !same_family(*gid)).or(interface.gid(0));
     gid.and_then(|gid| interface.gid_index(gid)).unwrap_or(0)
 }
 

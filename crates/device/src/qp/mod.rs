@@ -180,7 +180,7 @@ impl Qp {
         let listens = self.config.qp_type == QpType::Ud && change.state == QpState::Rtr;
         if listens && mask.contains(Mask::STATE) {
             engine.expect_datagrams();
-            if !engine.settings.local {
+            if self.context.device().may_get_packets() {
                 let _ = engine.open_port();
             }
         }
