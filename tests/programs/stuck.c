@@ -139,6 +139,20 @@ int main(int argc, char **argv)
             post_send(qp, id, IBV_SEND_INLINE);
         }
         take_completions(4);
+    } else if (!strcmp(way, "polls-unsignaled")) {
+        post_receive(peer);
+        post_send(qp, 7, IBV_SEND_INLINE);
+        take_completions(1);
+    } else if (!strcmp(way, "has-sent")) {
+        for (int id = 0; id < 1000; id++) {
+            post_receive(peer);
+            post_send(qp, id, plain);
+            take_completions(2);
+        }
+    } else if (!strcmp(way, "fills-queue")) {
+        struct ibv_recv_wr empty = {0}, *bad;
+        while (!ibv_post_recv(qp, &empty, &bad))
+            ;
     } else if (!strcmp(way, "bad-key")) {
         post_send(qp, 7, IBV_SEND_SIGNALED);
         take_completions(1);

@@ -78,9 +78,17 @@ pub struct Client {
 pub struct Member {
     pub owner: Owner,
     pub run: Option<RunId>,
+    pub outer_runs: Vec<RunId>,
     /// A keeper has none.
     pub ledger: Option<OwnedFd>,
     pub pidfd: Option<OwnedFd>,
+}
+
+impl Member {
+    /// Its own run, then those that enclose it.
+    pub fn runs(&self) -> impl Iterator<Item = RunId> {
+        self.run.iter().chain(&self.outer_runs).copied()
+    }
 }
 
 pub struct Card {
@@ -160,8 +168,9 @@ impl Clients {
         if let Some(pidfd) = &pidfd {
             Source::Exit(id).watch(&self.poller, pidfd)?;
         }
-        let Identity { owner, run, .. } = identity;
-        self.members.insert(id, Rc::new(Member { owner, run, ledger: Some(ledger), pidfd }));
+        let Identity { owner, run, outer_runs, .. } = identity;
+        let member = Member { owner, run, outer_runs, ledger: Some(ledger), pidfd };
+        self.members.insert(id, member.into());
         client.slot = Some(slot);
         let card = Rc::new(Card { bytes: identity.card, fds });
         self.processes.insert(

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod clients;
+mod counters;
 mod faults;
 mod group;
 mod multicast;

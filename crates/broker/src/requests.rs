@@ -15,9 +15,6 @@ use crate::clients::ClientId;
 use crate::group::Group;
 use crate::server::Broker;
 
-/// The names that counters are kept for, which must fit in one message.
-const MOST_DEVICES: usize = 512;
-
 impl Broker {
     /// Acts on one message. An error means that the client broke the protocol.
     pub fn handle(&mut self, id: ClientId, envelope: Envelope<ToBroker>) -> io::Result<()> {
@@ -49,15 +46,14 @@ impl Broker {
                             let ordinal = self.ordinal_of(id);
                             let (host, run) = (self.host.clone(), self.run_of(id));
                             let faults = run.map(|run| run.faults.clone()).unwrap_or_default();
-                            let audited = run.is_some_and(|run| run.auditor.is_some());
-                            Reply::Attached { slot, host, faults, audited, ordinal }
+                            Reply::Attached { slot, host, faults, ordinal }
                         })
                     }
                     (Call::Report(findings), Some(_)) => {
                         self.pass_on(id, findings);
                         Ok(Reply::Done)
                     }
-                    (Call::Bequests, _) => Ok(Reply::Bequests(self.bequests.clone())),
+                    (Call::Counters(scope), _) => Ok(Reply::Counters(self.counters(scope))),
                     (Call::Settle, None) => {
                         self.dismiss_the_dead();
                         Ok(Reply::Done)
@@ -95,15 +91,10 @@ impl Broker {
             (ToBroker::Resume { slot, identity, host }, None) => {
                 self.resume(id, slot, identity, fds?, &host)?
             }
-            (ToBroker::Keep { run, owner, audit }, None) => {
-                self.keep(id, (run, owner, audit), fds.unwrap_or_default().pop())?
+            (ToBroker::Keep { run, owner, audit, counted }, None) => {
+                self.keep(id, (run, owner, audit), &counted, fds.unwrap_or_default().pop())?
             }
             (ToBroker::Mention(finding), Some(_)) => self.pass_on(id, vec![finding]),
-            (ToBroker::Bequeath(device, counters), Some(_)) => {
-                if self.bequests.len() < MOST_DEVICES || self.bequests.contains_key(&device) {
-                    *self.bequests.entry(device).or_default() += counters;
-                }
-            }
             (ToBroker::Survey(key), None) => self.pass_form(key.into(), &fds?),
             (ToBroker::FaultTaken(at), Some(_)) => self.note_taken(id, at),
             (ToBroker::Parked, Some(_)) => self.adopt_group(fds?)?,

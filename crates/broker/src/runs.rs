@@ -8,17 +8,22 @@ use std::rc::Rc;
 
 use control::connection::Delivery;
 use control::protocol::{CallId, FromBroker, Reply};
+use control::survey::Totals;
 use control::{Finding, MemberKey, Owner, Profile, Role, RunId, Standing};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::clients::{ClientId, Member};
+use crate::counters;
 use crate::server::Broker;
 
 /// It lasts while it has a member.
 #[derive(Default)]
 pub struct Run {
-    /// Its keeper, if that asked for findings.
-    pub auditor: Option<ClientId>,
+    pub keeper: Option<ClientId>,
+    /// Whether its keeper has asked for findings.
+    audit: bool,
+    /// The counters of its processes that have gone.
+    pub counted: Totals,
     pub faults: Standing,
     /// By pid, since a process attaches again each time that it has closed all its devices.
     ordinals: HashMap<u32, u32>,
@@ -29,14 +34,17 @@ impl Broker {
         &mut self,
         id: ClientId,
         (run, owner, audit): (RunId, Owner, bool),
+        counted: &Totals,
         pidfd: Option<OwnedFd>,
     ) -> io::Result<()> {
         if self.clients.members.contains_key(&id) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let member = Member { owner, run: Some(run), ledger: None, pidfd };
+        let member = Member { owner, run: Some(run), outer_runs: Vec::new(), ledger: None, pidfd };
         self.clients.members.insert(id, member.into());
-        self.runs.entry(run).or_default().auditor = audit.then_some(id);
+        let run = self.runs.entry(run).or_default();
+        (run.keeper, run.audit) = (Some(id), audit);
+        counters::add(&mut run.counted, counted);
         Ok(())
     }
 
@@ -60,6 +68,7 @@ impl Broker {
             role: if member.ledger.is_some() { Role::Process } else { Role::Keeper },
             owner: member.owner.clone(),
             run: member.run,
+            outer_runs: member.outer_runs.clone(),
             faults: self.run_of(*id).map(|run| run.faults.clone()).unwrap_or_default(),
         });
         let fds = next.iter().flat_map(|(_, member)| member.ledger.iter().chain(&member.pidfd));
@@ -76,9 +85,16 @@ impl Broker {
     }
 
     pub fn pass_on(&mut self, from: ClientId, findings: Vec<Finding>) {
-        if let Some(auditor) = self.run_of(from).and_then(|run| run.auditor) {
-            self.clients.send(auditor, &FromBroker::Findings(findings), &[], Delivery::Reliable);
+        let findings = FromBroker::Findings(findings);
+        for auditor in self.auditors_of(from) {
+            self.clients.send(auditor, &findings, &[], Delivery::Reliable);
         }
+    }
+
+    /// The keepers that want a member's findings. An inner run hides nothing from an outer one.
+    fn auditors_of(&self, id: ClientId) -> Vec<ClientId> {
+        let runs = self.clients.members.get(&id).into_iter().flat_map(|member| member.runs());
+        runs.filter_map(|run| self.runs.get(&run).filter(|it| it.audit)?.keeper).collect()
     }
 
     /// Deals now with the processes that have ended, ahead of their events.
@@ -96,11 +112,12 @@ impl Broker {
     /// Takes a client that is about to be removed out of its run.
     pub fn leave_run(&mut self, id: ClientId) {
         let Some(member) = self.clients.members.get(&id).cloned() else { return };
-        if let (Some(auditor), Some(ledger)) =
-            (self.run_of(id).and_then(|run| run.auditor), &member.ledger)
-        {
+        self.keep_counters(&member);
+        if let Some(ledger) = &member.ledger {
             let departed = FromBroker::Departed(member.owner.clone());
-            self.clients.send(auditor, &departed, &[ledger.as_fd()], Delivery::Reliable);
+            for auditor in self.auditors_of(id) {
+                self.clients.send(auditor, &departed, &[ledger.as_fd()], Delivery::Reliable);
+            }
         }
         if let Some(run) = member.run
             && !self.clients.members.iter().any(|(other, it)| *other != id && it.run == Some(run))

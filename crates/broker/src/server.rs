@@ -50,8 +50,8 @@ pub struct Broker {
     pub inherited: HashSet<Slot>,
     pub runs: HashMap<RunId, Run>,
     pub faults: Vec<Underway>,
-    /// The counters of the QPs that have been destroyed.
-    pub bequests: control::survey::Totals,
+    /// The counters of the processes that have gone.
+    pub counted: control::survey::Totals,
 }
 
 /// The wait for the processes of an earlier broker. Until they are back, this one would deny
@@ -95,7 +95,7 @@ impl Broker {
             inherited,
             runs: HashMap::new(),
             faults: Vec::new(),
-            bequests: Default::default(),
+            counted: Default::default(),
         })
     }
 

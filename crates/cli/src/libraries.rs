@@ -38,6 +38,9 @@ impl Libraries {
         for place in places() {
             match check_ancestors(&place).and_then(|()| unpack_in(&place)) {
                 Ok(folder) => return Ok(Self { folder }),
+                Err(error) if is_too_large(&error) => {
+                    return Err(error.context("cannot unpack the libraries"));
+                }
                 Err(error) => refusals += &format!("\n  {}: {error}", place.display()),
             }
         }
@@ -65,6 +68,11 @@ pub fn is_ours(path: &Path) -> bool {
 /// A private folder beside the libraries, which goes when it is dropped.
 pub fn scratch_folder() -> Result<tempfile::TempDir> {
     Ok(tempfile::Builder::new().prefix("").tempdir_in(Libraries::unpack()?.users_folder())?)
+}
+
+/// No other place would do any better.
+fn is_too_large(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::FileTooLarge)
 }
 
 fn named(variable: &str) -> Option<PathBuf> {
@@ -116,6 +124,7 @@ fn unpack_in(place: &Path) -> Result<PathBuf> {
     for (name, content) in embedded::FILES {
         let path = folder.join(name);
         if !fs::metadata(&path).is_ok_and(|file| file.len() == content.len() as u64) {
+            os::mapping::file_size::check(content.len() as u64)?;
             let mut file = tempfile::NamedTempFile::new_in(&folder)?;
             file.write_all(content)?;
             file.persist(path)?;

@@ -10,6 +10,7 @@ mod gids;
 mod inspect;
 mod json;
 mod libraries;
+mod list;
 mod members;
 mod run;
 mod session;
@@ -24,6 +25,8 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use control::{DeviceProfile, DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings};
+
+use self::list::List;
 
 /// The exit code that clap has for it too.
 const BAD_USAGE: u8 = 2;
@@ -63,13 +66,8 @@ enum Action {
     Res(inspect::res::Request),
     /// Show each device's port
     Link(inspect::Format),
-    /// Show each port's counters, summed over the running programs
-    Stat {
-        #[command(flatten)]
-        whom: inspect::Whom,
-        #[command(flatten)]
-        format: inspect::Format,
-    },
+    /// Show each port's counters, for the run that we are in or else for all programs
+    Stat(inspect::stat::Request),
     /// Watch the rates, retries and errors of each process and QP
     Top(inspect::top::Request),
     /// Say what looks stuck in running programs
@@ -123,8 +121,8 @@ struct Options {
 #[derive(Args, Default)]
 struct Devices {
     /// Offer a device of this name, instead of the default devices; may be repeated
-    #[arg(long, short, value_name = "NAME=INTERFACE", value_delimiter = ',')]
-    device: Vec<DeviceSpec>,
+    #[arg(long, short, value_name = "NAME=INTERFACE")]
+    device: Vec<List<DeviceSpec>>,
     /// Pass for another kind of cluster: `mlx5` or `infiniband`, instead of `roce`
     #[arg(long, value_name = "PROFILE")]
     profile: Option<DeviceProfile>,
@@ -133,7 +131,7 @@ struct Devices {
 impl Devices {
     fn apply(self, settings: &mut Settings) {
         if !self.device.is_empty() {
-            settings.devices = self.device;
+            settings.devices = self.device.into_iter().flatten().collect();
         }
         settings.profile = self.profile.unwrap_or(settings.profile);
     }
@@ -150,14 +148,16 @@ fn check_link(settings: &Settings) -> Result<()> {
 impl Options {
     /// The environment's settings, overridden by the flags.
     fn settings(self) -> Result<Settings> {
-        let mut settings = Settings::from_env()?;
+        let mut settings = Settings::of_command()?;
         self.devices.apply(&mut settings);
         settings.quiet |= self.quiet;
         settings.link = self.link.unwrap_or(settings.link);
         settings.local |= self.local || settings.profile == DeviceProfile::Infiniband;
         fault::start_with(&mut settings, self.fault, self.seed)?;
         check_link(&settings)?;
-        (settings.run, settings.backtrace) = (None, false);
+        settings.nest();
+        // Only an enclosing run can have asked for it.
+        settings.backtrace &= settings.audited;
         settings.executable = Some(std::env::current_exe()?);
         Ok(settings)
     }
@@ -165,7 +165,7 @@ impl Options {
 
 /// The environment's settings, with the run that we are in.
 fn settings_in_run() -> Result<Settings> {
-    Ok(Settings { executable: Some(std::env::current_exe()?), ..Settings::from_env()? })
+    Ok(Settings { executable: Some(std::env::current_exe()?), ..Settings::of_command()? })
 }
 
 fn main() -> ExitCode {
@@ -197,7 +197,7 @@ fn perform(action: Action) -> Result<ExitCode> {
         }
         Action::Res(request) => request.print(&settings_in_run()?)?,
         Action::Link(format) => inspect::link::print(&settings_in_run()?, &format)?,
-        Action::Stat { whom, format } => inspect::stat::print(&settings_in_run()?, &whom, &format)?,
+        Action::Stat(request) => request.print(&settings_in_run()?)?,
         Action::Top(request) => request.show(&settings_in_run()?)?,
         Action::Why(whom) => inspect::why::print(&settings_in_run()?, &whom)?,
         Action::Fault(request) => {

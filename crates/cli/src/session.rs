@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::process::Command;
 
 use anyhow::Result;
-use control::{Client, Host, Keeper, RunId, Settings};
+use control::{Client, Host, Keeper, Published, RunId, Settings};
 
 use crate::libraries::{self, Libraries};
 
@@ -23,6 +23,7 @@ pub struct Session {
     pub settings: Settings,
     pub libraries: Libraries,
     pub keeper: Option<Keeper>,
+    _published: Published,
 }
 
 impl Session {
@@ -35,8 +36,9 @@ impl Session {
         let run = RunId::random()?;
         let sysfs = Some(libraries.users_folder().join(format!("sys-{run}")));
         let settings = Settings { run: Some(run), sysfs, ..settings };
+        let _published = Published::new(&settings)?;
         let keeper = Some(keep(&settings)?);
-        Ok(Self { settings, libraries, keeper })
+        Ok(Self { settings, libraries, keeper, _published })
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {

@@ -22,6 +22,10 @@ pub enum Error {
         "cannot start a broker, because SOFTVERBS_EXE is not set; use `softverbs run` or `softverbs env`"
     )]
     NoExecutable,
+    #[error(
+        "this process has softverbs' libraries, but has lost its SOFTVERBS_ variables and is no descendant of a run; pass them on, or start it with `softverbs run`"
+    )]
+    NoSettings,
     #[error("cannot start `{} broker`: {cause}", executable.display())]
     Spawn { executable: PathBuf, cause: io::Error },
     #[error("the broker exits as soon as it starts; `softverbs broker` shows why")]
@@ -56,7 +60,7 @@ impl Error {
         let errno = match self {
             Self::Setting { .. } => Errno::INVAL,
             Self::NoSuchInterface { .. } => Errno::NODEV,
-            Self::NoExecutable => Errno::NOENT,
+            Self::NoExecutable | Self::NoSettings => Errno::NOENT,
             Self::Spawn { cause, .. } | Self::Io(cause) => {
                 Errno::from_io_error(cause).unwrap_or(Errno::IO)
             }

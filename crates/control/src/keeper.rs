@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::Shutdown;
 
@@ -11,15 +12,19 @@ use crate::patience::Patience;
 use crate::protocol::{Call, CallId, FromBroker, ToBroker};
 use crate::records::Snapshot;
 use crate::rendezvous::{self, lost_or_io};
+use crate::survey::Totals;
 use crate::{Finding, Owner, Result, Settings, owner};
 
 /// Keeps the broker from exiting, and starts one if there is none.
 ///
-/// Call [`Self::receive`] when its descriptor polls readable. If that fails, make a new keeper:
+/// Call [`Self::receive`] when its descriptor polls readable. If that fails, [renew](Self::renew) it:
 /// the run's processes leave that to the run, so that the broker is never the program's child.
 pub struct Keeper {
     connection: Connection,
     buffer: Buffer,
+    audit: bool,
+    /// The counters of the run's processes that have ended, which the next broker must be told.
+    counted: Totals,
 }
 
 /// What the keeper of an audited run hears.
@@ -31,30 +36,35 @@ pub enum Tidings {
 
 impl Keeper {
     pub fn hold(settings: &Settings) -> Result<Self> {
-        Self::start(settings, false)
+        Self::start(settings, false, Totals::new())
     }
 
     /// Like [`Self::hold`], and asks for [`Tidings`].
     pub fn audit(settings: &Settings) -> Result<Self> {
-        Self::start(settings, true)
+        Self::start(settings, true, Totals::new())
     }
 
-    fn start(settings: &Settings, audit: bool) -> Result<Self> {
+    /// A keeper of the next broker, in place of this one.
+    pub fn renew(&self, settings: &Settings) -> Result<Self> {
+        Self::start(settings, self.audit, self.counted.clone())
+    }
+
+    fn start(settings: &Settings, audit: bool, counted: Totals) -> Result<Self> {
         let mut connection = rendezvous::meet(settings, Duration::ZERO)?;
         if let Some(run) = settings.run {
-            let (keep, pidfd) =
-                (ToBroker::Keep { run, owner: Owner::this_process(), audit }, owner::own_pidfd());
+            let (owner, pidfd) = (Owner::this_process(), owner::own_pidfd());
+            let keep = ToBroker::Keep { run, owner, audit, counted: counted.clone() };
             let pidfd = pidfd.as_ref().map(AsFd::as_fd);
             // If the broker has gone already, `receive` says so.
             let _ = connection.send(&keep, pidfd.as_slice(), Delivery::Reliable);
         }
-        Ok(Self { connection, buffer: Buffer::default() })
+        Ok(Self { connection, buffer: Buffer::default(), audit, counted })
     }
 
     /// Hands over what is waiting, without blocking. An error means that the broker is gone.
     pub fn receive(&mut self, mut handle: impl FnMut(Tidings)) -> Result<()> {
         while let Some(envelope) = self.connection.receive(&mut self.buffer).map_err(lost_or_io)? {
-            interpret(envelope)?.into_iter().for_each(&mut handle);
+            self.interpret(envelope)?.into_iter().for_each(&mut handle);
         }
         Ok(())
     }
@@ -66,21 +76,27 @@ impl Keeper {
         loop {
             let patience = &mut Patience::new();
             let envelope = rendezvous::next_message(&self.connection, &mut self.buffer, patience)?;
-            let Some(tidings) = interpret(envelope)? else { return Ok(()) };
-            handle(tidings);
+            if matches!(envelope.message, FromBroker::Reply(..)) {
+                return Ok(());
+            }
+            self.interpret(envelope)?.into_iter().for_each(&mut handle);
         }
     }
-}
 
-fn interpret(envelope: Envelope<FromBroker>) -> Result<Option<Tidings>> {
-    Ok(match envelope.message {
-        FromBroker::Findings(findings) => Some(Tidings::Findings(findings)),
-        FromBroker::Departed(owner) => {
-            let ledger = envelope.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?;
-            Some(Tidings::Departed(owner, Snapshot::take(ledger)?.into()))
-        }
-        _ => None,
-    })
+    fn interpret(&mut self, envelope: Envelope<FromBroker>) -> Result<Option<Tidings>> {
+        Ok(match envelope.message {
+            FromBroker::Findings(findings) => Some(Tidings::Findings(findings)),
+            FromBroker::Departed(owner) => {
+                let ledger = envelope.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?;
+                Some(Tidings::Departed(owner, Snapshot::take(ledger)?.into()))
+            }
+            FromBroker::Counted(totals) => {
+                self.counted = totals;
+                None
+            }
+            _ => None,
+        })
+    }
 }
 
 /// Lets the broker tell the peers of the run's dead processes before the run ends. If the run is
@@ -89,7 +105,8 @@ impl Drop for Keeper {
     fn drop(&mut self) {
         // The broker closes its end once it has dealt with all that happened earlier.
         if rustix::net::shutdown(&self.connection, Shutdown::Write).is_ok() {
-            let _ = rendezvous::sleep(Some(&self.connection), Patience::SLICE);
+            let mut end = [PollFd::new(&self.connection, PollFlags::RDHUP)];
+            let _ = rustix::event::poll(&mut end, Patience::SLICE.try_into().ok().as_ref());
         }
     }
 }

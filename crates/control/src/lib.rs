@@ -9,6 +9,7 @@ mod client;
 mod cm;
 pub mod connection;
 pub mod duration;
+mod enclosing;
 mod error;
 mod fault;
 mod finding;
@@ -29,6 +30,7 @@ pub mod tap;
 
 pub use client::{Card, Client, Notice, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};
+pub use enclosing::Published;
 pub use error::{Error, Result};
 pub use fault::{
     FAULT_FORMS, FallibleCall, Fault, FaultSpec, GidChoice, Injection, Limit, Mishap, Moment,
@@ -41,7 +43,7 @@ pub use member::{Effect, Member, MemberKey, Profile, Role};
 pub use multicast::{Members, MulticastGroup, Reception};
 pub use owner::{Name, Owner, status_of};
 pub use profile::{DeviceProfile, GidKind};
-pub use settings::{DeviceSpec, LinkChoice, RunId, Settings};
+pub use settings::{DeviceSpec, LinkChoice, RunId, Settings, parse_list};
 
 /// The one of `choices` that the user means, whatever its case, spaces, `-` and `_`.
 pub fn choose<T: Copy>(

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use serde::{Deserialize, Serialize};
 
 use crate::records::Snapshot;
-use crate::{Owner, RunId, Standing, owner};
+use crate::{Owner, RunId, Scope, Standing, owner};
 
 /// A broker's name for one of its clients. It is never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,8 +27,16 @@ pub struct Profile {
     pub role: Role,
     pub owner: Owner,
     pub run: Option<RunId>,
+    pub outer_runs: Vec<RunId>,
     /// Those of its run.
     pub faults: Standing,
+}
+
+impl Profile {
+    /// A run includes those nested in it.
+    pub fn is_in(&self, scope: Scope) -> bool {
+        scope.includes(self.key, self.run.iter().chain(&self.outer_runs).copied())
+    }
 }
 
 #[derive(Debug)]

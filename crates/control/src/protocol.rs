@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use wire::Slot;
 use wire::cm::Datagram;
 
-use crate::survey::{Counters, Totals};
+use crate::survey::Totals;
 use crate::{
     CmAction, Effect, FaultSpec, Finding, Host, Injection, LinkChoice, MemberKey, Moment,
-    MulticastGroup, Name, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope, Standing,
+    MulticastGroup, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope, Standing,
 };
 
 /// The most descriptors on a card.
@@ -54,6 +54,7 @@ pub struct Identity {
     pub reach: Reach,
     pub owner: Owner,
     pub run: Option<RunId>,
+    pub outer_runs: Vec<RunId>,
     /// What it has heard of its run's faults, from earlier brokers.
     pub faults: Standing,
 }
@@ -90,14 +91,14 @@ pub enum ToBroker {
         owner: Owner,
         /// Whether it wants the run's findings, and the ledger of each process that ends.
         audit: bool,
+        /// What earlier brokers have told it in [`FromBroker::Counted`].
+        counted: Totals,
     },
     FaultTaken(Moment),
     /// Like [`Call::Report`], for one who cannot wait.
     Mention(Finding),
     /// Its descriptors are a form, for the broker to pass to that process.
     Survey(MemberKey),
-    /// The counters of a QP that has been destroyed, and its device.
-    Bequeath(Name, Counters),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -126,7 +127,8 @@ pub enum Call {
     Report(Vec<Finding>),
     /// The reply follows all that there is to tell of the run's processes that have ended.
     Settle,
-    Bequests,
+    /// Processes that have ended count too, unless the scope is a single one.
+    Counters(Scope),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -153,6 +155,8 @@ pub enum FromBroker {
     Findings(Vec<Finding>),
     /// A process of an audited run has ended or detached. Its descriptor is the ledger.
     Departed(Owner),
+    /// The counters of all the run's processes that have ended or detached so far.
+    Counted(Totals),
     /// The broker is about to close the connection. This answers every call that is under way.
     Dismissed(Refusal),
 }
@@ -166,14 +170,13 @@ pub enum Reply {
         slot: Slot,
         host: Host,
         faults: Standing,
-        audited: bool,
         /// The process's place in its run, from 1.
         ordinal: u32,
     },
     Member(Option<Profile>),
     Injected(Effect),
     Done,
-    Bequests(Totals),
+    Counters(Totals),
     Introduced(bool),
     WireOpened,
     Claimed {
@@ -242,6 +245,8 @@ pub enum Refusal {
     WildcardConflict { port: u16, holder: IpAddr },
     #[error("the run has {} faults already; `softverbs fault clear` ends them", Standing::MOST)]
     TooManyFaults,
+    #[error("shared memory does not fit the `ulimit -f` that the broker was started with")]
+    FileSize,
     #[error("every ephemeral port is in use")]
     NoPort,
     #[error("the broker ran out of a resource: {}", std::io::Error::from_raw_os_error(*.0))]
@@ -254,6 +259,7 @@ impl Refusal {
             Self::PortTaken | Self::PortLocked => Errno::ADDRINUSE,
             Self::Descriptors { .. } => Errno::MFILE,
             Self::NoSlot => Errno::USERS,
+            Self::FileSize => Errno::FBIG,
             Self::TooManyFaults => Errno::NOSPC,
             Self::PortInUse { .. } => Errno::ADDRINUSE,
             Self::WildcardConflict { .. } | Self::NoPort => Errno::ADDRNOTAVAIL,
@@ -265,6 +271,9 @@ impl Refusal {
 
 impl From<std::io::Error> for Refusal {
     fn from(error: std::io::Error) -> Self {
-        Self::System(error.raw_os_error().unwrap_or_default())
+        match error.kind() {
+            std::io::ErrorKind::FileTooLarge => Self::FileSize,
+            _ => Self::System(error.raw_os_error().unwrap_or_default()),
+        }
     }
 }

@@ -4,15 +4,18 @@ use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
 
-use crate::{DeviceProfile, Error, FaultSpec, Result};
+use crate::{DeviceProfile, Error, FaultSpec, Result, choose, enclosing};
 
 pub(crate) const INSTANCE: &str = "SOFTVERBS_INSTANCE";
 const RUN: &str = "SOFTVERBS_RUN";
+const OUTER_RUNS: &str = "SOFTVERBS_OUTER_RUNS";
+const AUDITED: &str = "SOFTVERBS_AUDITED";
 const DEVICES: &str = "SOFTVERBS_DEVICES";
 const QUIET: &str = "SOFTVERBS_QUIET";
 const LINK: &str = "SOFTVERBS_LINK";
@@ -36,6 +39,10 @@ pub struct Settings {
     pub instance: Option<String>,
     /// Set only while a `softverbs run` keeps a broker for this process, so not by `softverbs env`.
     pub run: Option<RunId>,
+    /// The runs that enclose it, from the nearest outwards. They hear all that it does.
+    pub outer_runs: Vec<RunId>,
+    /// Whether any of these runs wants to hear of findings.
+    pub audited: bool,
     /// Replaces the default devices, unless it is empty.
     pub devices: Vec<DeviceSpec>,
     pub profile: DeviceProfile,
@@ -60,22 +67,87 @@ pub struct Settings {
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 14] = [
-        INSTANCE, RUN, DEVICES, PROFILE, SYSFS, QUIET, LINK, LOCAL, BACKTRACE, FAULTS, SEED,
-        CAPTURE, CALL_LOG, EXECUTABLE,
+    pub const VARIABLES: [&str; 16] = [
+        INSTANCE, RUN, OUTER_RUNS, AUDITED, DEVICES, PROFILE, SYSFS, QUIET, LINK, LOCAL, BACKTRACE,
+        FAULTS, SEED, CAPTURE, CALL_LOG, EXECUTABLE,
     ];
 
     pub fn from_env() -> Result<Self> {
         Self::from_lookup(|variable| std::env::var_os(variable))
     }
 
+    /// Like [`Self::from_env`], and bound by the run that this process is in.
+    pub fn of_command() -> Result<Self> {
+        Self::within_run(|variable| std::env::var_os(variable))
+    }
+
+    /// The libraries' settings, from the environment as it was when they were loaded. The program
+    /// may since have cleared it, and may be changing it on another thread.
+    pub fn of_program() -> Result<&'static Self> {
+        static SETTINGS: OnceLock<Settings> = OnceLock::new();
+        if let Some(settings) = SETTINGS.get() {
+            return Ok(settings);
+        }
+        let _no_cancel = os::thread::NoCancel::begin();
+        let variables = os::mapping::environment::at_load();
+        let settings = Self::within_run(|variable| enclosing::lookup(variables, variable))?;
+        if settings.executable.is_none() {
+            return Err(Error::NoSettings);
+        }
+        Ok(SETTINGS.get_or_init(|| settings))
+    }
+
+    fn within_run(own: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let Some(variables) = enclosing::variables() else { return Self::from_lookup(own) };
+        let of_run = |variable: &str| enclosing::lookup(&variables, variable);
+        // Both `run` and `env` set this one, so without it the environment has been scrubbed.
+        let settings = match own(EXECUTABLE) {
+            Some(_) => Self::from_lookup(own)?,
+            None => Self::from_lookup(|variable| own(variable).or_else(|| of_run(variable)))?,
+        };
+        settings.bound_by(Self::from_lookup(of_run)?)
+    }
+
+    /// Keeps what an enclosing run has promised, whatever has become of the variables.
+    fn bound_by(mut self, run: Self) -> Result<Self> {
+        if run.audited && self.instance != run.instance {
+            return Err(Error::Setting {
+                variable: INSTANCE,
+                value: self.instance.unwrap_or_default(),
+                reason: "it would hide this process from the --strict or --report of its run"
+                    .into(),
+            });
+        }
+        if !self.runs().any(|it| Some(it) == run.run) {
+            (self.run, self.outer_runs) = (run.run, run.outer_runs);
+        }
+        self.audited |= run.audited;
+        self.local |= run.local;
+        Ok(self)
+    }
+
+    /// The process's own run, then those that enclose it.
+    pub fn runs(&self) -> impl Iterator<Item = RunId> {
+        self.run.into_iter().chain(self.outer_runs.iter().copied())
+    }
+
+    /// Makes way for a new run, or for `softverbs env`, inside the present one.
+    pub fn nest(&mut self) {
+        if let Some(run) = self.run.take().filter(|run| !self.outer_runs.contains(run)) {
+            self.outer_runs.insert(0, run);
+        }
+    }
+
     /// The variables from which [`Self::from_env`] makes these settings, less the unset ones.
     pub fn to_env(&self) -> Vec<(&'static str, OsString)> {
         let devices: Vec<_> = self.devices.iter().map(DeviceSpec::to_string).collect();
         let faults: Vec<_> = self.faults.iter().map(FaultSpec::to_string).collect();
+        let outer_runs: Vec<_> = self.outer_runs.iter().map(RunId::to_string).collect();
         let values = [
             self.instance.clone().map(OsString::from),
             self.run.map(|run| run.to_string().into()),
+            (!outer_runs.is_empty()).then(|| outer_runs.join(",").into()),
+            self.audited.then(|| "1".into()),
             (!devices.is_empty()).then(|| devices.join(",").into()),
             (self.profile != DeviceProfile::Roce).then(|| self.profile.to_string().into()),
             self.sysfs.clone().map(OsString::from),
@@ -108,17 +180,22 @@ impl Settings {
     }
 
     fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        let get = |variable| lookup(variable).filter(|value| !value.is_empty());
+        let is_blank = |value: &OsString| value.as_encoded_bytes().trim_ascii().is_empty();
+        let get = |variable| lookup(variable).filter(|value| !is_blank(value));
+        let switch = |variable| get(variable).is_some_and(|it| is_on(&it.to_string_lossy()));
         Ok(Self {
             instance: parse(INSTANCE, get(INSTANCE), parse_name)?,
             run: parse(RUN, get(RUN), str::parse)?,
+            outer_runs: parse(OUTER_RUNS, get(OUTER_RUNS), |text| parse_list(text, ','))?
+                .unwrap_or_default(),
+            audited: switch(AUDITED),
             devices: parse(DEVICES, get(DEVICES), parse_devices)?.unwrap_or_default(),
             profile: parse(PROFILE, get(PROFILE), str::parse)?.unwrap_or_default(),
             sysfs: get(SYSFS).map(PathBuf::from),
-            quiet: get(QUIET).is_some_and(|value| value != "0"),
+            quiet: switch(QUIET),
             link: parse(LINK, get(LINK), str::parse)?.unwrap_or_default(),
-            local: get(LOCAL).is_some_and(|value| value != "0"),
-            backtrace: get(BACKTRACE).is_some_and(|value| value != "0"),
+            local: switch(LOCAL),
+            backtrace: switch(BACKTRACE),
             faults: parse(FAULTS, get(FAULTS), parse_faults)?.unwrap_or_default(),
             seed: parse(SEED, get(SEED), |text| text.parse().or(Err("expected a number".into())))?,
             capture: get(CAPTURE).map(PathBuf::from),
@@ -135,7 +212,7 @@ fn parse<T>(
 ) -> Result<Option<T>> {
     let Some(value) = value else { return Ok(None) };
     let value = value.to_string_lossy().into_owned();
-    parser(&value).map(Some).map_err(|reason| Error::Setting { variable, value, reason })
+    parser(value.trim()).map(Some).map_err(|reason| Error::Setting { variable, value, reason })
 }
 
 fn parse_name(name: &str) -> Result<String, String> {
@@ -153,11 +230,20 @@ fn parse_name(name: &str) -> Result<String, String> {
 }
 
 fn parse_devices(list: &str) -> Result<Vec<DeviceSpec>, String> {
-    list.split(',').map(str::parse).collect()
+    parse_list(list, ',')
 }
 
 fn parse_faults(list: &str) -> Result<Vec<FaultSpec>, String> {
-    list.split(';').map(str::parse).collect()
+    parse_list(list, ';')
+}
+
+/// Blank items are passed over, since scripts that build a list leave separators at its ends.
+pub fn parse_list<T: FromStr<Err = String>>(list: &str, separator: char) -> Result<Vec<T>, String> {
+    list.split(separator).map(str::trim).filter(|item| !item.is_empty()).map(str::parse).collect()
+}
+
+fn is_on(text: &str) -> bool {
+    choose(text, &["0", "false", "no", "off"], |word| word).is_err()
 }
 
 /// How to reach a peer on this host.
@@ -226,6 +312,7 @@ impl FromStr for DeviceSpec {
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, interface) =
             text.split_once('=').ok_or("expected NAME=INTERFACE, such as mlx5_0=eth0")?;
+        let (name, interface) = (name.trim(), interface.trim());
         if interface.is_empty() || interface.len() > MAX_INTERFACE_LEN || interface.contains(',') {
             return Err(format!(
                 "an interface's name is 1 to {MAX_INTERFACE_LEN} bytes, with no `,`"
@@ -250,6 +337,8 @@ mod tests {
         let settings = Settings {
             instance: Some("ci-7".into()),
             run: Some(RunId::random().unwrap()),
+            outer_runs: vec![RunId(1), RunId(2)],
+            audited: true,
             devices: parse_devices("mlx5_0=eth0.7,mlx5_1=lo").unwrap(),
             profile: DeviceProfile::Mlx5,
             sysfs: Some("/tmp/c".into()),
@@ -269,9 +358,28 @@ mod tests {
     }
 
     #[test]
+    fn case_spaces_and_spare_separators_do_not_matter() {
+        for (variable, loose, plain) in [
+            (FAULTS, " ;Loss=1%; ;delay=2ms;", "loss=1%;delay=2ms"),
+            (DEVICES, ",a = lo , b=eth0,", "a=lo,b=eth0"),
+            (DEVICES, " , ", ""),
+            (SEED, " 7\n", "7"),
+            (INSTANCE, " ci ", "ci"),
+            (LINK, " UDP ", "udp"),
+            (PROFILE, " ", ""),
+            (LOCAL, " Yes", "1"),
+            (LOCAL, "False ", "0"),
+            (QUIET, "OFF", ""),
+        ] {
+            let [loose, plain] = [loose, plain].map(|it| read(&[(variable, it.into())]).unwrap());
+            assert_eq!(loose, plain);
+        }
+    }
+
+    #[test]
     fn a_bad_value_is_named() {
         let too_long = format!("{}=lo", "n".repeat(64));
-        for value in ["mlx5_0", "=lo", "a=", "../a=lo", "a=lo,", &too_long] {
+        for value in ["mlx5_0", "=lo", "a=", "../a=lo", &too_long] {
             let message = read(&[(DEVICES, value.into())]).unwrap_err().to_string();
             assert!(message.starts_with(&format!("{DEVICES}={value:?}")), "{message}");
         }

@@ -1,6 +1,6 @@
-//! What changes too fast for a record: queue depths, counters and pending events.
+//! What changes too fast for a record: queue depths, each QP's counters and pending events.
 //!
-//! A process gathers these only when asked, so posts and polls write nothing for others to read.
+//! A process gathers these only when asked, so they cost posts and polls nothing.
 //! The asker sends it a file to fill, and a socket on which to say that it has.
 
 use std::collections::BTreeMap;
@@ -28,10 +28,17 @@ pub struct Survey {
     /// The receives that each SRQ holds.
     pub srqs: BTreeMap<u64, u32>,
     pub events: Vec<PendingEvents>,
-    /// Of all the QPs that the process has had on each device.
-    pub totals: Totals,
-    /// Of those that still exist.
-    pub living: Totals,
+    /// The CM ids that are connecting.
+    pub handshakes: BTreeMap<u64, Handshake>,
+}
+
+/// What a CM id needs next in order to be connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Handshake {
+    AwaitsReply,
+    MustAccept,
+    MustEstablish,
+    AwaitsReadyToUse,
 }
 
 /// By device.
@@ -182,7 +189,9 @@ impl Form {
     }
 
     pub fn fill(mut self, survey: &Survey) -> io::Result<()> {
-        self.file.write_all(&postcard::to_stdvec(survey).map_err(io::Error::other)?)?;
+        let bytes = postcard::to_stdvec(survey).map_err(io::Error::other)?;
+        os::mapping::file_size::check(bytes.len() as u64)?;
+        self.file.write_all(&bytes)?;
         os::unix::send(&self.bell, &[0], &[]).map(drop)
     }
 

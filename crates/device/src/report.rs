@@ -51,7 +51,7 @@ pub fn say(message: impl Display) {
 
 /// Like [`say`], with no limit: for lines that the program can cause only once each.
 pub(crate) fn say_each(messages: impl IntoIterator<Item = impl Display>) {
-    if !Settings::from_env().is_ok_and(|settings| settings.quiet) {
+    if !Settings::of_program().is_ok_and(|settings| settings.quiet) {
         for message in messages {
             // One write keeps the line whole, and this one is not a cancellation point.
             let line = format!("softverbs: {message}\n");

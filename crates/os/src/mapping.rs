@@ -34,6 +34,7 @@ impl Mapping {
     /// Creates `len` zeroed bytes, which take up memory only once touched.
     pub fn create(name: &str, len: usize, sharing: Sharing) -> io::Result<(Self, OwnedFd)> {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        crate::mapping::file_size::check(len as u64)?;
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
         let mapping = Self::open(&file, len, Sharing::Writable)?;
@@ -59,6 +60,7 @@ impl Mapping {
         if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
+        crate::mapping::file_size::check(offset + len as u64)?;
         fs::ftruncate(&file, offset + len as u64)?;
         Self::map(file, offset, len, Sharing::Writable)
     }
@@ -91,6 +93,7 @@ impl Mapping {
 }
 
 /// `N` words of a mapping, which can be reached without a check.
+#[derive(Clone)]
 pub struct View<const N: usize> {
     start: NonNull<[AtomicU64; N]>,
     _mapping: Arc<Mapping>,
@@ -150,3 +153,7 @@ mod tests {
         assert!(Mapping::open(unsealed, 4096, Sharing::Writable).is_err());
     }
 }
+#[path = "environment.rs"]
+pub mod environment;
+#[path = "file_size.rs"]
+pub mod file_size;

@@ -69,6 +69,7 @@ impl ReceiveQueue {
     }
 
     /// The receives that have ever left it.
+    #[inline]
     pub(crate) fn taken(&self) -> u64 {
         self.oldest
     }

@@ -242,6 +242,7 @@ impl SendQueue {
         std::mem::take(&mut self.unreported)
     }
 
+    #[inline]
     pub fn retired(&self) -> u64 {
         self.oldest.0
     }

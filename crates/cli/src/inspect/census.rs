@@ -2,15 +2,17 @@
 
 use anyhow::Result;
 use control::records::{Detail, Kind, Label, QpDetail, Snapshot};
-use control::survey::{QpGauge, Survey};
-use control::{Client, MemberKey, Name, Owner, Role, RunId, Scope, Settings};
+use control::survey::{QpGauge, Survey, Totals};
+use control::{Client, MemberKey, Name, Owner, Profile, Role, Scope, Settings};
 
 pub struct Process {
     pub key: MemberKey,
-    pub run: Option<RunId>,
+    pub profile: Profile,
     pub owner: Owner,
     pub stopped: bool,
     pub records: Snapshot,
+    /// Of all the QPs that it has had.
+    pub totals: Totals,
     /// `None` if it is stopped, or does not answer.
     pub survey: Option<Survey>,
 }
@@ -18,12 +20,13 @@ pub struct Process {
 pub fn take(client: &Client, scope: Scope) -> Result<Vec<Process>> {
     let mut processes = Vec::new();
     client.for_each_member(|member| -> Result<()> {
-        let (key, run) = (member.profile.key, member.profile.run);
-        if member.profile.role == Role::Process && scope.includes(key, run) {
+        let (key, profile) = (member.profile.key, member.profile.clone());
+        if profile.role == Role::Process && profile.is_in(scope) {
             let stopped = member.is_stopped();
             let survey = if stopped { None } else { client.survey(key)? };
             let (owner, records) = (member.owner(), member.records()?);
-            processes.push(Process { key, run, owner, stopped, records, survey });
+            let totals = client.counters(Scope::Process(key))?;
+            processes.push(Process { key, profile, owner, stopped, records, totals, survey });
         }
         Ok(())
     })?;

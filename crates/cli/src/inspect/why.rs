@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use control::records::{Detail, Kind, Label, QpDetail};
-use control::survey::{Arming, Counter, CqGauge, PendingEvents, QpGauge, Survey};
+use control::survey::{Arming, Counter, CqGauge, Handshake, PendingEvents, QpGauge, Survey};
 use control::{Client, Name, Scope, Settings};
 
 use super::Whom;
@@ -15,7 +15,7 @@ use super::census::{self, Process};
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 /// For each process. A thousand QPs are usually stuck for one reason.
 const MOST_LINES: usize = 20;
-/// Correct programs leave these events unread.
+/// Correct programs leave these events unread, so they come last and are not called a cause.
 const MERE_NEWS: [&str; 4] = ["COMM_EST", "GID_CHANGE", "PORT_ACTIVE", "TIMEWAIT_EXIT"];
 
 pub fn print(settings: &Settings, whom: &Whom) -> Result<()> {
@@ -30,7 +30,7 @@ pub fn explain(client: &Client, scope: Scope) -> Result<Vec<String>> {
     // Peers may be outside the scope.
     let everyone = census::take(client, Scope::All)?;
     let mut lines = Vec::new();
-    for process in everyone.iter().filter(|it| scope.includes(it.key, it.run)) {
+    for process in everyone.iter().filter(|it| it.profile.is_in(scope)) {
         let before =
             earlier.iter().find(|it| it.key == process.key).and_then(|it| it.survey.as_ref());
         let mut causes = match (before, &process.survey) {
@@ -62,12 +62,14 @@ impl Case<'_> {
     /// The likeliest come first.
     fn causes(&self) -> Vec<String> {
         let (mut causes, mut busy_cqs, mut waits) = (Vec::new(), HashSet::new(), Vec::new());
+        let mut hints = Vec::new();
         for (qpn, qp) in self.process.qps() {
             let Some(now) = self.now.qps.get(&qpn) else { continue };
             match self.before.qps.get(&qpn) {
                 Some(before) if before.counters.ended() == now.counters.ended() => {
                     let about = |cause| format!("qp {qpn} {cause}");
                     causes.extend(self.stuck_qp(qp, before, now).map(about));
+                    hints.extend(self.unsignaled(qp, now).map(about));
                     waits.extend(self.waiting_qp(qp, now).map(about));
                 }
                 _ => busy_cqs.extend([qp.send_cq, qp.recv_cq].map(u64::from)),
@@ -81,17 +83,34 @@ impl Case<'_> {
 
         let lasting: BTreeSet<_> = self.before.events.iter().collect();
         let is_busy = |object: Label| object.kind == Kind::Cq && busy_cqs.contains(&object.id);
-        let events =
-            self.now.events.iter().filter(|it| lasting.contains(it) && !is_busy(it.object));
-        causes.extend(events.flat_map(pending_events));
+        let events = self.now.events.iter().filter(|it| !is_busy(it.object));
+        let mut news = Vec::new();
+        for pending in events {
+            let has_piled_up = |earlier: &PendingEvents| {
+                (earlier.object, &earlier.event) == (pending.object, &pending.event)
+                    && (1..pending.unread).contains(&earlier.unread)
+            };
+            if lasting.contains(pending) || self.before.events.iter().any(has_piled_up) {
+                let is_news = MERE_NEWS.contains(&pending.event.raw());
+                if is_news { &mut news } else { &mut causes }.extend(unread_events(pending));
+                causes.extend(unacknowledged_events(pending));
+            }
+        }
+        causes.extend(self.pending_connects());
 
         if causes.is_empty() && !busy_cqs.is_empty() {
             causes.push("nothing looks stuck: its requests are completing".into());
+            causes.extend(news);
         } else if causes.is_empty() {
-            causes.push(
-                "nothing looks stuck: it has no unfinished send, and nothing to fetch".into(),
-            );
-            causes.extend(waits.into_iter().chain(self.waiting_ids()));
+            if hints.is_empty() {
+                causes.push(
+                    "nothing looks stuck: it has no unfinished send, and no completion to poll"
+                        .into(),
+                );
+            }
+            causes.extend(hints.into_iter().chain(news).chain(waits).chain(self.waiting_ids()));
+        } else {
+            causes.extend(hints.into_iter().chain(news));
         }
         causes
     }
@@ -115,6 +134,45 @@ impl Case<'_> {
             }
             _ => None,
         }
+    }
+
+    /// Programs that signal only some sends rest in this state too, so it is no sure cause.
+    fn unsignaled(&self, qp: &QpDetail, now: &QpGauge) -> Option<String> {
+        let is_idle = now.unfinished_sends == 0 && qp.state == "RTS";
+        (is_idle && (1..qp.send_depth).contains(&now.unreported_sends)).then(|| {
+            format!(
+                "has finished {} with no completion: if the program polls cq {} for one, set \
+                 IBV_SEND_SIGNALED or sq_sig_all",
+                count(now.unreported_sends.into(), "unsignaled send"),
+                qp.send_cq
+            )
+        })
+    }
+
+    fn pending_connects(&self) -> impl Iterator<Item = String> {
+        let now = self.now.handshakes.iter();
+        now.filter(|(id, now)| self.before.handshakes.get(id) == Some(now)).filter_map(|(id, now)| {
+            let object = self.process.records.object(Label { kind: Kind::CmId, id: *id })?;
+            let Detail::CmId(detail) = &object.detail else { return None };
+            let peer = detail.destination.map_or("its peer".into(), |it| it.to_string());
+            let wait = match now {
+                Handshake::AwaitsReply => format!(
+                    "is connecting to {peer}, which has neither accepted nor rejected: its program \
+                     has yet to answer, or its host cannot be reached on UDP port 4791"
+                ),
+                Handshake::MustAccept => format!(
+                    "has a connect request from {peer}, which waits for rdma_accept or rdma_reject"
+                ),
+                Handshake::MustEstablish => format!(
+                    "has been accepted by {peer}, which waits until the program has fetched that \
+                     event and, if the id has no QP, has called rdma_establish"
+                ),
+                Handshake::AwaitsReadyToUse => {
+                    format!("has accepted {peer}, which has yet to confirm the connection")
+                }
+            };
+            Some(format!("{} {wait}", object.label))
+        })
     }
 
     /// What keeps a QP's oldest request from finishing.
@@ -192,18 +250,23 @@ impl Case<'_> {
     }
 }
 
-fn pending_events(pending: &PendingEvents) -> impl Iterator<Item = String> {
-    let PendingEvents { object, event, unread, unacknowledged } = pending;
-    let events = |n| count(n, &format!("{} event", event.to_string().trim_end_matches(" event")));
-    let unread = (*unread > 0 && !MERE_NEWS.contains(&event.raw()))
-        .then(|| format!("{object} has {} that nobody has fetched", events(*unread)));
-    let owed = events(unacknowledged.unsigned_abs());
-    let owed = match unacknowledged {
+fn unread_events(pending: &PendingEvents) -> Option<String> {
+    let (object, events) = (pending.object, count_events(pending.unread, pending));
+    (pending.unread > 0).then(|| format!("{object} has {events} that nobody has fetched"))
+}
+
+fn unacknowledged_events(pending: &PendingEvents) -> Option<String> {
+    let object = pending.object;
+    let owed = count_events(pending.unacknowledged.unsigned_abs(), pending);
+    match pending.unacknowledged {
         0 => None,
         1.. => Some(format!("{object} has {owed} unacknowledged, for which a destroy waits")),
         _ => Some(format!("{object} has had {owed} too many acknowledged, so a destroy hangs")),
-    };
-    unread.into_iter().chain(owed)
+    }
+}
+
+fn count_events(n: u64, pending: &PendingEvents) -> String {
+    count(n, &format!("{} event", pending.event.to_string().trim_end_matches(" event")))
 }
 
 fn count(n: u64, noun: &str) -> String {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
@@ -14,19 +15,20 @@ use control::{Finding, FindingKind, Name, Tidings};
 use serde::Serialize;
 
 use super::symbols::{Place, Symbols};
+use crate::list::List;
 use crate::{complain, json};
 
 #[derive(Args)]
 pub struct Wishes {
-    /// Write each leak and misuse to this file, as JSON Lines
+    /// Write each leak and misuse to this file, as JSON Lines; `-` is standard output
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Exit with 99 if the command succeeds, but has leaked or misused the API
     #[arg(long)]
     strict: bool,
     /// Accept findings of a kind (leak, misuse, excess-ack), or of a kind and type (leak:cq)
-    #[arg(long, value_name = "KIND[:TYPE]", value_delimiter = ',')]
-    ignore: Vec<Excuse>,
+    #[arg(long, value_name = "KIND[:TYPE]")]
+    ignore: Vec<List<Excuse>>,
     /// Show where each leaked object was created
     #[arg(long)]
     pub backtrace: bool,
@@ -86,11 +88,17 @@ pub struct Audit {
 impl Audit {
     /// `None` if nothing is wished for.
     pub fn begin(wishes: Wishes, quiet: bool) -> Result<Option<Self>> {
-        let create = |path| File::create(path).with_context(|| cannot_write(path));
-        let file = wishes.report.as_ref().map(create).transpose()?;
+        let create = |path| create_report(path).with_context(|| cannot_write(path));
+        let file = wishes.report.as_deref().map(create).transpose()?;
         let is_wanted = file.is_some() || wishes.strict || wishes.backtrace;
         let (symbols, counts) = Default::default();
         Ok(is_wanted.then_some(Self { wishes, quiet, file, symbols, counts, write_error: None }))
+    }
+
+    /// Processes that a timeout has killed had no chance to free anything. Their objects still go
+    /// to the report, but would bury the diagnosis.
+    pub fn stop_printing(&mut self) {
+        self.quiet = true;
     }
 
     pub fn hear(&mut self, tidings: Tidings) {
@@ -108,7 +116,7 @@ impl Audit {
     }
 
     fn note(&mut self, finding: &Finding, print: bool) {
-        if self.wishes.ignore.iter().any(|excuse| excuse.covers(finding)) {
+        if self.wishes.ignore.iter().flat_map(List::iter).any(|excuse| excuse.covers(finding)) {
             return;
         }
         *self.counts.entry(finding.kind).or_default() += 1;
@@ -145,6 +153,14 @@ impl Audit {
     }
 }
 
-fn cannot_write(path: &PathBuf) -> String {
+fn create_report(path: &Path) -> io::Result<File> {
+    match path == Path::new("-") {
+        // The run lets go of its own standard output once the program has started.
+        true => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+        false => File::create(path),
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
     format!("cannot write the report {path:?}")
 }

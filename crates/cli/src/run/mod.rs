@@ -4,6 +4,7 @@ mod audit;
 mod pcap;
 mod symbols;
 mod timeout;
+mod traffic;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -31,7 +32,7 @@ pub const TIMED_OUT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
-/// For a program that has succeeded, but not by the standard of `--strict`.
+/// For a program that has succeeded, but not by the standard of `--strict` or `--require-rdma`.
 pub const FINDINGS: u8 = 99;
 
 const STOP_SIGNALS: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
@@ -40,6 +41,9 @@ const STOP_SIGNALS: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
 pub struct Request {
     #[command(flatten)]
     wishes: audit::Wishes,
+    /// Exit with 99 if the command succeeds, but no RDMA request has completed
+    #[arg(long)]
+    require_rdma: bool,
     /// After this long (60s, 5m), say what looks stuck, end the run and exit with 124
     #[arg(long, value_name = "TIME", value_parser = control::duration::parse)]
     timeout: Option<Duration>,
@@ -52,9 +56,9 @@ pub struct Request {
 }
 
 pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
-    let Request { wishes, timeout, pcap, command } = request;
+    let Request { wishes, require_rdma, timeout, pcap, command } = request;
     let (program, arguments) = command.split_first().context("there is no command to run")?;
-    let mut settings = Settings { backtrace: wishes.backtrace, ..settings };
+    let mut settings = Settings { backtrace: settings.backtrace || wishes.backtrace, ..settings };
     let mut capture = pcap.map(Capture::create).transpose()?;
     if let Some(capture) = &capture {
         (settings.capture, settings.link) = (Some(capture.address()), LinkChoice::Udp);
@@ -62,6 +66,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     }
     let mut audit = Audit::begin(wishes, settings.quiet)?;
     let is_audited = audit.is_some();
+    settings.audited |= is_audited;
     let keep = if is_audited { Keeper::audit } else { Keeper::hold };
     let mut session = Session::start_with(settings, keep)?;
     let settings = &session.settings;
@@ -82,19 +87,22 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     release_streams()?;
 
     let mut child = Child { pid, stopped_by: None, stop_wanted: false };
-    let mut hear = |tidings| audit.as_mut().map_or((), |audit| audit.hear(tidings));
-    let (started, mut timed_out) = (Instant::now(), false);
+    let (started, mut diagnosis) = (Instant::now(), None);
     let status = loop {
-        let limit = timeout.filter(|_| !timed_out);
+        let limit = timeout.filter(|_| diagnosis.is_none());
         let left = limit.map(|limit| limit.saturating_sub(started.elapsed()));
         wait_for_news(&signals, session.keeper.as_ref(), left)?;
-        if session.keeper.as_mut().is_some_and(|keeper| keeper.receive(&mut hear).is_err()) {
+        let hear = |tidings| audit.as_mut().map_or((), |audit| audit.hear(tidings));
+        if let Some(keeper) = &mut session.keeper
+            && keeper.receive(hear).is_err()
+        {
             if is_audited {
                 complain(
                     "the broker was killed, so a process that ends just now may go unexamined",
                 );
             }
-            session.keeper = keep(&session.settings).inspect_err(|error| complain(error)).ok();
+            session.keeper =
+                keeper.renew(&session.settings).inspect_err(|error| complain(error)).ok();
         }
         while let Some(received) = signals.take()? {
             child.relay(received);
@@ -103,27 +111,34 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
             break status;
         }
         if let Some(limit) = limit.filter(|limit| started.elapsed() >= *limit) {
-            timed_out = true;
-            timeout::expire(&session.settings, pid, limit);
+            diagnosis = Some(timeout::expire(&session.settings, pid, limit));
+            audit.iter_mut().for_each(Audit::stop_printing);
         }
         child.mirror_stop(&signals);
     };
 
-    capture.map(Capture::finish).transpose()?;
-    let mut has_findings = false;
-    if let Some(mut audit) = audit {
-        let keeper = session.keeper.as_mut().ok_or(control::Error::Lost);
-        let settled = keeper.and_then(|keeper| keeper.settle(|tidings| audit.hear(tidings)));
-        settled.context("cannot learn what the program has left behind")?;
-        has_findings = audit.conclude(!timed_out && status.exit_status() == Some(0))?;
+    let succeeded = diagnosis.is_none() && status.exit_status() == Some(0);
+    let verdict = capture.map(Capture::finish).transpose().and_then(|_| {
+        let is_clean = audit.map_or(Ok(true), |audit| conclude(audit, &mut session, succeeded))?;
+        let is_proven = !(require_rdma && succeeded) || traffic::check(&session.settings)?;
+        Ok(is_clean && is_proven)
+    });
+    if let Some(diagnosis) = diagnosis {
+        verdict.err().into_iter().for_each(|error| complain(format_args!("{error:#}")));
+        diagnosis.into_iter().for_each(complain);
+        return Ok(ExitCode::from(TIMED_OUT));
     }
     // A signal may end us next.
     drop(session);
-    Ok(match (timed_out, has_findings) {
-        (true, _) => ExitCode::from(TIMED_OUT),
-        (_, true) => ExitCode::from(FINDINGS),
-        _ => end_like(status, &signals),
-    })
+    Ok(if verdict? { end_like(status, &signals) } else { ExitCode::from(FINDINGS) })
+}
+
+/// Whether the run passes, as far as its findings go.
+fn conclude(mut audit: Audit, session: &mut Session, succeeded: bool) -> Result<bool> {
+    let keeper = session.keeper.as_mut().ok_or(control::Error::Lost);
+    let settled = keeper.and_then(|keeper| keeper.settle(|tidings| audit.hear(tidings)));
+    settled.context("cannot learn what the program has left behind")?;
+    Ok(!audit.conclude(succeeded)?)
 }
 
 /// The other end of a pipe should see it close when the program closes it.

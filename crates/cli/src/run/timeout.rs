@@ -8,20 +8,20 @@ use control::{Client, Role, Scope, Settings};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 
-use crate::complain;
 use crate::inspect::why;
 
 /// How long the processes get to end by themselves, and then to die.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// `child` has not been reaped.
-pub fn expire(settings: &Settings, child: Pid, limit: Duration) {
-    complain(format_args!("the run has timed out after {}", humantime::format_duration(limit)));
+/// `child` has not been reaped. Returns the lines that say what was stuck, which are to be printed
+/// last: the processes have more to say as they end, and people read a log from the bottom.
+pub fn expire(settings: &Settings, child: Pid, limit: Duration) -> Vec<String> {
     let mut victims = Vec::new();
     // The run must end even if the broker does not answer.
-    if let Err(error) = explain_and_list(settings, &mut victims) {
-        complain(format_args!("cannot say what is stuck: {error:#}"));
-    }
+    let mut diagnosis = explain_and_list(settings, &mut victims)
+        .unwrap_or_else(|error| vec![format!("cannot say what is stuck: {error:#}")]);
+    let limit = humantime::format_duration(limit);
+    diagnosis.insert(0, format!("the run has timed out after {limit}"));
     for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
         let open = |pid| process::pidfd_open(pid, PidfdFlags::empty()).ok();
         victims.extend(family(child).into_iter().filter_map(open));
@@ -35,20 +35,20 @@ pub fn expire(settings: &Settings, child: Pid, limit: Duration) {
             let _ = rustix::event::poll(&mut [PollFd::new(victim, PollFlags::IN)], left.as_ref());
         }
     }
+    diagnosis
 }
 
 /// Lists the run's processes that use the libraries, whose parents may be long gone.
-fn explain_and_list(settings: &Settings, pidfds: &mut Vec<OwnedFd>) -> Result<()> {
-    let Some(run) = settings.run else { return Ok(()) };
+fn explain_and_list(settings: &Settings, pidfds: &mut Vec<OwnedFd>) -> Result<Vec<String>> {
+    let Some(run) = settings.run else { return Ok(Vec::new()) };
     let client = Client::connect(settings)?;
     client.for_each_member(|member| -> Result<()> {
-        if member.profile.role == Role::Process && member.profile.run == Some(run) {
+        if member.profile.role == Role::Process && member.profile.is_in(Scope::Run(run)) {
             pidfds.extend(member.pidfd);
         }
         Ok(())
     })?;
-    why::explain(&client, Scope::Run(run))?.into_iter().for_each(complain);
-    Ok(())
+    why::explain(&client, Scope::Run(run))
 }
 
 /// A process and its descendants.

@@ -15,6 +15,7 @@ use control::{Fault, FaultSpec, Settings, When};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use self::trial::{Bench, Trial};
+use crate::list::List;
 use crate::run::{Excuse, FINDINGS};
 
 #[derive(Args)]
@@ -26,8 +27,8 @@ pub struct Request {
     #[arg(long, value_name = "N")]
     first: Option<NonZeroU64>,
     /// Accept findings of a kind (leak, misuse), or of a kind and type (leak:cq)
-    #[arg(long, value_name = "KIND[:TYPE]", value_delimiter = ',')]
-    ignore: Vec<Excuse>,
+    #[arg(long, value_name = "KIND[:TYPE]")]
+    ignore: Vec<List<Excuse>>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -35,8 +36,10 @@ pub struct Request {
 
 pub fn sweep(settings: Settings, request: Request) -> Result<ExitCode> {
     let Request { timeout, first, ignore, command } = request;
-    let (ignore, folder) =
-        (ignore.iter().map(Excuse::to_string).collect(), crate::libraries::scratch_folder()?);
+    let (ignore, folder) = (
+        ignore.into_iter().flatten().map(|it| it.to_string()).collect(),
+        crate::libraries::scratch_folder()?,
+    );
     let bench = Bench { settings, command, timeout, ignore, folder };
     let sound = bench.run(None)?;
     ensure!(

@@ -174,3 +174,26 @@ fn unsafe_or_unusable_places_are_passed_over() {
         assert_ne!(core.ancestors().nth(3).unwrap(), rig.path(tmpdir));
     }
 }
+
+#[test]
+fn lists_may_have_spaces_and_spare_separators() {
+    let rig = Rig::new(HOST);
+    for line in [
+        "softverbs run --device ' a=eth0, b = lo,' ibv_devices",
+        "env SOFTVERBS_DEVICES='a=eth0, b=lo,' SOFTVERBS_FAULTS='Loss=1%;' softverbs run ibv_devices",
+    ] {
+        assert_eq!(device_names(&rig, line), ["a", "b"]);
+    }
+}
+
+#[test]
+fn a_limit_on_file_sizes_is_named() {
+    const CAUSE: &str = "but `ulimit -f` allows only 500000";
+    let rig = Rig::new(HOST);
+    let limited =
+        |line| rig.command(&format!("prlimit --fsize=500000 softverbs run {line}")).finish();
+    limited("true").exits_with(125).complains("cannot unpack the libraries").complains(CAUSE);
+    rig.run("true").finish().success();
+    limited("true").success();
+    limited("ibv_devices").exits_with(1).complains(CAUSE);
+}

@@ -162,3 +162,66 @@ fn an_audit_outlives_the_broker() {
     let findings = report(&rig, "report");
     assert_eq!(types(&findings, "leak"), ["ctx", "pd", "cq", "qp", "qp", "comp_channel"]);
 }
+
+#[test]
+fn a_run_holds_whatever_becomes_of_the_environment() {
+    let rig = Rig::new(HOST);
+    rig.compile("forgetful", &["-lrdmacm"]);
+    rig.run("forgetful keeps").finish().success().prints("let out");
+    for script in [
+        "forgetful clears",
+        "forgetful changes",
+        "forgetful retitles",
+        "env -i LD_PRELOAD=$LD_PRELOAD ./forgetful keeps",
+        "env -u SOFTVERBS_RUN -u SOFTVERBS_AUDITED SOFTVERBS_LOCAL=0 forgetful keeps",
+        r#"eval "$(softverbs env)"; forgetful keeps"#,
+        "softverbs run -- forgetful keeps",
+        "softverbs run --strict --ignore leak -- softverbs run -- forgetful clears",
+        "env -i TMPDIR=$TMPDIR ./softverbs run -- ./forgetful keeps",
+        // An orphan has no run among its ancestors.
+        "mkfifo go; { (sh -c 'cat go; exec forgetful clears' &); : >go; } | cat",
+    ] {
+        let mut run = rig.run_on(Host::Client, "--strict --local --report report", "sh -c");
+        let ended = run.arg(script).finish().prints("kept in").exits_with(99);
+        ended.complains("--local keeps other hosts out");
+        assert_eq!(types(&report(&rig, "report"), "leak"), ["cm_id"], "{script}");
+    }
+}
+
+#[test]
+fn a_process_that_its_run_cannot_see_gets_no_rdma() {
+    let rig = Rig::new(HOST);
+    rig.compile("forgetful", &["-lrdmacm"]);
+    for (script, cause) in [
+        ("SOFTVERBS_INSTANCE=other forgetful keeps", "would hide this process from the --strict"),
+        (
+            "mkfifo go; orphan='cat go; ./forgetful keeps'
+             { (env -i LD_PRELOAD=$LD_PRELOAD sh -c \"$orphan\" &); : >go; } | cat",
+            "has lost its SOFTVERBS_ variables",
+        ),
+    ] {
+        let mut run = rig.run_on(Host::Client, "--strict", "sh -c");
+        run.arg(script).finish().prints("no RDMA").complains(cause);
+    }
+}
+
+#[test]
+fn misuse_in_an_inner_run_fails_the_outer_one() {
+    let rig = Rig::new(HOST);
+    Stuck::install(&rig);
+    let (ended, findings) = audit(&rig, "--strict --ignore leak,", "softverbs run stuck bad-key");
+    assert_eq!(types(&findings, "misuse"), ["qp"]);
+    ended.exits_with(99);
+}
+
+#[test]
+fn a_report_can_go_to_standard_output() {
+    let rig = Rig::new(HOST);
+    install_leaks(&rig);
+    let ended = rig.run_on(Host::Client, "--report -", "leaks close").finish().success();
+    // The number is the program's own.
+    let lines = ended.stdout.lines().filter(|line| line.parse::<u32>().is_err());
+    let findings: Vec<Value> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(types(&findings, "leak"), IN_CONTEXT);
+    assert!(!rig.path("-").exists());
+}

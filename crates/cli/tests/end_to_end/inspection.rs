@@ -5,6 +5,7 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::control_plane::kill_brokers;
 use crate::findings::{ODD_NAME, ODD_NAME_SHOWN};
 use crate::life_cycle::Stuck;
 use crate::rig::{HOST, Host, Rig, Start, wait_until};
@@ -69,6 +70,7 @@ in_settings! {
             ("not-armed", "cq 1 has 2 completions waiting and is not armed"),
             ("not-armed", "cq 1 has 1 completion event unacknowledged"),
             ("unsignaled", "has all 4 send slots taken by unsignaled requests"),
+            ("polls-unsignaled", "has finished 1 unsignaled send with no completion"),
             ("bad-key", "is in ERR"),
             ("destroys", "ctx 1 has 1 QP_LAST_WQE_REACHED event unacknowledged"),
             ("idle", "nothing looks stuck"),
@@ -97,6 +99,87 @@ in_settings! {
         let counters = rows(rig, &format!("stat --pid {}", destroyer.pid));
         assert_has(&counters[0], json!({"cqe_flush_error": 1, "rdma_recvs": 0}));
     };
+
+    stat_in_a_run_counts_that_run_however_its_processes_end => |rig| {
+        let _other = Stuck::start(rig, rig.setting.options, "has-sent");
+        let script = "stuck has-sent >/dev/null
+                      softverbs run -- stuck has-sent >/dev/null
+                      mkfifo input said
+                      stuck has-sent <>input >said &
+                      read -r _ <said; kill -KILL $!; wait
+                      softverbs stat --json; softverbs stat --json --all";
+        let printed = rig.run_script(script).finish().success().stdout;
+        let [run, all] = [0, 1].map(|line| {
+            serde_json::from_str::<Value>(printed.lines().nth(line).unwrap()).unwrap()
+        });
+        let (requests, bytes) = (3000, 3000 * 64);
+        assert_has(&run[0], json!({"rdma_sends": requests, "send_bytes": bytes}));
+        assert_has(&run[0], json!({"rdma_recvs": requests, "recv_bytes": bytes}));
+        assert_has(&all[0], json!({"rdma_sends": 4000}));
+    };
+}
+
+#[test]
+fn a_runs_counters_outlive_the_broker() {
+    let rig = Rig::new(HOST);
+    Stuck::install(&rig);
+    let script = "stuck has-sent </dev/null; softverbs res; echo ended; cat; softverbs stat";
+    let mut run = rig.run_script(script).start_with_input(Stdio::piped());
+    run.wait_for_output("ended");
+    kill_brokers(&rig);
+    let is_back = || rig.command(&format!("softverbs stat --pid {}", run.pid())).finish();
+    wait_until("the run has a new broker", || is_back().status.success());
+    run.finish().success().prints("rdma_sends 1000 ");
+}
+
+#[test]
+fn require_rdma_fails_only_a_success_without_traffic() {
+    let rig = Rig::new(HOST);
+    let _other = Stuck::start(&rig, "", "has-sent");
+    let run = |line| rig.run_on(Host::Client, "--require-rdma", line).finish();
+    run("true").exits_with(99).complains("no process created a QP");
+    run("stuck bad-key").exits_with(99).complains("none of their requests succeeded");
+    assert_eq!(run("sh -c 'exit 3'").exits_with(3).stderr, "");
+    assert_eq!(run("stuck has-sent").success().stderr, "");
+    run("softverbs run -- stuck has-sent").success();
+}
+
+#[test]
+fn why_names_both_ends_of_a_pending_connect() {
+    let rig = Rig::new(HOST);
+    rig.compile("never-accepts", &["-lrdmacm"]);
+    let mut server = rig.run("never-accepts").start_with_input(Stdio::piped());
+    server.wait_for_output("ready");
+    let _client = rig.run("rping -c -a 10.99.0.1").start();
+    wait_until("the request has come", || text(&rig, "why").contains("waits for rdma_accept"));
+    let why = text(&rig, "why");
+    assert!(why.contains("is connecting to 10.99.0.1:7174, which has neither accepted nor"));
+    assert!(!why.contains("nothing looks stuck"));
+}
+
+#[test]
+fn why_names_even_harmless_events_that_are_unread() {
+    let rig = Rig::new(HOST);
+    let _stuck = Stuck::start(&rig, "", "idle");
+    for fault in ["gid-add=10.99.0.7", "port-down", "port-up"] {
+        text(&rig, &format!("fault --all {fault}"));
+    }
+    let why = text(&rig, "why");
+    for event in ["GID_CHANGE", "PORT_ERR", "PORT_ACTIVE"] {
+        assert!(why.contains(&format!("ctx 1 has 1 {event} event that nobody has fetched")));
+    }
+}
+
+#[test]
+fn a_timeout_prints_its_diagnosis_last_and_no_leaks() {
+    let rig = Rig::new(HOST);
+    Stuck::install(&rig);
+    let script = "trap \"echo farewell >&2\" TERM; mkfifo input; stuck no-receive <>input";
+    let options = "--timeout 2 --strict --report report";
+    let ended = rig.run_on(Host::Client, options, &format!("sh -c '{script}'")).finish();
+    let said = ended.exits_with(124).complains("farewell").stderr;
+    assert!(said.ends_with("has no receive posted\n") && !said.contains("leaked"));
+    assert!(std::fs::read_to_string(rig.path("report")).unwrap().contains("leaked qp"));
 }
 
 #[test]

@@ -95,6 +95,12 @@ impl<D> Manager<D> {
         self.queues.pending()
     }
 
+    /// Each id that has a connection, with the state of that.
+    pub fn connection_states(&self) -> impl Iterator<Item = (IdKey, ConnectionState)> {
+        let state = |id: &Id<D>| self.connections.get(id.connection?).map(Connection::state);
+        self.ids.iter().filter_map(move |(key, id)| Some((*key, state(id)?)))
+    }
+
     /// When [`Self::expire`] next has work.
     pub fn deadline(&self) -> Option<Instant> {
         self.connections.next_deadline().map(|(due, _)| due)

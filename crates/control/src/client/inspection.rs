@@ -6,7 +6,7 @@ use super::Client;
 use crate::connection::Delivery;
 use crate::protocol::{Call, Reply, ToBroker};
 use crate::survey::{Form, Survey, Totals};
-use crate::{Effect, Error, FaultSpec, Member, MemberKey, Profile, Result, Role, Scope};
+use crate::{Effect, Error, FaultSpec, Member, MemberKey, Result, Scope};
 
 impl Client {
     /// Shows `visit` each process and run that the broker knows. Not for an attached process.
@@ -42,27 +42,11 @@ impl Client {
         Ok(if sent.is_ok() { ours.collect()? } else { None })
     }
 
-    /// Each device's counters, for an unattached client. For the whole host they include the QPs
-    /// that processes which have ended had destroyed. A process that cannot answer is `left_out`.
-    pub fn counters(&self, scope: Scope, mut left_out: impl FnMut(&Member)) -> Result<Totals> {
-        let mut totals = match (scope, self.ask(|| Call::Bequests)?) {
-            (Scope::All, Reply::Bequests(bequests)) => bequests,
-            _ => Totals::new(),
-        };
-        self.for_each_member(|member| -> Result<()> {
-            let Profile { key, run, role, .. } = member.profile;
-            if role == Role::Process && scope.includes(key, run) {
-                let Some(survey) =
-                    (!member.is_stopped()).then(|| self.survey(key)).transpose()?.flatten()
-                else {
-                    left_out(&member);
-                    return Ok(());
-                };
-                let own = if scope == Scope::All { survey.living } else { survey.totals };
-                own.into_iter().for_each(|(device, it)| *totals.entry(device).or_default() += it);
-            }
-            Ok(())
-        })?;
-        Ok(totals)
+    /// Each device's counters. Those of a run or of the host include processes that have ended.
+    pub fn counters(&self, scope: Scope) -> Result<Totals> {
+        match self.ask(|| Call::Counters(scope))? {
+            Reply::Counters(totals) => Ok(totals),
+            _ => Err(Error::Unexpected),
+        }
     }
 }

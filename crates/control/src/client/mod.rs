@@ -22,10 +22,9 @@ use crate::multicast::Rosters;
 use crate::protocol::{Call, CallId, Identity, MAX_CARD_FDS, PortStatus, Reach, Reply, ToBroker};
 use crate::records::Ledger;
 use crate::spares::Spares;
-use crate::survey::Counters;
 use crate::{
-    CmAction, Error, Finding, Host, Members, MulticastGroup, Name, Owner, PortClaim, PortHolder,
-    Result, Settings, Standing, owner, rendezvous,
+    CmAction, Error, Finding, Host, Members, MulticastGroup, Owner, PortClaim, PortHolder, Result,
+    Settings, Standing, owner, rendezvous,
 };
 
 /// How long a process leaves it to its run to start a broker. The run may have ended.
@@ -146,6 +145,7 @@ impl Client {
             reach,
             owner: owner.clone(),
             run: self.settings.run,
+            outer_runs: self.settings.outer_runs.clone(),
             faults: Standing::default(),
         };
         // Without a pidfd, the closing of the socket is the only sign of our death.
@@ -155,7 +155,7 @@ impl Client {
         let mut state = self.lock();
         let attach = || Call::Attach(identity.clone());
         let reply = self.call_as_reader(&mut state, attach, &borrowed(&identity_fds))?;
-        let Reply::Attached { slot, host, faults, audited, ordinal } = reply.message else {
+        let Reply::Attached { slot, host, faults, ordinal } = reply.message else {
             return Err(Error::Unexpected);
         };
         let _lease = Private::new(reply.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?);
@@ -168,12 +168,7 @@ impl Client {
             identity_fds,
             host: host.clone(),
         });
-        Ok(Welcome { slot, host, owner, ledger, faults, audited, ordinal })
-    }
-
-    /// Adds a destroyed QP's counters to its port's.
-    pub fn bequeath(&self, device: Name, counters: Counters) {
-        self.post(&mut self.lock(), &ToBroker::Bequeath(device, counters));
+        Ok(Welcome { slot, host, owner, ledger, faults, audited: self.settings.audited, ordinal })
     }
 
     /// Like [`Self::report`], without waiting.

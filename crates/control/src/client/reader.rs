@@ -174,7 +174,7 @@ impl Client {
                 Some(Notice::Fault(injection))
             }
             FromBroker::Survey => Form::from_fds(envelope.fds?).map(Notice::Survey),
-            FromBroker::Findings(_) | FromBroker::Departed(_) => None,
+            FromBroker::Findings(_) | FromBroker::Departed(_) | FromBroker::Counted(_) => None,
             FromBroker::Peer { slot, first, card } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();
                 let (Some(socket), Some(shared)) = (fds.next(), fds.next()) else {

@@ -140,10 +140,10 @@ pub enum Scope {
 }
 
 impl Scope {
-    pub fn includes(self, key: MemberKey, run: Option<RunId>) -> bool {
+    pub fn includes(self, key: MemberKey, runs: impl IntoIterator<Item = RunId>) -> bool {
         match self {
             Self::Process(meant) => key == meant,
-            Self::Run(meant) => run == Some(meant),
+            Self::Run(meant) => runs.into_iter().any(|run| run == meant),
             Self::All => true,
         }
     }

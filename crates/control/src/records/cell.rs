@@ -1,7 +1,11 @@
 //! The layout of a ledger's file: a header, then a record in each cell that is in use.
 //!
-//! A cell's first word is zero if it is free, and otherwise a checksum of the rest. So a reader
-//! needs no lock, and can tell a record that is being written from a whole one.
+//! A cell's first word is zero if it is free, [`METER`] if it has counters, and otherwise a
+//! checksum of the rest. So a reader needs no lock, and can tell a record that is being written
+//! from a whole one.
+
+use std::io;
+use std::os::fd::AsFd;
 
 use super::Record;
 
@@ -15,8 +19,15 @@ pub const MAX_CELLS: u32 = 1 << 22;
 pub const STAMP: usize = 0;
 pub const USED: usize = 1;
 
+/// No checksum has this value.
+pub const METER: u64 = 2 << 32;
+
+/// The cells in one read.
+const BATCH: u32 = 2048;
+
 pub enum Content {
     Free,
+    Meter,
     Whole(Record),
     Torn,
 }
@@ -32,9 +43,33 @@ pub fn encode(record: &Record) -> [u64; WORDS] {
 pub fn decode(bytes: &[u8; LEN]) -> Content {
     match word(bytes, 0) {
         0 => Content::Free,
+        METER => Content::Meter,
         sum if sum != checksum(bytes) => Content::Torn,
         _ => postcard::from_bytes(&bytes[8..]).map_or(Content::Torn, Content::Whole),
     }
+}
+
+/// Up to `count` cells, from `first` on.
+pub fn read(ledger: impl AsFd, first: u32, count: u32) -> io::Result<Vec<[u8; LEN]>> {
+    let mut cells = vec![[0; LEN]; count as usize];
+    let offset = u64::from(first) * LEN as u64;
+    let len = rustix::io::pread(ledger, cells.as_flattened_mut(), offset)?;
+    cells.truncate(len / LEN);
+    Ok(cells)
+}
+
+/// Shows `visit` each cell that has ever been used, with its number.
+pub fn for_each(
+    ledger: impl AsFd,
+    mut visit: impl FnMut(u32, &[u8; LEN]) -> io::Result<()>,
+) -> io::Result<()> {
+    let used = read(&ledger, 0, 1)?.first().map_or(0, |header| word(header, USED));
+    let used = used.min(MAX_CELLS.into()) as u32;
+    for first in (1..used).step_by(BATCH as usize) {
+        let cells = read(&ledger, first, BATCH.min(used - first))?;
+        (first..).zip(&cells).try_for_each(|(number, bytes)| visit(number, bytes))?;
+    }
+    Ok(())
 }
 
 pub fn word(bytes: &[u8; LEN], at: usize) -> u64 {

@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use os::fork::{Generation, Private};
-use os::mapping::Mapping;
+use os::mapping::{Mapping, View};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
-use super::{DeviceKey, Label, ModuleKey, Record, cell};
+use super::{DeviceKey, Label, ModuleKey, Record, cell, meter};
 use crate::Stamp;
 
 /// The file grows by this many cells at a time. They take up memory only once they are used.
@@ -40,6 +40,8 @@ struct Cells {
     free: Vec<u32>,
     devices: HashMap<String, DeviceKey>,
     modules: HashMap<PathBuf, ModuleKey>,
+    /// The cells of meters whose QPs have gone.
+    idle_meters: HashMap<DeviceKey, Vec<meter::Words>>,
 }
 
 /// A record, for as long as this lives.
@@ -80,6 +82,31 @@ impl Ledger {
         place.write(&Record::Device(name.into()));
         cells.devices.insert(name.to_owned(), DeviceKey(place.number));
         Ok(DeviceKey(place.number))
+    }
+
+    /// An idle meter's cell, or else a new one that `prepare` has been shown.
+    pub(super) fn lend_meter(
+        &self,
+        device: DeviceKey,
+        prepare: impl FnOnce(&[AtomicU64]),
+    ) -> io::Result<meter::Words> {
+        let mut cells = self.lock();
+        if let Some(words) = cells.idle_meters.entry(device).or_default().pop() {
+            return Ok(words);
+        }
+        let place = self.take_cell(&mut cells)?;
+        prepare(place.words());
+        Ok(View::new(place.chunk, (place.number % CHUNK_CELLS) as usize * cell::WORDS))
+    }
+
+    pub(super) fn return_meter(&self, device: DeviceKey, words: &meter::Words) {
+        if !self.generation.is_inherited()
+            && let Some(idle) = self.lock().idle_meters.get_mut(&device)
+            // Without memory the cell is not used again, and its counts still stand.
+            && idle.try_reserve(1).is_ok()
+        {
+            idle.push(words.clone());
+        }
     }
 
     /// Records who is making the call that creates an object.

@@ -6,6 +6,7 @@
 
 mod cell;
 mod ledger;
+mod meter;
 mod snapshot;
 
 use std::fmt;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use wire::cm::PortSpace;
 
 pub use self::ledger::{Entry, Ledger, announce};
+pub use self::meter::{Meter, add_counters};
 pub use self::snapshot::Snapshot;
 use crate::{GidEntry, Name};
 

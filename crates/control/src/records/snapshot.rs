@@ -8,8 +8,6 @@ use super::cell::{self, Content};
 use super::{DeviceKey, Hold, Label, ModuleKey, Object, Origin, Record};
 use crate::{Finding, FindingKind, Frame, Name, Owner};
 
-/// The cells in one read.
-const BATCH: u32 = 2048;
 /// A running process finishes a record long before it has been read again this often.
 const REREADS: usize = 8;
 
@@ -28,27 +26,17 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take(ledger: impl AsFd) -> io::Result<Self> {
-        let read = |first: u32, count: u32| {
-            let mut cells = vec![[0; cell::LEN]; count as usize];
-            let offset = u64::from(first) * cell::LEN as u64;
-            let len = rustix::io::pread(&ledger, cells.as_flattened_mut(), offset)?;
-            cells.truncate(len / cell::LEN);
-            Ok::<_, io::Error>(cells)
-        };
-        let used = read(0, 1)?.first().map_or(0, |header| cell::word(header, cell::USED));
-        let used = used.min(cell::MAX_CELLS.into()) as u32;
-
         let mut snapshot = Self::default();
-        for first in (1..used).step_by(BATCH as usize) {
-            for (number, bytes) in (first..).zip(read(first, BATCH.min(used - first))?) {
-                let mut content = cell::decode(&bytes);
-                for _ in 0..REREADS {
-                    let Content::Torn = content else { break };
-                    content = read(number, 1)?.first().map_or(Content::Free, cell::decode);
-                }
-                snapshot.add(number, content);
+        cell::for_each(&ledger, |number, bytes| {
+            let mut content = cell::decode(bytes);
+            for _ in 0..REREADS {
+                let Content::Torn = content else { break };
+                content =
+                    cell::read(&ledger, number, 1)?.first().map_or(Content::Free, cell::decode);
             }
-        }
+            snapshot.add(number, content);
+            Ok(())
+        })?;
         snapshot.objects.sort_by_key(|object| object.label);
         snapshot.holds.sort_by_key(|hold| hold.holder);
         Ok(snapshot)
@@ -56,7 +44,7 @@ impl Snapshot {
 
     fn add(&mut self, number: u32, content: Content) {
         match content {
-            Content::Free => {}
+            Content::Free | Content::Meter => {}
             Content::Torn => self.unreadable += 1,
             Content::Whole(Record::Object(object)) => self.objects.push(object),
             Content::Whole(Record::Hold(hold)) => self.holds.push(hold),

@@ -4,10 +4,10 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use cm::{IdKey, Manager, QpType};
+use cm::{ConnectionState, IdKey, Manager, QpType};
 use control::GidEntry;
 use control::records::{CmIdDetail, Detail, Label, Origin};
-use control::survey::PendingEvents;
+use control::survey::{Handshake, PendingEvents};
 
 use super::{Agent, Location};
 use crate::engine::Engine;
@@ -80,6 +80,18 @@ impl Records {
 }
 
 impl Agent {
+    pub fn handshakes(&self, engine: &Engine) -> BTreeMap<u64, Handshake> {
+        use ConnectionState::*;
+        let handshake = |(IdKey(id), state)| match state {
+            ReqSent | SidrReqSent => Some((id, Handshake::AwaitsReply)),
+            ReqReceived | SidrReqReceived => Some((id, Handshake::MustAccept)),
+            RepReceived => Some((id, Handshake::MustEstablish)),
+            RepSent => Some((id, Handshake::AwaitsReadyToUse)),
+            Established | DreqSent | DreqReceived | Timewait | Idle => None,
+        };
+        self.step(engine, |state| state.manager.connection_states().filter_map(handshake).collect())
+    }
+
     pub fn pending_events(&self, engine: &Engine) -> Vec<PendingEvents> {
         let mut counts = BTreeMap::<_, (u64, i64)>::new();
         self.step(engine, |state| {

@@ -201,7 +201,7 @@ impl Attachment {
 }
 
 fn attach(thread: Tid) -> Result<Background> {
-    let settings = Settings::from_env()?;
+    let settings = Settings::of_program()?.clone();
     let client = Client::connect(&settings)?;
     let (endpoint, files) = Endpoint::new()?;
     // A card is the local link's, and a byte that says whether we want packets instead.

@@ -1,12 +1,11 @@
-//! Answering `softverbs res`, `stat`, `top` and `why`, on the background thread.
+//! Answering `softverbs res`, `top` and `why`, on the background thread.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
-use control::Name;
 use control::records::Label;
-use control::survey::{Counters, Survey};
+use control::survey::Survey;
 
 use super::Engine;
 use crate::numbers::Number;
@@ -18,12 +17,10 @@ pub(crate) trait Gauged: Send + Sync + 'static {
     fn gauge(&self, survey: &mut Survey);
 }
 
-/// Both locks come before any QP's.
+/// The lock comes before any QP's.
 #[derive(Default)]
 pub(crate) struct Gauges {
     objects: Mutex<BTreeMap<Label, Arc<dyn Gauged>>>,
-    /// Of the QPs that have been destroyed, by device.
-    pub past: Mutex<BTreeMap<Name, Counters>>,
 }
 
 /// The application's reference to an object. Surveys see the object while this lives.
@@ -61,19 +58,14 @@ impl<T: Gauged> Drop for Surveyed<T> {
 
 impl Engine {
     pub(super) fn survey(&self) -> Survey {
-        let past = lock(&self.gauges.past);
-        let mut survey = Survey { totals: past.clone(), ..Survey::default() };
+        let mut survey = Survey::default();
         self.qps.for_each(|live| {
-            let gauge = live.gauge();
-            for totals in [&mut survey.totals, &mut survey.living] {
-                *totals.entry(live.device().name().into()).or_default() += gauge.counters;
-            }
-            survey.qps.insert(live.qp.qpn().get().into(), gauge);
+            survey.qps.insert(live.qp.qpn().get().into(), live.gauge());
         });
-        drop(past);
         lock(&self.gauges.objects).values().for_each(|object| object.gauge(&mut survey));
         survey.events.extend(self.pending_async_events());
         survey.events.extend(self.cm.pending_events(self));
+        survey.handshakes = self.cm.handshakes(self);
         survey
     }
 }

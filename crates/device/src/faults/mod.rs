@@ -35,7 +35,7 @@ struct Faults {
 impl Default for Faults {
     fn default() -> Self {
         // Attaching reports bad settings.
-        let settings = Settings::from_env().unwrap_or_default();
+        let settings = Settings::of_program().cloned().unwrap_or_default();
         let open = |path| File::options().append(true).open(path).ok();
         let call_log = settings.call_log.and_then(open).map(|file| Private::new(file.into()));
         let is_needed_at_once = call_log.is_some() || !settings.faults.is_empty();

@@ -1,11 +1,21 @@
 //! Telling the user why a QP's work has failed, with all that its link knows.
 
-use queue::{Cause, Failure, Ground, Objection, Posted, QpType, Refusal, Silence};
+use queue::{Cause, Failure, Ground, Key, Objection, Operation, Posted, QpType, Refusal, Silence};
 
 use super::Live;
 use super::live::Route;
 use crate::engine::Engine;
 use crate::{Kind, say};
+
+/// UCX's mark for a device that has no flush key, which some of its releases use as a key.
+const UCX_NO_FLUSH_KEY: Key = Key(0xff);
+const UCX_FENCE: &str = "it reads address 0 with rkey 0xff, as UCX's fence does on a device that \
+    has no flush key; set UCX_FENCE_MODE=ep_based";
+
+fn is_ucx_fence(send: &Posted) -> bool {
+    let Operation::Read { remote } = send.operation else { return false };
+    remote.iova == 0 && remote.key == UCX_NO_FLUSH_KEY
+}
 
 impl Live {
     #[cold]
@@ -62,6 +72,7 @@ impl Live {
     fn elaborate(&self, send: &Posted, cause: &Cause) -> Option<String> {
         match (cause, &self.route) {
             (Cause::Refused(Refusal::NoReceive), _) => None,
+            (Cause::Refused(Refusal::Access), _) if is_ucx_fence(send) => Some(UCX_FENCE.into()),
             (Cause::Refused(_), Route::Local(route)) => route.peer_says.clone(),
             (Cause::Refused(Refusal::Access), _) => send.operation.remote().map(|remote| {
                 format!(

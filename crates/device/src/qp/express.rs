@@ -62,6 +62,7 @@ impl Live {
             return false;
         };
         self.behind_since = None;
+        self.counts.note_receives(&self.qp);
         // The peer hears of its request before our application does.
         receiver.pass_express(link, send);
         if !outlet.deliver_one(&outcome) {
@@ -83,10 +84,13 @@ impl Live {
             &mut self.qp,
             run.end,
             #[inline(always)]
-            |outcome| {
+            |qp, outcome| {
+                self.counts.note_sends(qp);
                 delivered &= outlet.deliver_one(outcome);
             },
         );
+        // The last requests may have been unsignaled.
+        self.counts.note_sends(&self.qp);
         if !delivered {
             self.on_broken_cq(engine);
         } else if !done {

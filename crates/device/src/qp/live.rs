@@ -9,6 +9,7 @@ use transport::{Requester, Responder};
 use wire::{Mtu, Slot};
 
 use super::datagrams::Datagrams;
+use super::gauge::Counts;
 use super::late::Held;
 use super::local::LocalRoute;
 use super::roce::WireRoute;
@@ -57,6 +58,7 @@ pub(crate) struct Live {
     pub(super) interface: u32,
     pub(super) port_mtu: Mtu,
     pub(super) port_up: bool,
+    pub(super) counts: Counts,
     pub(super) record: Arc<Record>,
     /// The state that the record shows.
     pub(super) recorded: QpState,
@@ -85,6 +87,7 @@ impl Live {
             interface: context.device().interface(),
             port_mtu: context.device().port()?.mtu,
             port_up: true,
+            counts: Counts::new(context.device())?,
             record,
             recorded: QpState::Reset,
         })
@@ -205,6 +208,7 @@ impl Live {
     #[inline(always)]
     pub fn settle(&mut self, engine: &Engine) {
         let qp = &self.qp;
+        self.counts.note_all(qp);
         let has_news = !(qp.outcomes.is_empty() && qp.events.is_empty() && qp.failures.is_empty());
         if has_news || qp.state() > QpState::Rts {
             self.deliver(engine);
@@ -264,6 +268,7 @@ impl Live {
 
     fn fail_fatally(&mut self, engine: &Engine) {
         self.qp.fail_fatally();
+        self.counts.note_all(&self.qp);
         if let Route::Wire(route) = &mut self.route {
             route.act(engine, &mut self.qp, |connection, _, world| connection.leave(world.window));
         }

@@ -18,9 +18,7 @@ mod upkeep;
 use std::sync::{Arc, Mutex};
 
 pub use batch::{ReceiveBatch, SendBatch};
-use control::Name;
 use control::records::{Detail, QpDetail};
-use control::survey::Counters;
 pub use draft::Draft;
 pub(crate) use live::Live;
 use os::lock::Guard;
@@ -245,14 +243,7 @@ impl Qp {
     fn shut_down(&self) -> Option<QpState> {
         // A peer whose request has arrived is owed its answer.
         self.engine().catch_up();
-        let mut past = lock(&self.engine().gauges.past);
         let mut live = self.lock().0.take()?;
-        let (counters, device) = (live.gauge().counters, Name::from(live.device().name()));
-        *past.entry(device.clone()).or_default() += counters;
-        drop(past);
-        if counters != Counters::default() {
-            self.engine().client.bequeath(device, counters);
-        }
         let state = live.qp.state();
         live.reset(self.engine());
         live.update_record();

@@ -40,7 +40,7 @@ pub(crate) fn note_listing(only_loopback: bool) {
 
 /// Where an absolute `path` under one of our prefixes really is. `None` if it is to stay.
 pub fn locate(path: &[u8]) -> Result<Option<PathBuf>> {
-    let settings = Settings::from_env()?;
+    let settings = Settings::of_program()?;
     let Some(folder) = &settings.sysfs else { return Ok(None) };
     let (root, path) = (current_tree(folder)?, Path::new(OsStr::from_bytes(&path[1..])));
     let is_counters =
@@ -49,7 +49,7 @@ pub fn locate(path: &[u8]) -> Result<Option<PathBuf>> {
         && path.ancestors().take(2).any(is_counters)
         && root.join(path).exists()
     {
-        refresh_counters(&root, device, &settings)?;
+        refresh_counters(&root, device, settings)?;
     }
     Ok(Some(root.join(path)))
 }
@@ -96,7 +96,7 @@ fn write(path: &Path, node: &Node) -> io::Result<()> {
 }
 
 fn refresh_counters(root: &Path, device: &str, settings: &Settings) -> Result<()> {
-    let totals = Client::connect(settings)?.counters(Scope::All, |_| ())?;
+    let totals = Client::connect(settings)?.counters(Scope::All)?;
     let totals = totals.get(&Name::from(device)).copied().unwrap_or_default();
     for (path, value) in tree::counters(&totals) {
         let draft = tempfile::NamedTempFile::new_in(root)?;

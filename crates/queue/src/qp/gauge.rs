@@ -4,7 +4,7 @@ use super::Receives;
 use crate::{QueuePair, Status};
 
 /// Only failures and retries are counted as they happen. Successes follow from the queues' cursors.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Troubles {
     pub timeouts: u64,
     /// Resends on the wire that did not wait for the timeout.
@@ -32,13 +32,15 @@ impl Troubles {
     }
 }
 
+/// The requests of one queue that have succeeded.
+#[derive(Clone, Copy, Debug)]
+pub struct Traffic {
+    pub requests: u64,
+    pub bytes: u64,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Gauge {
-    /// Requests that have succeeded.
-    pub sends: u64,
-    pub send_bytes: u64,
-    pub receives: u64,
-    pub receive_bytes: u64,
     pub unfinished_sends: u32,
     /// Finished sends whose slots wait for a signaled one.
     pub unreported_sends: u32,
@@ -47,16 +49,28 @@ pub struct Gauge {
 }
 
 impl QueuePair {
+    #[inline(always)]
+    pub fn sent(&self) -> Traffic {
+        let requests = self.sends.retired() - self.troubles.lost_sends;
+        Traffic { requests, bytes: self.send_bytes }
+    }
+
+    #[inline(always)]
+    pub fn received(&self) -> Traffic {
+        let taken = match &self.receives {
+            Receives::Own(queue) => queue.taken(),
+            Receives::Shared(_) | Receives::Domain(..) => self.shared_claims,
+        };
+        let requests = taken - u64::from(self.claimed) - self.troubles.lost_receives;
+        Traffic { requests, bytes: self.receive_bytes }
+    }
+
     pub fn gauge(&self) -> Gauge {
-        let (taken, posted_receives) = match &self.receives {
-            Receives::Own(queue) => (queue.taken(), Some(queue.posted() + u32::from(self.claimed))),
-            Receives::Shared(_) | Receives::Domain(..) => (self.shared_claims, None),
+        let posted_receives = match &self.receives {
+            Receives::Own(queue) => Some(queue.posted() + u32::from(self.claimed)),
+            Receives::Shared(_) | Receives::Domain(..) => None,
         };
         Gauge {
-            sends: self.sends.retired() - self.troubles.lost_sends,
-            send_bytes: self.send_bytes,
-            receives: taken - u64::from(self.claimed) - self.troubles.lost_receives,
-            receive_bytes: self.receive_bytes,
             unfinished_sends: self.sends.unfinished(),
             unreported_sends: self.sends.unreported(),
             posted_receives,

@@ -8,7 +8,7 @@ mod responder;
 
 use std::sync::Arc;
 
-pub use gauge::{Gauge, Troubles};
+pub use gauge::{Gauge, Traffic, Troubles};
 pub use remote::Rights;
 pub use responder::{Ending, Refusal};
 use wire::Qpn;

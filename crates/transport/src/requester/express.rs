@@ -36,7 +36,7 @@ impl Requester {
         &mut self,
         qp: &mut QueuePair,
         end: Psn,
-        mut complete: impl FnMut(&Outcome),
+        mut complete: impl FnMut(&QueuePair, &Outcome),
     ) -> bool {
         let (mut oldest, mtu) = (self.oldest, qp.attributes().mtu);
         if !self.is_steady(qp) || oldest.offset != 0 || end - oldest.psn > self.in_flight() {
@@ -49,7 +49,7 @@ impl Requester {
             }
             oldest = oldest.after_message(len, mtu);
             if let Some(outcome) = qp.finish_send_express() {
-                complete(&outcome);
+                complete(qp, &outcome);
             }
             (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
         }

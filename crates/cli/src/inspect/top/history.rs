@@ -93,9 +93,9 @@ impl History {
                 qps.push((rank(&trend), row(&name, &Name::from(&*qp.state).to_string(), trend)));
             }
 
-            let total = process.survey.as_ref().map(|survey| {
+            let total = process.survey.is_some().then(|| {
                 let mut total = Counters::default();
-                survey.totals.values().for_each(|counters| total += *counters);
+                process.totals.values().for_each(|counters| total += *counters);
                 total
             });
             let trend = follow((process.key, None), total);

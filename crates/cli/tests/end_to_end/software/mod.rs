@@ -12,9 +12,9 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::rig::{Finished, Host, Rig, Start, wait_until};
+use crate::rig::{Finished, Host, Rig, Start};
 
-/// Runs a program, and then writes its host's counters to `report`.
+/// Runs a program, and then writes its run's counters to `report`.
 fn counted(line: &str, report: &str) -> String {
     format!(r#"sh -c '"$@" && softverbs stat --json >{report}' sh {line}"#)
 }
@@ -36,8 +36,6 @@ fn check_moved(rig: &Rig, reports: &[&str], least_bytes: u64) {
 /// Like [`Rig::pair`], for programs that move at least so much.
 #[track_caller]
 fn pair(rig: &Rig, server: &str, client: &str, least_bytes: u64) -> Finished {
-    // The last pair's counters last as long as its broker.
-    wait_until("the last pair has gone", || rig.processes().is_empty());
     let client = rig.pair(&counted(server, "servers"), &counted(client, "clients"));
     check_moved(rig, &["servers", "clients"], least_bytes);
     client

@@ -1,13 +1,13 @@
 //! Debian's UCX and conda-forge's.
 
 use super::{client, pair};
-use crate::rig::{Rig, tool};
+use crate::rig::{Rig, Start, tool};
 
 const ITERATIONS: u64 = 100;
 
 fn on(transport: &str, folder: &str) -> String {
     format!(
-        "env UCX_TLS={transport},ud_verbs UCX_NET_DEVICES=sv_eth0:1 UCX_FENCE_MODE=weak {folder}"
+        "env UCX_TLS={transport},ud_verbs UCX_NET_DEVICES=sv_eth0:1 UCX_FENCE_MODE=ep_based {folder}"
     )
 }
 
@@ -38,6 +38,14 @@ fn io_demo(rig: &Rig, folder: &str) {
     client(rig, &line, 65536 * ITERATIONS).prints("Client exit with status 'OK'");
 }
 
+/// The other tests here have the setting that the message names.
+fn bad_fence(rig: &Rig) {
+    let program = format!("env UCX_TLS=rc_verbs,ud_verbs {}/ucx_perftest", condas());
+    let _server = rig.serve(&program);
+    let line = format!("{program} {} -t ucp_put_bw -s 20000 -n 100 -w 1", rig.setting.address);
+    rig.run(&line).start().wait_for_output("set UCX_FENCE_MODE=ep_based");
+}
+
 fn condas() -> String {
     tool("openmpi/bin")
 }
@@ -48,5 +56,6 @@ on_one_host_and_two! {
     debians_io_demo => |rig| io_demo(rig, "/usr/bin");
     condas_over_rc => |rig| perftest(rig, "rc_verbs", &condas());
     condas_over_ud => |rig| perftest(rig, "ud_verbs", &condas());
+    condas_bad_fence_is_explained => bad_fence;
     condas_io_demo => |rig| io_demo(rig, &condas());
 }

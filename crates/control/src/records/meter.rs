@@ -1,0 +1,101 @@
+//! Counters that outlive their process, however it ends.
+//!
+//! Each QP keeps its counts in a cell of the ledger. Such a cell is never freed: the device's next
+//! QP goes on counting in it. So a device's totals are always the sum of its cells.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use os::mapping::View;
+
+use super::cell::{self, Content};
+use super::{DeviceKey, Ledger, Record};
+use crate::survey::{Counter, Counters, Totals};
+
+/// The words of the cell that follow [`cell::METER`].
+const DEVICE: usize = 1;
+const FIRST_COUNTER: usize = 2;
+
+pub(super) type Words = View<{ cell::WORDS }>;
+
+/// Where one QP's counts go.
+pub struct Meter {
+    words: Words,
+    /// What earlier QPs have left in the cell.
+    earlier: Counters,
+    device: DeviceKey,
+    ledger: Arc<Ledger>,
+}
+
+impl Meter {
+    pub fn new(ledger: &Arc<Ledger>, device: &str) -> io::Result<Self> {
+        let device = ledger.device(device)?;
+        let words = ledger.lend_meter(device, |words| {
+            words.iter().for_each(|word| word.store(0, Relaxed));
+            words[DEVICE].store(device.0.into(), Relaxed);
+            words[0].store(cell::METER, Release);
+        })?;
+        let earlier = counters(|at| words.words()[at].load(Relaxed));
+        Ok(Self { words, earlier, device, ledger: ledger.clone() })
+    }
+
+    /// Notes this QP's total so far, with one plain store.
+    #[inline(always)]
+    pub fn set(&self, counter: Counter, count: u64) {
+        let word = &self.words.words()[FIRST_COUNTER + counter as usize];
+        word.store(self.earlier[counter].wrapping_add(count), Relaxed);
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.ledger.return_meter(self.device, &self.words);
+    }
+}
+
+fn counters(word: impl Fn(usize) -> u64) -> Counters {
+    let mut counters = Counters::default();
+    for (counter, _) in Counter::ALL {
+        counters[counter] = word(FIRST_COUNTER + counter as usize);
+    }
+    counters
+}
+
+/// Adds the counts of all the QPs that the writer of `ledger` has had.
+pub fn add_counters(ledger: impl AsFd, totals: &mut Totals) -> io::Result<()> {
+    cell::for_each(&ledger, |_, bytes| {
+        if cell::word(bytes, 0) == cell::METER {
+            let name = cell::read(&ledger, cell::word(bytes, DEVICE) as u32, 1)?;
+            if let Some(Content::Whole(Record::Device(name))) = name.first().map(cell::decode) {
+                *totals.entry(name).or_default() += counters(|at| cell::word(bytes, at));
+            }
+        }
+        Ok(())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Name;
+    use crate::records::Snapshot;
+
+    #[test]
+    fn counts_outlast_their_meters_whose_cells_are_used_again() {
+        let ledger = Ledger::new().unwrap();
+        let _standing = Meter::new(&ledger, "a").inspect(|it| it.set(Counter::Sends, 5)).unwrap();
+        let size = || rustix::fs::fstat(&ledger).unwrap().st_size;
+        let before = size();
+        for device in ["a", "b"].repeat(5000) {
+            let meter = Meter::new(&ledger, device).unwrap();
+            (1..=2).for_each(|count| meter.set(Counter::Sends, count));
+        }
+        let mut totals = Totals::new();
+        add_counters(&ledger, &mut totals).unwrap();
+        let sends = ["a", "b"].map(|device| totals[&Name::from(device)][Counter::Sends]);
+        assert_eq!((sends, size()), ([10_005, 10_000], before));
+        assert_eq!(Snapshot::take(&ledger).unwrap().unreadable, 0);
+    }
+}
