@@ -254,6 +254,18 @@ fn offering_a_connected_qp_again_ends_the_stale_connection() {
 }
 
 #[test]
+fn another_host_with_the_same_guid_and_qpn_makes_no_connection_stale() {
+    let mut world = World::new(0);
+    world.connect();
+    // The last byte of an address is the GUID here.
+    world.client = Side { address: [10, 0, 9, 1].into(), ..Side::new(3) };
+    world.start(proposal(11));
+    world.deliver();
+    assert!(matches!(world.server.events()[..], [ConnectRequest(_)]));
+    assert_eq!(world.client.events(), []);
+}
+
+#[test]
 fn a_full_backlog_delays_only_other_hosts() {
     for (local, at_once) in [(false, 1), (true, 2)] {
         let mut world = World { local, ..World::new(1) };

@@ -16,7 +16,7 @@ use wire::cm::{
 };
 use wire::{Gid, Psn, Qpn};
 
-pub(crate) use self::table::Connections;
+pub(crate) use self::table::{Connections, PeerQp};
 use crate::{Error, EventKind, IdKey, Result, UD_QKEY, UnreachableCause};
 
 /// How long we give a peer to answer, and how often we ask again: 16 tries of about 4 s.

@@ -9,6 +9,15 @@ use wire::{Gid, Qpn, Slot};
 use super::{Connection, State};
 use crate::Output;
 
+/// A QP of a peer. Linux tells hosts apart by GUID alone, but ours follows from the interface, so
+/// hosts on ipvlan, tun or WireGuard can have the same one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PeerQp {
+    pub address: Gid,
+    pub guid: u64,
+    pub qpn: Qpn,
+}
+
 /// Trees give their memory back, so a burst of connections in timewait leaves none behind.
 pub(crate) struct Connections {
     slot: Slot,
@@ -17,7 +26,7 @@ pub(crate) struct Connections {
     /// Passive ends, through timewait, so that a repeated request is known for what it is.
     by_request: BTreeMap<EndKey, CommId>,
     /// Until timewait. A second connection to one of these QPs shows the first to be stale.
-    by_peer_qp: BTreeMap<(u64, Qpn), CommId>,
+    by_peer_qp: BTreeMap<PeerQp, CommId>,
     deadlines: BTreeSet<(Instant, CommId)>,
 }
 
@@ -64,8 +73,8 @@ impl Connections {
         self.by_id.get(&id)?.is_from_peer(datagram).then_some(id)
     }
 
-    pub fn connected_to(&self, guid: u64, qpn: Qpn) -> Option<CommId> {
-        self.by_peer_qp.get(&(guid, qpn)).copied()
+    pub fn connected_to(&self, qp: PeerQp) -> Option<CommId> {
+        self.by_peer_qp.get(&qp).copied()
     }
 
     /// The ends whose peer is known, and passes `test` by its address and id.
@@ -127,9 +136,9 @@ impl Connection {
         (self.key.role == Role::Passive && self.state != State::Idle).then_some(self.key)
     }
 
-    fn peer_qp_entry(&self) -> Option<(u64, Qpn)> {
+    fn peer_qp_entry(&self) -> Option<PeerQp> {
         let guid =
             self.peer_guid.filter(|_| !matches!(self.state, State::Timewait | State::Idle))?;
-        Some((guid, self.terms.peer_qpn))
+        Some(PeerQp { address: self.peer_address, guid, qpn: self.terms.peer_qpn })
     }
 }

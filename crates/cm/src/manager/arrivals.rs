@@ -10,7 +10,7 @@ use wire::cm::{
 use wire::{Gid, Psn};
 
 use super::{Manager, Output};
-use crate::connection::Connection;
+use crate::connection::{Connection, PeerQp};
 use crate::{
     ConnectionState, Event, EventKind, Id, IdKey, IdState, PeerOffer, Port, QpType, Route,
 };
@@ -91,7 +91,8 @@ impl<D> Manager<D> {
         // A reply stays rejected when the old connection has gone, since its sender has given up.
         let end = known.and_then(|id| self.connections.get(id));
         if !end.is_some_and(|end| end.has_spurned(ids.receiver)) {
-            let old = self.connections.connected_to(guid, qpn)?;
+            let old =
+                self.connections.connected_to(PeerQp { address: datagram.source, guid, qpn })?;
             if self.connections.get(old)?.state() == ConnectionState::Established {
                 self.drive(old, |connection| connection.disconnect(now));
             }
