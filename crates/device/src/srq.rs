@@ -68,7 +68,7 @@ impl Srq {
         self.0.xrc.as_ref().map(|_| self.id())
     }
 
-    /// Returns once no target is delivering to an XRC SRQ, unless a message is half there.
+    /// Returns once no target is delivering to an XRC SRQ. The rest of a message is refused.
     fn leave_domain(&self) {
         if let Some((xrcd, _)) = &self.0.xrc {
             self.0.number.engine.catch_up();

@@ -99,18 +99,13 @@ impl Window {
         Ok(())
     }
 
-    /// `through` is the QP whose peer asks for it.
-    pub(crate) fn invalidate(
-        &mut self,
-        key: Key,
-        pd: PdId,
-        through: Option<Qpn>,
-    ) -> Result<(), WindowError> {
-        match (&self.bound, through) {
+    /// `qpn` is the QP that asks for it, or whose peer does.
+    pub(crate) fn invalidate(&mut self, key: Key, pd: PdId, qpn: Qpn) -> Result<(), WindowError> {
+        match &self.bound {
             _ if key != self.key => Err(WindowError::Unknown),
             _ if self.kind == WindowType::One => Err(WindowError::TypeOne),
             _ if self.pd != pd => Err(WindowError::OtherPd),
-            (Some(bound), Some(qpn)) if bound.qpn != qpn => Err(WindowError::OtherQp(bound.qpn)),
+            Some(bound) if bound.qpn != qpn => Err(WindowError::OtherQp(bound.qpn)),
             _ => {
                 self.bound = None;
                 Ok(())

@@ -159,10 +159,12 @@ impl Responder {
         }
         match request.ask {
             Ask::Send { .. } | Ask::Write { .. } => self.ack_due = true,
-            Ask::Read { remote, len, extent } => {
-                let again = |qp: &mut _| read(qp, psn, remote, len, extent, link, memory);
-                if let Err(refusal) = qp.as_if_for(request.srq, again) {
-                    self.refuse(qp, link, psn, refusal);
+            Ask::Read { remote, len, .. } => {
+                let data = qp.repeat_read(request.srq, remote, len, memory);
+                let data = data.filter(|_| len <= link.read_limit());
+                let response = Response { psn, reply: Reply::Data };
+                if data.is_none_or(|data| link.respond(response, data).is_err()) {
+                    self.reply(link, psn, Reply::Dropped);
                 }
             }
             Ask::Command { .. } => self.reply(link, psn, Reply::Done),

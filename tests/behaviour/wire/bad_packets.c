@@ -2,6 +2,7 @@
 #include "craft.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <stdlib.h>
 
 #define GUARD (4 * KiB)
@@ -177,6 +178,106 @@ CASE(ahead_of_sequence, PROCESSES)
     meet(s);
     if (s->responder)
         CHECK(is_zero(t.end->exposed + GUARD + 8, REGION - 8));
+}
+
+CASE(a_repeated_read_of_a_deregistered_region, PROCESSES)
+{
+    struct target t = open_target(s, IBV_QPT_RC);
+    struct crafter c = s->requester ? open_crafter(s, s->address) : (struct crafter){0};
+    struct packet read = rdma_packet(RC_READ_REQUEST, &t.card, t.card.address, 8, 0);
+    for (int copy = 0; s->requester && copy < 2; copy++) {
+        send_sealed(&c, read);
+        CHECK_EQ(next_packet(&c).bytes[0], RC_READ_RESPONSE_ONLY);
+    }
+    meet(s);
+    if (s->responder) {
+        deregister(t.end->exposed_mr);
+        t.end->exposed_mr = NULL;
+    }
+    meet(s);
+    if (s->requester) {
+        send_sealed(&c, read);
+        /* A WRITE of no bytes needs no key. */
+        t.card.psn++;
+        send_sealed(&c, rdma_packet(RC_WRITE_ONLY, &t.card, 0, 0, 0));
+        check_answer(next_packet(&c), ACK, t.card.psn);
+    }
+    meet(s);
+    if (s->responder)
+        CHECK_EQ(state_of(t.end->qp), IBV_QPS_RTS);
+}
+
+/* Replaces the end's QP with an XRC target, and gives it an SRQ that its one receive will drain. */
+static struct ibv_xrcd *become_xrc(struct end *e)
+{
+    uint32_t by_file = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+    struct ibv_xrcd *domain =
+        ibv_open_xrcd(e->context, &(struct ibv_xrcd_init_attr){by_file, -1, O_CREAT});
+    struct ibv_srq_init_attr_ex srq = {
+        .attr = {8, 1},
+        .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD |
+                     IBV_SRQ_INIT_ATTR_CQ,
+        .srq_type = IBV_SRQT_XRC,
+        .pd = e->pd,
+        .xrcd = domain,
+        .cq = e->recv_cq,
+    };
+    struct ibv_qp_init_attr_ex target = {
+        .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain};
+    CHECK_EQ(ibv_destroy_qp(e->qp), 0);
+    CHECK(e->qp = ibv_create_qp_ex(e->context, &target));
+    CHECK(e->srq = ibv_create_srq_ex(e->context, &srq));
+    RECEIVE(e, 1, GUARD, 8);
+    CHECK_EQ(ibv_modify_srq(e->srq, &(struct ibv_srq_attr){.srq_limit = 1}, IBV_SRQ_LIMIT), 0);
+    bring_to(e, IBV_QPS_RTR);
+    return domain;
+}
+
+CASE(the_rest_of_a_write_for_a_destroyed_xrc_srq, PROCESSES)
+{
+    struct target t = open_target(s, IBV_QPT_RC);
+    struct ibv_xrcd *domain = s->responder ? become_xrc(t.end) : NULL;
+    struct {
+        uint32_t qpn, srq;
+    } mine = {0}, theirs;
+    if (s->responder) {
+        mine.qpn = t.end->qp->qp_num;
+        CHECK_EQ(ibv_get_srq_num(t.end->srq, &mine.srq), 0);
+    }
+    trade(s, &mine, &theirs, sizeof mine);
+
+    struct crafter c = s->requester ? open_crafter(s, s->address) : (struct crafter){0};
+    if (s->requester) {
+        struct packet first = start_packet(XRC_WRITE_FIRST, theirs.qpn, FIRST_PSN);
+        put(&first, theirs.srq, 4);
+        put(&first, t.card.address, 8);
+        put(&first, t.card.rkey, 4);
+        put(&first, 1024 + 8, 4);
+        put_payload(&first, 1024, 1);
+        send_sealed(&c, first);
+        CHECK_EQ(next_packet(&c).bytes[0], XRC_ACKNOWLEDGE);
+    }
+    meet(s);
+    if (s->responder) {
+        CHECK_EQ(ibv_destroy_srq(t.end->srq), 0);
+        t.end->srq = NULL;
+    }
+    meet(s);
+    if (s->requester) {
+        struct packet last = start_packet(XRC_WRITE_LAST_WITH_IMMEDIATE, theirs.qpn, FIRST_PSN + 1);
+        put(&last, theirs.srq, 4);
+        put(&last, 77, 4);
+        put_payload(&last, 8, 1);
+        send_sealed(&c, last);
+        CHECK_EQ(next_packet(&c).bytes[BTH_SIZE], NAK_INVALID_REQUEST);
+    } else {
+        EXPECT_EVENT(t.end, COMM_EST, t.end->qp);
+        EXPECT_EVENT(t.end, QP_REQ_ERR, t.end->qp);
+        CHECK(no_event_comes(t.end) && stays_empty(t.end->recv_cq));
+        CHECK_EQ(ibv_destroy_qp(t.end->qp), 0);
+        t.end->qp = NULL;
+        CHECK_EQ(ibv_close_xrcd(domain), 0);
+    }
 }
 
 /* A good request for the very end of the region, with a few bits or its length changed. */

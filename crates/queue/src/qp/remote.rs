@@ -1,5 +1,6 @@
 //! The peer's access to our memory: READs, atomics and commands, and the checks that WRITEs share.
 
+use super::Receives;
 use crate::{
     Access, Address, Atomic, Command, Fault, Flush, Ground, Key, Memory, Miss, PdId, Piece,
     QueuePair, Refusal, Region, Remote, Sge, limits,
@@ -57,6 +58,25 @@ impl QueuePair {
         let address = self.resolve(remote, Access::REMOTE_READ, extent, memory);
         let address = address.ok_or_else(|| self.refuse_read(remote, extent, memory))?;
         Ok(Piece::Memory { address, len })
+    }
+
+    /// The bytes for a READ that has been served before, if the peer may still have them. A miss is
+    /// no fault of the connection: the network may have delayed this copy of the request until
+    /// after the READ completed, and its region was deregistered.
+    pub fn repeat_read(
+        &self,
+        srq: Option<u32>,
+        remote: Remote,
+        len: u32,
+        memory: &impl Memory,
+    ) -> Option<Piece<'static>> {
+        let mut rights = self.rights();
+        if let (Some(number), Receives::Domain(domain, _)) = (srq, &self.receives) {
+            rights.pd = domain.find(number)?.pd();
+        }
+        let region = self.reach(remote.key, memory);
+        let address = rights.resolve(region, Access::REMOTE_READ, remote.iova, len)?;
+        Some(Piece::Memory { address, len })
     }
 
     #[cold]

@@ -59,7 +59,7 @@ impl QueuePair {
     fn defect(&self, operation: &Operation, len: u64) -> Option<Defect> {
         let invalidates = matches!(operation, Operation::Send { rider: Rider::Invalidate(_) });
         let supported = match self.config.qp_type {
-            QpType::Uc => !operation.fetches() && !invalidates,
+            QpType::Uc => !operation.fetches(),
             QpType::Ud => matches!(operation, Operation::Send { .. }) && !invalidates,
             _ => true,
         };
@@ -107,7 +107,7 @@ impl QueuePair {
             Local::Bind(binding) => {
                 window.bind(&binding, memory.region(binding.region), self.config.pd, self.qpn)
             }
-            Local::Invalidate(key) => window.invalidate(key, self.config.pd, None),
+            Local::Invalidate(key) => window.invalidate(key, self.config.pd, self.qpn),
         });
         done.unwrap_or(Err(WindowError::Unknown)).map_err(|error| Cause::Window(key, error))
     }

@@ -1,5 +1,7 @@
 //! The peer's requests. A message is begun, placed fragment by fragment, and finished.
 
+use std::sync::Arc;
+
 use wire::Grh;
 
 use super::Receives;
@@ -52,10 +54,12 @@ impl QueuePair {
         self.arrival = Arrival::None;
     }
 
-    /// Has an XRC target serve the SRQ with this number until [`Self::release_srq`].
+    /// Has an XRC target serve the SRQ with this number until [`Self::release_srq`]. Each fragment
+    /// is checked, since the SRQ may be destroyed in the middle of a message.
     pub fn select_srq(&mut self, number: u32) -> Result<(), Refusal> {
-        if let Receives::Domain(domain, selected @ None) = &mut self.receives {
-            let Some(srq) = domain.find(number) else {
+        if let Receives::Domain(domain, selected) = &mut self.receives {
+            let continues = |srq: &_| selected.as_ref().is_none_or(|held| Arc::ptr_eq(held, srq));
+            let Some(srq) = domain.find(number).filter(continues) else {
                 return Err(self.refuse(Ground::NoSrq(number)));
             };
             self.config.pd = selected.insert(srq).pd();
@@ -131,7 +135,7 @@ impl QueuePair {
 
     #[cold]
     fn invalidate(&mut self, key: Key, memory: &impl Memory) -> Result<(), Refusal> {
-        let done = memory.with_window(key, |it| it.invalidate(key, self.config.pd, Some(self.qpn)));
+        let done = memory.with_window(key, |it| it.invalidate(key, self.config.pd, self.qpn));
         done.unwrap_or(Err(WindowError::Unknown))
             .map_err(|error| self.refuse(Ground::Invalidate(key, error)))
     }

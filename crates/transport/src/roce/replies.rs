@@ -16,7 +16,7 @@ const UNPACED: u32 = 64 << 10;
 /// A response to each READ or atomic, and an acknowledgement around each, with some to spare.
 const MOST_PENDING: usize = 4 * limits::MAX_RD_ATOMIC as usize;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Read {
     psn: Psn,
     remote: Remote,
@@ -24,6 +24,8 @@ struct Read {
     sent: u32,
     ack: Ack,
     srq: Option<u32>,
+    /// Whether its PSN has been served before.
+    is_repeat: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +38,7 @@ enum Pending {
 pub(super) struct Replies {
     pending: VecDeque<Pending>,
     /// The READ request that is being handled. Its key is checked again for each packet.
-    asked: (Remote, u32, Option<u32>),
+    asked: Read,
     msn: u32,
     pace: Pace,
     pub resumption: Option<Instant>,
@@ -48,7 +50,7 @@ impl ResponseLink for Replies {
     }
 
     fn respond(&mut self, Response { psn, reply }: Response, _: Piece) -> Result<(), Fault> {
-        let (ack, (remote, len, srq)) = (Ack { msn: self.msn, ..Ack::default() }, self.asked);
+        let ack = Ack { msn: self.msn, ..Ack::default() };
         let bare = |syndrome| Pending::Bare(psn, Body::Ack(Ack { syndrome, ..ack }));
         let next = match reply {
             Reply::Dropped => return Ok(()),
@@ -56,7 +58,7 @@ impl ResponseLink for Replies {
             Reply::NotReady { timer } => bare(Syndrome::NotReady { timer }),
             Reply::Nak(nak) => bare(Syndrome::Nak(nak)),
             Reply::Atomic { previous } => Pending::Bare(psn, Body::AtomicAck { ack, previous }),
-            Reply::Data => Pending::Read(Read { psn, remote, len, sent: 0, ack, srq }),
+            Reply::Data => Pending::Read(Read { psn, ack, ..self.asked }),
             Reply::Done => Pending::Bare(psn, Body::ReadResponse { first: true, last: true, ack }),
         };
         // Any response says all that a plain acknowledgement before it does.
@@ -73,8 +75,9 @@ impl Replies {
     #[inline]
     pub fn expect(&mut self, request: &Request, expected: Psn, mtu: Mtu) -> bool {
         if let Ask::Read { remote, len, .. } = request.ask {
-            self.asked = (remote, len, request.srq);
-            if request.psn.precedes(expected) {
+            let is_repeat = request.psn.precedes(expected);
+            self.asked = Read { remote, len, srq: request.srq, is_repeat, ..Read::default() };
+            if is_repeat {
                 // The requester has gone back, and will ask again for all that follows.
                 self.pending.retain(|pending| match *pending {
                     Pending::Read(read) => !request.psn.precedes(read.psn + mtu.packets(read.len)),
@@ -132,6 +135,7 @@ impl Replies {
                     self.resumption = now.map(|now| self.pace.resumption(now));
                     return self.pending.push_front(Pending::Read(read));
                 }
+                Err(_) if read.is_repeat => {}
                 Err(psn) => {
                     let nak = Body::Ack(Ack { syndrome: Syndrome::Nak(Nak::Access), ..read.ack });
                     self.pending.clear();
@@ -158,12 +162,17 @@ impl Read {
             let body =
                 Body::ReadResponse { first: self.sent == 0, last: len == left, ack: self.ack };
             let remote = self.remote.advanced(self.sent);
-            let sent = qp.as_if_for(self.srq, |qp| {
-                let data = qp.begin_read(remote, len, len, memory)?;
-                link.send(&header(qp, psn, body), &data)
-                    .map_err(|Fault| qp.refuse_read(remote, len, memory))
-            });
-            sent.map_err(|_| psn)?;
+            let header = header(qp, psn, body);
+            if self.is_repeat {
+                let data = qp.repeat_read(self.srq, remote, len, memory).ok_or(psn)?;
+                link.send(&header, &data).map_err(|Fault| psn)?;
+            } else {
+                let sent = qp.as_if_for(self.srq, |qp| {
+                    let data = qp.begin_read(remote, len, len, memory)?;
+                    link.send(&header, &data).map_err(|Fault| qp.refuse_read(remote, len, memory))
+                });
+                sent.map_err(|_| psn)?;
+            }
             self.sent += len;
             if len == left {
                 return Ok(true);

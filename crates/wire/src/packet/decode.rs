@@ -91,7 +91,10 @@ impl Reader<'_> {
                     _ => Body::CompareSwap { address, rkey, compare, swap: operand },
                 }
             }
-            (opcode::RC, opcode::SEND_LAST_INVALIDATE | opcode::SEND_ONLY_INVALIDATE) => {
+            (
+                opcode::RC | opcode::UC,
+                opcode::SEND_LAST_INVALIDATE | opcode::SEND_ONLY_INVALIDATE,
+            ) => {
                 let first = operation == opcode::SEND_ONLY_INVALIDATE;
                 Body::Send { reliable, first, end: Some(Rider::Invalidate(self.u32()?)) }
             }

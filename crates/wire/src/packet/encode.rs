@@ -50,14 +50,14 @@ impl Writer<'_> {
 
 impl Body {
     fn opcode(&self) -> u8 {
+        let service = |reliable| if reliable { opcode::RC } else { opcode::UC };
         let part = |reliable: bool, first: bool, end: Option<Rider>| {
-            let service = if reliable { opcode::RC } else { opcode::UC };
             let immediate = u8::from(end.is_some_and(Rider::is_some));
-            service + immediate + position(first, end.is_some(), opcode::ONLY)
+            service(reliable) + immediate + position(first, end.is_some(), opcode::ONLY)
         };
         match *self {
-            Self::Send { first, end: Some(Rider::Invalidate(_)), .. } => {
-                opcode::SEND_LAST_INVALIDATE + u8::from(first)
+            Self::Send { reliable, first, end: Some(Rider::Invalidate(_)) } => {
+                service(reliable) + opcode::SEND_LAST_INVALIDATE + u8::from(first)
             }
             Self::Send { reliable, first, end } => opcode::SEND + part(reliable, first, end),
             Self::Write { reliable, target, end } => {

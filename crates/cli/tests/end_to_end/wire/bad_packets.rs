@@ -49,6 +49,16 @@ fn a_gap_gets_a_sequence_nak() {
 }
 
 #[test]
+fn a_repeated_read_of_a_deregistered_region_is_dropped() {
+    passes(&Rig::new(TWO_HOSTS), "bad_packets.a_repeated_read_of_a_deregistered_region");
+}
+
+#[test]
+fn the_rest_of_a_write_for_a_destroyed_xrc_srq_is_refused() {
+    passes(&Rig::new(TWO_HOSTS), "bad_packets.the_rest_of_a_write_for_a_destroyed_xrc_srq");
+}
+
+#[test]
 fn mutants_stay_inside_the_region() {
     let run = passes(&Rig::new(TWO_HOSTS), "bad_packets.mutated").complains("dropped in all");
     assert!(!run.stderr.contains("wrong ICRC"), "mutants must get past the ICRC check");
