@@ -1,5 +1,6 @@
 //! The sockets on the RoCEv2 port: one for each slot, so that the kernel hands each packet straight
 //! to the process that has its QP.
+//! Where the kernel cannot, the broker reads the first member and relays to the rest.
 //!
 //! Closing a member would renumber the others. So the group only grows, and all of it is parked
 //! with every process that uses the wire, from where the next broker takes it over.
@@ -9,11 +10,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use control::protocol::Refusal;
 use os::parking::Parking;
+use os::udp::{Received, Relay};
 use os::unix::MAX_FDS;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::process::Resource;
-use wire::packet::PORT;
+use wire::packet::{self, PORT};
 use wire::{Qpn, Slot};
 
 /// A second group of the same user would bind without an error and receive nothing, so whoever has
@@ -26,6 +28,7 @@ const MAX_STALE: usize = 1 << 15;
 pub struct Group {
     parking: Parking,
     members: Vec<OwnedFd>,
+    relay: Option<Relay>,
     _lock: OwnedFd,
 }
 
@@ -36,8 +39,9 @@ impl Group {
         let parking = Parking::new().map_err(refusal)?;
         parking.park(&lock).map_err(refusal)?;
         let [_lock] = lock;
-        let mut group = Self { parking, members: Vec::new(), _lock };
-        group.grow()?;
+        let mut group = Self { parking, members: Vec::new(), relay: None, _lock };
+        group.grow(!os::udp::can_steer())?;
+        group.relay = Relay::if_needed(&group.members[0], &group.members[1]).map_err(refusal)?;
         Ok(group)
     }
 
@@ -50,8 +54,9 @@ impl Group {
     pub fn adopt(parking: Parking) -> io::Result<Self> {
         let mut parked = parking.copies()?.into_iter();
         let (lock, members) = (parked.next(), Vec::from_iter(parked));
-        let _lock = lock.filter(|_| !members.is_empty()).ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Self { parking, members, _lock })
+        let _lock = lock.filter(|_| members.len() > 1).ok_or(io::ErrorKind::InvalidData)?;
+        let relay = Relay::if_needed(&members[0], &members[1])?;
+        Ok(Self { parking, members, relay, _lock })
     }
 
     /// The member of slot 0, which no process has and QP 1 is in.
@@ -59,10 +64,24 @@ impl Group {
         self.members[0].as_fd()
     }
 
+    /// Passes on a datagram of the first member that is for others. Returns whether it was.
+    pub fn relay(&mut self, received: &Received, packet: &[u8]) -> bool {
+        let Some(relay) = &mut self.relay else { return false };
+        let slot =
+            packet::decode(packet).map_or(0, |(header, _)| header.destination.slot().index());
+        let takers = match slot {
+            _ if received.way.destination.is_multicast() => &self.members[1..],
+            1.. if slot < self.members.len() => &self.members[slot..=slot],
+            _ => return false,
+        };
+        relay.pass_on(self.members[0].as_fd(), received, packet, takers);
+        true
+    }
+
     /// What the process in `slot` needs: its member, then the parking.
     pub fn share(&mut self, slot: Slot) -> Result<[BorrowedFd<'_>; 3], Refusal> {
         while self.members.len() <= slot.index() {
-            self.grow()?;
+            self.grow(self.relay.is_some())?;
         }
         let [entrance, queue] = self.parking.fds();
         Ok([self.members[slot.index()].as_fd(), entrance, queue])
@@ -89,14 +108,18 @@ impl Group {
 
     /// Adds as many members as one message parks. After a failure they close again, which
     /// renumbers nobody else because they are the last.
-    fn grow(&mut self) -> Result<(), Refusal> {
+    fn grow(&mut self, relayed: bool) -> Result<(), Refusal> {
         // Once a user has more descriptors in flight than the limit, no more can be passed at all.
         if 2 * (self.members.len() + MAX_FDS) as u64 > descriptor_limit() {
             return Err(Refusal::Descriptors { limit: descriptor_limit() });
         }
-        let join = |_| {
-            let member = os::udp::join_group(PORT)?;
-            os::udp::steer_by_qpn(&member, Qpn::PER_SLOT.ilog2()).map(|()| member)
+        let join = |offset| match (relayed, self.members.len() + offset) {
+            (true, 0) => os::udp::join_group(PORT),
+            (true, _) => os::udp::open_relayed_member(),
+            (false, _) => {
+                let member = os::udp::join_group(PORT)?;
+                os::udp::steer_by_qpn(&member, Qpn::PER_SLOT.ilog2()).map(|()| member)
+            }
         };
         let batch: Vec<_> = (0..MAX_FDS).map(join).collect::<io::Result<_>>().map_err(refusal)?;
         self.parking.park(&batch).map_err(refusal)?;

@@ -92,7 +92,11 @@ impl Qp1 {
 
     /// The sound messages among what one read brings. `None` if nothing waits.
     pub fn receive(&mut self, host: &Host) -> Option<Vec<(Datagram, Origin)>> {
-        let received = udp::receive(self.group.as_ref()?.first(), &mut self.buffer)?;
+        let group = self.group.as_mut()?;
+        let received = udp::receive(group.first(), &mut self.buffer)?;
+        if group.relay(&received, &self.buffer[..received.len]) {
+            return Some(Vec::new());
+        }
         let mut packets: Vec<_> = self.buffer[..received.len].chunks(received.segment).collect();
         if packets.is_empty() {
             packets.push(&[]);

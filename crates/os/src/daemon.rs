@@ -7,12 +7,12 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, Resource, WaitOptions};
 
@@ -101,7 +101,10 @@ fn clone_go_between(plan: &Plan<'_>) -> io::Result<Pid> {
 
 /// Runs in the go-between, whose descriptor table is its own copy.
 fn detach(stdin: BorrowedFd<'_>) -> Result<(), Errno> {
-    rustix::process::setsid()?;
+    // SAFETY: it takes no arguments. rustix's form rejects the 0 that gVisor returns for success.
+    if unsafe { libc::setsid() } < 0 {
+        return Err(Errno::PERM);
+    }
     rustix::process::chdir(c"/")?;
     // Either descriptor may itself have a stream's number, if the application closed that stream.
     let above_streams = |fd: BorrowedFd<'_>| rustix::io::fcntl_dupfd_cloexec(fd, 3);
@@ -114,12 +117,54 @@ fn detach(stdin: BorrowedFd<'_>) -> Result<(), Errno> {
     let _closed_below = [stdin, opened, null].map(IntoRawFd::into_raw_fd);
 
     // SAFETY: nothing in the go-between uses a descriptor from here on.
-    if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } != 0 {
-        // Linux before 5.9, or a seccomp filter.
-        for fd in 3..rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(0) {
-            // SAFETY: as above.
-            unsafe { libc::syscall(libc::SYS_close, fd) };
-        }
+    unsafe { close_from(3) };
+    Ok(())
+}
+
+/// # Safety
+/// Nothing uses a descriptor from `first` up again.
+unsafe fn close_range(first: u32) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) == 0 }
+}
+
+/// It came with Linux 5.9, and many seccomp filters refuse it.
+pub(crate) fn can_close_ranges() -> bool {
+    // SAFETY: no descriptor has so high a number.
+    unsafe { close_range(u32::MAX) }
+}
+
+/// It does not allocate.
+///
+/// # Safety
+/// As for [`close_range`].
+unsafe fn close_from(first: RawFd) {
+    /// Linux's default `fs.nr_open`. A container's limit can be 2^30, which takes minutes to try.
+    const MOST_TO_TRY: u64 = 1 << 20;
+
+    // SAFETY: the caller's promise.
+    if unsafe { close_range(first as u32) } {
+        return;
+    }
+    // SAFETY: the caller's promise.
+    let close = |fd: RawFd| _ = unsafe { libc::syscall(libc::SYS_close, fd) };
+    if for_each_open(first, close).is_err() {
+        let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        (first..limit.min(MOST_TO_TRY) as RawFd).for_each(close);
+    }
+}
+
+/// Fails where `/proc` is hidden. It does not allocate.
+fn for_each_open(first: RawFd, mut visit: impl FnMut(RawFd)) -> Result<(), Errno> {
+    let folder = rustix::fs::open(c"/proc/self/fd", OFlags::DIRECTORY, Mode::empty())?;
+    let mut buffer = [MaybeUninit::uninit(); 4096];
+    let mut entries = RawDir::new(&folder, &mut buffer);
+    while let Some(entry) = entries.next() {
+        let number = entry?.file_name().to_str().ok().and_then(|name| name.parse().ok());
+        number
+            .filter(|fd| *fd >= first && *fd != folder.as_raw_fd())
+            .into_iter()
+            .for_each(&mut visit);
     }
     Ok(())
 }

@@ -4,6 +4,8 @@ mod arch;
 pub mod barrier;
 pub mod clock;
 pub mod daemon;
+mod descriptor_set;
+pub mod features;
 pub mod fork;
 pub mod lock;
 pub mod mapping;

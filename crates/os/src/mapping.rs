@@ -39,7 +39,8 @@ impl Mapping {
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
         let mapping = Self::open(&file, len, Sharing::Writable)?;
         if sharing == Sharing::ReadOnly {
-            fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE)?;
+            // This only guards against a peer's bugs, and Linux has it since 5.1.
+            let _ = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
         }
         Ok((mapping, file))
     }
@@ -90,6 +91,12 @@ impl Mapping {
         // accept any bits and any concurrent change.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len / 8) }
     }
+}
+
+pub(crate) fn can_seal_against_writers() -> bool {
+    // gVisor accepts the seal and ignores it, so only an attempt to write tells.
+    Mapping::create("softverbs-probe", 8, Sharing::ReadOnly)
+        .is_ok_and(|(_, file)| Mapping::open(file, 8, Sharing::Writable).is_err())
 }
 
 /// `N` words of a mapping, which can be reached without a check.

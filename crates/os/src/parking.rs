@@ -41,6 +41,9 @@ impl Parking {
     pub fn copies(&self) -> io::Result<Vec<OwnedFd>> {
         // With an offset, each peek goes on from the last.
         udp::set(&self.queue, libc::SOL_SOCKET, libc::SO_PEEK_OFF, &0)?;
+        if !udp::knows(&self.queue, libc::SOL_SOCKET, libc::SO_PEEK_OFF) {
+            return Err(Errno::NOPROTOOPT.into());
+        }
         let mut copies = Vec::new();
         while let Some(message) = unix::receive_with(&self.queue, &mut [0], RecvFlags::PEEK)? {
             copies.extend(message.fds.ok_or(Errno::MFILE)?);

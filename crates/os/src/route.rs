@@ -6,6 +6,8 @@ use std::ops::RangeInclusive;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+const USUAL_HOP_LIMIT: u8 = 64;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     /// With port 0, and of the destination's family.
@@ -27,10 +29,12 @@ pub fn find(source: Option<SocketAddr>, destination: SocketAddr) -> io::Result<R
     let mut source = SocketAddr::try_from(net::getsockname(&socket)?)?;
     source.set_port(0);
     let (mtu, hop_limit) = if destination.ip().to_canonical().is_ipv4() {
-        (sockopt::ip_mtu(&socket)?, sockopt::ip_ttl(&socket)? as u8)
+        (sockopt::ip_mtu(&socket), sockopt::ip_ttl(&socket).map(|hops| hops as u8))
     } else {
-        (sockopt::ipv6_mtu(&socket)?, sockopt::ipv6_unicast_hops(&socket)?)
+        (sockopt::ipv6_mtu(&socket), sockopt::ipv6_unicast_hops(&socket))
     };
+    // A sandbox may tell neither. The interface's MTU then decides alone.
+    let (mtu, hop_limit) = (mtu.unwrap_or(u32::MAX), hop_limit.unwrap_or(USUAL_HOP_LIMIT));
     Ok(Route { source, mtu, hop_limit })
 }
 

@@ -22,14 +22,24 @@ fn socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
 }
 
-fn address(name: &str) -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+/// gVisor takes even an abstract name that ends in a slash for a folder, so there it gets a suffix.
+fn spellings(name: &str) -> [String; 2] {
+    [name.to_owned(), format!("{name}/-")]
+}
+
+fn at(name: &str, call: impl Fn(&SocketAddrUnix) -> Result<(), Errno>) -> Result<(), Errno> {
+    let attempt = |name: String| call(&SocketAddrUnix::new_abstract_name(name.as_bytes())?);
+    let [plain, suffixed] = spellings(name);
+    match attempt(plain) {
+        Err(Errno::ISDIR) => attempt(suffixed),
+        outcome => outcome,
+    }
 }
 
 /// Takes `name` for as long as the returned socket is open. `None` if somebody else has it.
 pub fn claim(name: &str) -> io::Result<Option<OwnedFd>> {
     let socket = socket()?;
-    match net::bind(&socket, &address(name)?) {
+    match at(name, |address| net::bind(&socket, address)) {
         Ok(()) => Ok(Some(socket)),
         Err(Errno::ADDRINUSE) => Ok(None),
         Err(error) => Err(error.into()),
@@ -46,7 +56,9 @@ pub fn listen(name: &str) -> io::Result<Option<OwnedFd>> {
 /// Whether `socket` is bound to `name`.
 pub fn is_bound_to(socket: impl AsFd, name: &str) -> bool {
     let bound = net::getsockname(socket).and_then(SocketAddrUnix::try_from);
-    bound.is_ok_and(|bound| bound.abstract_name() == Some(name.as_bytes()))
+    bound.is_ok_and(|bound| {
+        spellings(name).iter().any(|it| bound.abstract_name() == Some(it.as_bytes()))
+    })
 }
 
 /// The next waiting connection, if there is one.
@@ -61,7 +73,7 @@ pub fn accept(listener: impl AsFd) -> io::Result<Option<OwnedFd>> {
 /// Connects to `name`. `None` if nobody listens there, or the listener's backlog is full.
 pub fn connect(name: &str) -> io::Result<Option<OwnedFd>> {
     let socket = socket()?;
-    match net::connect(&socket, &address(name)?) {
+    match at(name, |address| net::connect(&socket, address)) {
         Ok(()) => Ok(Some(socket)),
         Err(Errno::CONNREFUSED | Errno::AGAIN) => Ok(None),
         Err(error) => Err(error.into()),
@@ -121,12 +133,15 @@ pub(crate) fn receive_with(
     let mut space = [MaybeUninit::uninit(); FD_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = flags | RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let mut was_reset = false;
     let message = loop {
         match net::recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, flags) {
             Ok(message) => break message,
             Err(Errno::AGAIN) => return Ok(None),
-            // Reported once, ahead of what the peer sent before it closed with messages unread.
-            Err(Errno::CONNRESET) => {}
+            // Linux reports this once, ahead of what the peer sent before it closed with messages
+            // unread. gVisor reports it for ever, in place of the end.
+            Err(Errno::CONNRESET) if !was_reset => was_reset = true,
+            Err(Errno::CONNRESET) => return Err(io::ErrorKind::UnexpectedEof.into()),
             Err(error) => return Err(error.into()),
         }
     };

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use control::Settings;
+use os::features::Feature;
 
 pub use self::direct_copy::CopyProbe;
 use crate::demo;
@@ -47,6 +48,7 @@ pub fn examine(settings: Settings, program: Option<&OsStr>) -> Result<ExitCode> 
     report.add("libraries", libraries())?;
     report.add("broker", broker(&settings))?;
     report.add("direct copies", direct_copy::examine())?;
+    kernel().into_iter().try_for_each(|finding| report.add("kernel", Ok(finding)))?;
     report.add("processors", processors())?;
     report.add("socket buffers", wire::buffers())?;
     // Everything else needs the libraries and the broker.
@@ -87,6 +89,15 @@ fn devices(settings: &Settings) -> Result<Finding> {
 fn transfers(session: &Session) -> Result<Finding> {
     demo::measure(session, Duration::ZERO)?;
     Ok(Finding::Fine("SEND, WRITE and READ work between two processes".into()))
+}
+
+fn kernel() -> Vec<Finding> {
+    let note = |it: &Feature| Finding::Note(format!("{} is missing, so {}", it.name, it.cost));
+    let mut findings: Vec<_> = os::features::missing().map(note).collect();
+    if findings.is_empty() {
+        findings.push(Finding::Fine("has every optional feature".into()));
+    }
+    findings
 }
 
 fn processors() -> Result<Finding> {

@@ -16,6 +16,7 @@ mod examples;
 mod faults;
 mod findings;
 mod inspection;
+mod kernels;
 mod libraries;
 mod life_cycle;
 mod packages;

@@ -11,6 +11,7 @@ mod recovery;
 
 pub use handover::copy_for_another_core;
 pub use maps::is_accessible;
+pub(crate) use pages::can_populate;
 pub use pages::{persist, populate};
 pub(crate) use recovery::FAULTS;
 pub use recovery::recover_from_faults;

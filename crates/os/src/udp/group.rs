@@ -8,7 +8,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use rustix::io::Errno;
 use rustix::net::sockopt;
 
-use super::{BUFFER, attach, bind_to_all, open, set};
+use super::{BUFFER, attach, bind_to_all, if_supported, knows, open, set};
 
 /// A socket for both IP versions, and `true`, unless the kernel lacks IPv6.
 fn open_for_both() -> rustix::io::Result<(OwnedFd, bool)> {
@@ -40,16 +40,16 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
     sockopt::set_socket_reuseport(&socket, true)?;
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
     report_marks(&socket, true)?;
-    let mut options = vec![(SOL_UDP, libc::UDP_GRO)];
+    let mut extras = vec![(SOL_UDP, libc::UDP_GRO)];
     if ipv6 {
+        set(&socket, IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, &1)?;
         // Linux's own device sends no UDP checksum.
-        options.push((SOL_UDP, libc::UDP_NO_CHECK6_RX));
-        let wanted = [libc::IPV6_RECVPKTINFO, libc::IPV6_RECVHOPLIMIT, libc::IPV6_FLOWINFO];
-        options.extend(wanted.map(|name| (IPPROTO_IPV6, name)));
+        extras.push((SOL_UDP, libc::UDP_NO_CHECK6_RX));
+        extras.extend([libc::IPV6_RECVHOPLIMIT, libc::IPV6_FLOWINFO].map(|it| (IPPROTO_IPV6, it)));
     } else {
-        options.push((IPPROTO_IP, libc::IP_PKTINFO));
+        set(&socket, IPPROTO_IP, libc::IP_PKTINFO, &1)?;
     }
-    options.into_iter().try_for_each(|(level, name)| set(&socket, level, name, &1))?;
+    extras.into_iter().try_for_each(|(level, name)| if_supported(set(&socket, level, name, &1)))?;
     crate::multicast::overhear(&socket, false)?;
     bind_to_all(&socket, ipv6, port)?;
     Ok(socket)
@@ -60,7 +60,7 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
 pub fn report_marks(member: impl AsFd, on: bool) -> io::Result<()> {
     [libc::IP_RECVTOS, libc::IP_RECVTTL]
         .into_iter()
-        .try_for_each(|name| set(&member, IPPROTO_IP, name, &c_int::from(on)))
+        .try_for_each(|name| if_supported(set(&member, IPPROTO_IP, name, &c_int::from(on))))
 }
 
 /// Has the group give each datagram to the member whose number is the destination QPN shifted
@@ -91,5 +91,27 @@ pub fn empty_foreign_datagrams(member: impl AsFd, on: bool) -> io::Result<()> {
         (BPF_RET, 0, UDP_HEADER),
         (BPF_RET, 0, u32::MAX),
     ];
-    attach(member, libc::SO_ATTACH_FILTER, program)
+    if_supported(attach(member, libc::SO_ATTACH_FILTER, program))
+}
+
+/// Whether [`steer_by_qpn`] has any effect.
+pub fn can_steer() -> bool {
+    checks_programs(libc::SO_ATTACH_REUSEPORT_CBPF)
+}
+
+pub(crate) fn can_filter() -> bool {
+    checks_programs(libc::SO_ATTACH_FILTER)
+}
+
+/// A kernel that runs programs rejects an empty one, whereas gVisor accepts any and runs none.
+fn checks_programs(option: c_int) -> bool {
+    let refusal = open(false).ok().and_then(|socket| attach(socket, option, []).err());
+    refusal.is_some_and(|error| Errno::from_io_error(&error) == Some(Errno::INVAL))
+}
+
+pub(crate) fn can_coalesce() -> bool {
+    // Some kernels that have this option cannot report it. One that reports no option of UDP, as
+    // gVisor does, accepts them all.
+    let accepts = |socket| set(socket, SOL_UDP, libc::UDP_GRO, &1).is_ok();
+    open(false).is_ok_and(|socket| knows(&socket, SOL_UDP, libc::UDP_CORK) && accepts(socket))
 }

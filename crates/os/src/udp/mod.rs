@@ -6,21 +6,27 @@ mod group;
 mod habit;
 mod message;
 mod receive;
+mod relay;
 mod sender;
 
 use std::ffi::c_int;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ptr;
 
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
+pub(crate) use self::group::{can_coalesce, can_filter};
 pub use self::group::{
-    check_unused, empty_foreign_datagrams, join_group, receive_buffer_limit, report_marks,
-    steer_by_qpn,
+    can_steer, check_unused, empty_foreign_datagrams, join_group, receive_buffer_limit,
+    report_marks, steer_by_qpn,
 };
 pub use self::receive::{Received, receive};
+pub use self::relay::{Relay, open_relayed_member};
 pub use self::sender::Sender;
+pub(crate) use self::sender::can_segment;
 
 /// The most that one call moves: an IPv4 datagram's payload, and what older kernels segment.
 pub const MAX_BYTES: usize = 65_507;
@@ -71,12 +77,30 @@ fn bind_to_all(socket: &OwnedFd, ipv6: bool, port: u16) -> rustix::io::Result<()
 }
 
 pub(crate) fn set<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
-    let (fd, value) = (socket.as_fd().as_raw_fd(), std::ptr::from_ref(value).cast());
+    let (fd, value) = (socket.as_fd().as_raw_fd(), ptr::from_ref(value).cast());
     // SAFETY: the value is as long as we say, and is only read.
     match unsafe { libc::setsockopt(fd, level, name, value, size_of::<T>() as _) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// Whether the kernel has an option. Setting it would not tell, since gVisor accepts and ignores
+/// those that it lacks.
+pub(crate) fn knows(socket: impl AsFd, level: c_int, name: c_int) -> bool {
+    let (fd, mut value, mut len) = (socket.as_fd().as_raw_fd(), 0, size_of::<c_int>() as _);
+    // SAFETY: `value` is writable for the `len` bytes that the kernel is told of.
+    unsafe {
+        libc::getsockopt(fd, level, name, ptr::from_mut::<c_int>(&mut value).cast(), &mut len) == 0
+    }
+}
+
+/// Overlooks the kernel's lack of an option that we can do without, or a sandbox's refusal.
+pub(crate) fn if_supported(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| match Errno::from_io_error(&error) {
+        Some(Errno::NOPROTOOPT | Errno::OPNOTSUPP | Errno::PERM) => Ok(()),
+        _ => Err(error),
+    })
 }
 
 /// Each instruction is its code, how many to skip if it is a test that holds, and its operand.

@@ -6,8 +6,8 @@ use std::os::fd::AsFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP};
 
-use super::Addressing;
 use super::message::{array, read_message};
+use super::{Addressing, relay};
 
 /// Datagrams of one sender, which lie one after the other in a buffer.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,9 @@ pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Option<Received> {
     let (len, Some(from), control, control_len) = read_message(socket, buffer, 0)? else {
         return None;
     };
+    if relay::is_from_relay(from) {
+        return relay::unwrap(&buffer[..len]);
+    }
     let (source, destination) = (from.ip().to_canonical(), Ipv6Addr::UNSPECIFIED.into());
     let way = Addressing {
         source,

@@ -12,7 +12,7 @@ use rustix::net::{self, AddressFamily, SendFlags, sockopt};
 
 use super::habit::{Habit, Shape};
 use super::message::{Control, array, message, read_message};
-use super::{Addressing, BUFFER, bind_to_all, open, set};
+use super::{Addressing, BUFFER, MAX_SEGMENTS, bind_to_all, if_supported, knows, open, set};
 use crate::fork::Private;
 
 /// A socket that only sends, from a port of its own.
@@ -22,6 +22,12 @@ pub struct Sender {
     socket: Private<OwnedFd>,
     bound: SocketAddr,
     habit: Habit,
+    /// Whether the kernel has refused a flow label for want of a lease.
+    labels_refused: bool,
+}
+
+pub(crate) fn can_segment() -> bool {
+    open(false).is_ok_and(|socket| knows(socket, SOL_UDP, libc::UDP_SEGMENT))
 }
 
 impl Sender {
@@ -29,12 +35,12 @@ impl Sender {
     pub fn open(usual: IpAddr) -> io::Result<Self> {
         let ipv6 = usual.is_ipv6();
         let socket = open(ipv6)?;
-        if ipv6 {
+        if_supported(if ipv6 {
             sockopt::set_ipv6_v6only(&socket, true)?;
-            set(&socket, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_DO)?;
+            set(&socket, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_DO)
         } else {
-            set(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_DO)?;
-        }
+            set(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_DO)
+        })?;
         sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
         // Nobody reads what strangers send here.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
@@ -42,11 +48,21 @@ impl Sender {
             bind_to_all(&socket, ipv6, 0)?;
         }
         let bound = net::getsockname(&socket)?.try_into()?;
-        Ok(Self { socket: Private::new(socket), bound, habit: Habit::default() })
+        Ok(Self {
+            socket: Private::new(socket),
+            bound,
+            habit: Habit::default(),
+            labels_refused: false,
+        })
     }
 
     pub fn port(&self) -> u16 {
         self.bound.port()
+    }
+
+    /// How many datagrams one [`Self::send`] may make.
+    pub fn most_segments(&self) -> usize {
+        if knows(&self.socket, SOL_UDP, libc::UDP_SEGMENT) { MAX_SEGMENTS } else { 1 }
     }
 
     /// Chooses whether this host's own subscribers get what is sent to a multicast group.
@@ -59,10 +75,10 @@ impl Sender {
 
     /// From now on an ICMP error fails the next send, and waits for [`Self::take_bounces`].
     pub fn keep_bounces(&self) -> io::Result<()> {
-        match sockopt::socket_domain(&self.socket)? {
+        if_supported(match sockopt::socket_domain(&self.socket)? {
             AddressFamily::INET6 => set(&self.socket, IPPROTO_IPV6, libc::IPV6_RECVERR, &1),
             _ => set(&self.socket, IPPROTO_IP, libc::IP_RECVERR, &1),
-        }
+        })
     }
 
     /// The hosts that datagrams have not reached, and why. The socket holds only a few.
@@ -101,8 +117,32 @@ impl Sender {
             (true, Some(to)) => {
                 Ok(net::sendto(&self.socket, bytes, SendFlags::empty(), &to).map(drop)?)
             }
+            _ if way.source.is_ipv6() && way.flow_label != 0 => {
+                self.send_labelled(way, port, bytes, segment)
+            }
             _ => self.send_with_ancillary_data(way, port, bytes, segment),
         }
+    }
+
+    /// Linux wants a lease for each flow label before 5.3, and since then while any process holds
+    /// an exclusive one. A label only spreads flows over paths, and the ICRC leaves it out, so
+    /// packets go without it there.
+    fn send_labelled(
+        &mut self,
+        way: &Addressing,
+        port: u16,
+        bytes: &[u8],
+        segment: u16,
+    ) -> io::Result<()> {
+        if !self.labels_refused {
+            match self.send_with_ancillary_data(way, port, bytes, segment) {
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {}
+                sent => return sent,
+            }
+        }
+        self.send_with_ancillary_data(&Addressing { flow_label: 0, ..*way }, port, bytes, segment)?;
+        self.labels_refused = true;
+        Ok(())
     }
 
     fn send_with_ancillary_data(

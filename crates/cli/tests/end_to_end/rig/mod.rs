@@ -53,8 +53,8 @@ impl Rig {
         fs::set_permissions(&folder, Permissions::from_mode(0o1777)).unwrap();
         let rig = Self { setting, network, servers_network, folder };
         rig.install(env!("CARGO_BIN_EXE_softverbs"));
-        if !setting.direct_copies {
-            rig.compile("refuse-direct-copies", &[]);
+        if !setting.withheld.is_empty() {
+            rig.compile("withhold", &[]);
         }
         rig
     }
@@ -117,7 +117,7 @@ impl Rig {
             true => "unshare --pid --fork --mount-proc prlimit --memlock=65536",
             false => "",
         };
-        let filter = if self.setting.direct_copies { "" } else { "refuse-direct-copies" };
+        let filter = self.setting.filter();
         self.privileged_on(host, &format!("{contain} {} {filter} {line}", demote("-all")))
     }
 
@@ -149,8 +149,8 @@ impl Rig {
         let (address, namespace) = (setting.server_address(), network.path());
         let peer = format!("--peer-address {address} --peer-netns /proc/self/fd/9");
         let open = format!("sh -c 'exec \"$@\" 9<{namespace}' sh");
-        let options = setting.options;
-        self.privileged(&format!("{open} {demote} softverbs run {options} -- {line} {peer}"))
+        let run = format!("{} softverbs run {}", setting.filter(), setting.options);
+        self.privileged(&format!("{open} {demote} {run} -- {line} {peer}"))
     }
 
     /// `softverbs run` around a shell script.

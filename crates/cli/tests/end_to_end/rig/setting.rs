@@ -12,7 +12,8 @@ pub struct Setting {
     pub(super) two_hosts: bool,
     /// For `softverbs run`.
     pub options: &'static str,
-    pub(super) direct_copies: bool,
+    /// What a seccomp filter keeps from programs, in the words of `tests/programs/withhold.c`.
+    pub(super) withheld: &'static str,
     /// Each command is PID 1 of its own pid namespace, with 64 KiB of lockable memory.
     pub(super) contained: bool,
 }
@@ -20,6 +21,15 @@ pub struct Setting {
 impl Setting {
     pub fn with_options(self, options: &'static str) -> Self {
         Self { options, ..self }
+    }
+
+    pub fn on_kernel_of(self, other: Self) -> Self {
+        Self { withheld: other.withheld, ..self }
+    }
+
+    /// A command prefix that installs the filter, if there is one.
+    pub(super) fn filter(&self) -> String {
+        if self.withheld.is_empty() { String::new() } else { format!("withhold {}", self.withheld) }
     }
 
     pub fn is_wire(&self) -> bool {
@@ -55,23 +65,34 @@ pub const HOST: Setting = Setting {
     ipv6: false,
     two_hosts: false,
     options: "",
-    direct_copies: true,
+    withheld: "",
     contained: false,
 };
 
-pub const WITHOUT_DIRECT_COPIES: Setting = Setting { direct_copies: false, ..HOST };
+pub const WITHOUT_DIRECT_COPIES: Setting = Setting { withheld: "direct-copies", ..HOST };
+
+/// The oldest kernel that we serve.
+pub const LINUX_4_18: Setting = Setting { withheld: "after-4.18", ..HOST };
+
+/// It lacks what gVisor does.
+pub const SANDBOX: Setting = Setting {
+    withheld: "after-4.18,direct-copies,userfaultfd,membarrier,netlink-groups,socket-options",
+    ..HOST
+};
+
+pub const WITHOUT_NETLINK: Setting = Setting { withheld: "netlink", ..HOST };
 
 pub const CONTAINER: Setting = Setting {
     network: "echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6
               ip link set lo up",
     address: "127.0.0.1",
-    direct_copies: false,
+    withheld: "direct-copies,userfaultfd",
     contained: true,
     ..HOST
 };
 
 /// As a container, but with nothing except the pid namespaces in the way of direct copies.
-pub const PID_NAMESPACES: Setting = Setting { direct_copies: true, ..CONTAINER };
+pub const PID_NAMESPACES: Setting = Setting { withheld: "", ..CONTAINER };
 
 pub const NO_NETWORK: Setting = Setting { network: "", ..HOST };
 

@@ -1,7 +1,9 @@
 //! A path's settings, as the firewall sees them in packets.
 
+use std::process::Stdio;
+
 use super::passes;
-use crate::rig::{Host, Rig};
+use crate::rig::{Host, Rig, Start, TWO_HOSTS_IPV6};
 
 fn path_mtus(rig: &Rig) {
     const MTUS: [u64; 5] = [256, 512, 1024, 2048, 4096];
@@ -39,6 +41,17 @@ fn class_and_hop_limit(rig: &Rig, case: &str) {
     let counts = PATHS.map(|(class, _)| firewall.packets(&format!("class{class}")));
     assert!(!counts.contains(&0), "{counts:?} packets on {PATHS:?}");
     assert_eq!(counts.iter().sum::<u64>(), firewall.packets("total"));
+}
+
+/// Once one label is leased exclusively, the kernel refuses every label that is not leased.
+#[test]
+fn a_connection_goes_without_its_flow_label_where_labels_need_a_lease() {
+    let rig = Rig::new(TWO_HOSTS_IPV6);
+    rig.compile("lease-flow-label", &[]);
+    let mut holder = rig.command("lease-flow-label").start_with_input(Stdio::piped());
+    holder.wait_for_output("leased");
+    let rping = format!("rping -a {} -C 3 -S 20000 -V", rig.setting.server_address());
+    rig.pair(&format!("{rping} -s"), &format!("{rping} -c -v")).prints("rdma-ping-2:");
 }
 
 in_settings! {

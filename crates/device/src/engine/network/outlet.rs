@@ -50,7 +50,7 @@ impl Outlet {
         socket.keep_bounces()?;
         // A packet is written behind the others before we know whether it can go with them.
         let buffer = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
-        let most_segments = udp::MAX_SEGMENTS;
+        let most_segments = socket.most_segments();
         let (len, segment, count, last_error, bounces) = Default::default();
         let port = socket.port();
         let stage = Stage {

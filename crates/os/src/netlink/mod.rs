@@ -2,16 +2,23 @@
 //!
 //! Only the attributes that we use are decoded, so a newer kernel cannot break the parse.
 
+mod fallback;
+mod monitor;
+
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
+    NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NlasIterator,
 };
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+pub use self::monitor::Monitor;
+pub(crate) use self::monitor::announces_changes;
 
 const NETLINK_HEADER: usize = 16;
 /// The sizes of `ifinfomsg`, `ifaddrmsg` and `rtmsg`.
@@ -20,6 +27,8 @@ const ADDRESS_HEADER: usize = 8;
 const ROUTE_HEADER: usize = 12;
 /// The kernel puts at most this much in one datagram of a dump.
 const DUMP_DATAGRAM: usize = 32 * 1024;
+/// How often to begin a dump again while changes keep interrupting it.
+const DUMP_TRIES: usize = 1000;
 
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -40,7 +49,10 @@ pub struct Link {
 
 /// Lists the interfaces by index.
 pub fn links() -> io::Result<Vec<Link>> {
-    let socket = open()?;
+    let socket = match open() {
+        Err(errno) if is_refusal(errno) => return fallback::links(),
+        socket => socket?,
+    };
     let mut links = dump(&socket, libc::RTM_GETLINK, LINK_HEADER, parse_link)?;
     links.sort_by_key(|link| link.index);
 
@@ -60,61 +72,51 @@ pub fn links() -> io::Result<Vec<Link>> {
     Ok(links)
 }
 
-/// Polls readable when a link, an address or a route has changed.
-#[derive(Debug)]
-pub struct Monitor(OwnedFd);
-
-impl Monitor {
-    pub fn new() -> io::Result<Self> {
-        let groups = libc::RTMGRP_LINK
-            | libc::RTMGRP_IPV4_IFADDR
-            | libc::RTMGRP_IPV6_IFADDR
-            | libc::RTMGRP_IPV4_ROUTE
-            | libc::RTMGRP_IPV6_ROUTE;
-        let socket = open()?;
-        rustix::net::bind(&socket, &SocketAddrNetlink::new(0, groups as u32))?;
-        Ok(Self(socket))
-    }
-
-    /// Whether anything has changed since the last call. It does not block.
-    pub fn changed(&self) -> bool {
-        let mut changed = false;
-        // The announcements are not read: they can overflow, and a fresh dump cannot.
-        while let Ok(_) | Err(Errno::NOBUFS) =
-            rustix::net::recv(&self.0, &mut [0; 1], RecvFlags::DONTWAIT)
-        {
-            changed = true;
-        }
-        changed
-    }
-}
-
-impl AsFd for Monitor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-fn open() -> io::Result<OwnedFd> {
+fn open() -> Result<OwnedFd, Errno> {
     let family = AddressFamily::NETLINK;
-    Ok(rustix::net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
+    rustix::net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, None)
 }
 
-/// Asks for every object of a kind, and keeps those that `parse` makes of header and attributes.
+/// Whether a sandbox denies us netlink, such as systemd's `RestrictAddressFamilies`.
+fn is_refusal(errno: Errno) -> bool {
+    matches!(errno, Errno::AFNOSUPPORT | Errno::PROTONOSUPPORT | Errno::PERM | Errno::ACCESS)
+}
+
+pub(crate) fn is_available() -> bool {
+    !open().is_err_and(is_refusal)
+}
+
+/// Makes an object of a message's header and attributes.
+type Parse<T> = fn(&[u8], &[u8]) -> Option<T>;
+
+/// Asks for every object of a kind, and keeps those that `parse` makes something of.
 fn dump<T>(
     socket: &OwnedFd,
     request: u16,
     header_len: usize,
-    parse: fn(&[u8], &[u8]) -> Option<T>,
+    parse: Parse<T>,
 ) -> io::Result<Vec<T>> {
     let mut query = vec![0; NETLINK_HEADER + header_len];
     let mut header = NetlinkBuffer::new(&mut query);
     header.set_length((NETLINK_HEADER + header_len) as u32);
     header.set_message_type(request);
     header.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
-    rustix::net::sendto(socket, &query, SendFlags::empty(), &SocketAddrNetlink::new(0, 0))?;
+    for _ in 0..DUMP_TRIES {
+        rustix::net::sendto(socket, &query, SendFlags::empty(), &SocketAddrNetlink::new(0, 0))?;
+        if let Some(objects) = read_dump(socket, header_len, parse)? {
+            return Ok(objects);
+        }
+    }
+    Err(io::Error::other("the interfaces change faster than they can be listed"))
+}
 
-    let mut objects = Vec::new();
+/// `None` if a change interrupted the dump, which may then lack objects that did not change.
+fn read_dump<T>(
+    socket: &OwnedFd,
+    header_len: usize,
+    parse: Parse<T>,
+) -> io::Result<Option<Vec<T>>> {
+    let (mut objects, mut is_whole) = (Vec::new(), true);
     let mut datagram = vec![0; DUMP_DATAGRAM];
     loop {
         let (len, _) =
@@ -123,10 +125,11 @@ fn dump<T>(
         while !rest.is_empty() {
             let message = NetlinkBuffer::new_checked(&rest).map_err(io::Error::other)?;
             let payload = message.payload();
+            is_whole &= message.flags() & NLM_F_DUMP_INTR == 0;
             match message.message_type() {
                 NLMSG_DONE | NLMSG_ERROR => {
                     return match word(payload).unwrap_or(0) as i32 {
-                        0 => Ok(objects),
+                        0 => Ok(is_whole.then_some(objects)),
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
@@ -210,5 +213,26 @@ mod tests {
         let lo = links.iter().find(|link| link.loopback).unwrap();
         assert_eq!((lo.index, lo.name.as_str(), lo.up), (1, "lo", true));
         assert_eq!(lo.addresses[0], Ipv4Addr::LOCALHOST);
+        assert_eq!(fallback::links().unwrap().first(), Some(lo));
+    }
+
+    #[test]
+    fn an_interrupted_dump_is_read_to_its_end_and_discarded() {
+        let (kernel, socket) = crate::unix::pair().unwrap();
+        let send = |kind, flags| {
+            let mut bytes = [0; NETLINK_HEADER + 4];
+            let mut message = NetlinkBuffer::new(&mut bytes);
+            message.set_length(NETLINK_HEADER as u32 + 4);
+            message.set_message_type(kind);
+            message.set_flags(flags);
+            assert!(crate::unix::send(&kernel, &bytes, &[]).unwrap());
+        };
+        for flags in [NLM_F_DUMP_INTR, 0] {
+            send(libc::RTM_NEWLINK, flags);
+            send(libc::RTM_NEWLINK, 0);
+            send(NLMSG_DONE, 0);
+        }
+        let read = || read_dump(&socket, 4, |_, _| Some(())).unwrap();
+        assert_eq!([read(), read()], [None, Some(vec![(); 2])]);
     }
 }
