@@ -1,8 +1,10 @@
 //! What every entry point does: check pointers, contain panics, and turn errors into errnos.
 
 use std::ffi::c_int;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use device::{Error, Labelled, Result};
 use os::thread::NoCancel;
@@ -145,7 +147,22 @@ unsafe extern "C-unwind" {
 #[must_use]
 pub fn take_token(fd: RawFd) -> bool {
     // SAFETY: the buffer has 8 bytes.
-    unsafe { read(fd, &mut 0, 8) == 8 }
+    while unsafe { read(fd, &mut 0, 8) } == 8 {
+        // SAFETY: it has just been read from.
+        if os::tokens::may_keep(unsafe { BorrowedFd::borrow_raw(fd) }) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Adds to a counter in a C struct, which several threads may do at once.
+///
+/// # Safety
+/// `counter` is a field of a live object.
+pub unsafe fn count(counter: *mut u32, amount: i32) {
+    // SAFETY: the caller's promise, and we change such fields in no other way.
+    unsafe { AtomicU32::from_ptr(counter) }.fetch_add(amount as u32, Relaxed);
 }
 
 /// Converts an argument that C passes as a signed number.

@@ -6,6 +6,7 @@
 mod cm;
 mod edge;
 mod held;
+mod quarantine;
 pub mod sys;
 mod util;
 mod verbs;

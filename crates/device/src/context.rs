@@ -3,10 +3,12 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use os::tokens::Tokens;
+
 use crate::engine::Health;
 use crate::events::EventQueue;
 use crate::numbers::Number;
-use crate::{AsyncEvent, Cookie, Device, Error, Kind, Result};
+use crate::{AsyncEvent, Cookie, Device, Error, Identity, Kind, Result};
 
 #[derive(Clone)]
 pub struct Context(Arc<Shared>);
@@ -19,10 +21,11 @@ struct Shared {
 }
 
 impl Context {
-    pub fn open(device: &Device) -> Result<Self> {
-        let device = device.for_this_process()?;
+    /// `tokens` becomes the descriptor for its asynchronous events.
+    pub fn open(identity: &Identity, tokens: Tokens) -> Result<Self> {
+        let device = Device::attach(identity)?;
         let number = Number::new(device.engine(), Kind::Context, Some(&device), None)?;
-        let events = Arc::new(EventQueue::new()?);
+        let events = Arc::new(EventQueue::on(tokens));
         let health = device.engine().watch_context(number.get(), &device, &events)?;
         Ok(Self(Arc::new(Shared { number, events, health, device })))
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use control::records::Label;
-use control::{GidKind, Interface, LinkChoice, Name};
+use control::{DeviceName, GidKind, Interface, LinkChoice, Name};
 use queue::{AddressVector, Path, limits};
 use wire::{Gid, Grh, Mtu};
 
@@ -23,6 +23,14 @@ pub struct Device {
     guid: u64,
 }
 
+/// Names a device without keeping the process attached.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    name: String,
+    interface: u32,
+    pub guid: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Port {
     pub active: bool,
@@ -40,6 +48,16 @@ impl Port {
     }
 }
 
+/// The GUID of a device on `interface`. Any further one there differs in the two bytes that EUI-64
+/// adds to the MAC address.
+pub(crate) fn node_guid<'a>(
+    interface: &Interface,
+    listed_before: impl IntoIterator<Item = &'a DeviceName>,
+) -> u64 {
+    let siblings = listed_before.into_iter().filter(|other| other.interface == interface.index);
+    interface.guid() ^ (siblings.count() as u64) << 24
+}
+
 impl Device {
     pub fn list() -> Result<Vec<Self>> {
         let attachment = Attachment::acquire()?;
@@ -50,18 +68,25 @@ impl Device {
         let devices = engine.devices();
         let is_loopback = |index| host.interface(index).is_some_and(|it| it.loopback);
         crate::sysfs::note_listing(devices.iter().all(|device| is_loopback(device.interface)));
-        let devices = devices.into_iter().map(|device| Self {
+        let devices = devices.iter().enumerate().map(|(position, device)| Self {
             attachment: attachment.clone(),
-            guid: host.interface(device.interface).map_or(0, Interface::guid),
-            name: device.name,
+            guid: host
+                .interface(device.interface)
+                .map_or(0, |it| node_guid(it, &devices[..position])),
+            name: device.name.clone(),
             interface: device.interface,
         });
         Ok(devices.collect())
     }
 
-    /// The same device for this process, which may be a forked child of the one that listed it.
-    pub(crate) fn for_this_process(&self) -> Result<Self> {
-        Ok(Self { attachment: Attachment::acquire()?, ..self.clone() })
+    /// The device for this process, which may be a forked child of the one that listed it.
+    pub(crate) fn attach(identity: &Identity) -> Result<Self> {
+        let Identity { name, interface, guid } = identity.clone();
+        Ok(Self { attachment: Attachment::acquire()?, name, interface, guid })
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity { name: self.name.clone(), interface: self.interface, guid: self.guid }
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {

@@ -32,8 +32,12 @@ pub enum Error {
     Unsupported(&'static str),
     #[error("the {0} belongs to another context")]
     OtherContext(Kind),
-    #[error("the object belongs to the parent process")]
+    #[error("the object belongs to the parent process; fork or daemonize before making it")]
     Inherited,
+    #[error("the {0} has been destroyed already")]
+    Destroyed(&'static str),
+    #[error("the event has been acknowledged already")]
+    Acknowledged,
     #[error("it is still used by {}; destroy {} first", list(.users), if .users.len() == 1 { "that" } else { "those" })]
     Busy { users: Vec<Label> },
     #[error("{0} must come first")]
@@ -121,6 +125,8 @@ impl Error {
             Self::Null(_)
             | Self::Invalid { .. }
             | Self::OtherContext(_)
+            | Self::Destroyed(_)
+            | Self::Acknowledged
             | Self::NotStarted(_)
             | Self::BuiltBeforeRts(_)
             | Self::ParentDomain { .. }

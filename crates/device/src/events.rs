@@ -112,8 +112,12 @@ impl<T: Acknowledged> State<T> {
 
 impl<T: Acknowledged> EventQueue<T> {
     pub fn new() -> io::Result<Self> {
+        Tokens::new().map(Self::on)
+    }
+
+    pub fn on(tokens: Tokens) -> Self {
         let state = State { unread: VecDeque::new(), owed: BTreeMap::new(), ended: false };
-        Ok(Self { tokens: Tokens::new()?, state: state.into(), acknowledged: Condvar::new() })
+        Self { tokens, state: state.into(), acknowledged: Condvar::new() }
     }
 
     /// See [`Tokens`] for how to wait on it.

@@ -36,7 +36,7 @@ pub use context::Context;
 pub use control::records::Kind;
 pub use control::{GidKind, Limit};
 pub use cq::{Channel, Cq, CqSetup};
-pub use device::{Device, Port};
+pub use device::{Device, Identity, Port};
 pub use dm::{Dm, MAX_DEVICE_MEMORY};
 pub use engine::multicast::{MAX_GROUPS, MAX_QPS_PER_GROUP};
 pub use error::{Error, Result};

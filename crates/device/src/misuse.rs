@@ -95,6 +95,8 @@ impl Error {
             | Self::Invalid { .. }
             | Self::OtherContext(_)
             | Self::Inherited
+            | Self::Destroyed(_)
+            | Self::Acknowledged
             | Self::Busy { .. }
             | Self::Inaccessible { .. }
             | Self::NotStarted(_)

@@ -9,6 +9,21 @@
 #define REFUSED_WITH_NULL(call) CHECK_FAILS(call, NULL, EINVAL)
 #define REFUSED_WITH_MINUS_ONE(call) CHECK_FAILS(call, -1, EINVAL)
 
+CASE(rereg_tells_a_bad_argument_from_the_devices_refusal, ALONE)
+{
+    struct end *e = open_end(s, OPTIONS());
+    struct ibv_mr *mr = e->exposed_mr;
+    const int move = IBV_REREG_MR_CHANGE_TRANSLATION, permit = IBV_REREG_MR_CHANGE_ACCESS;
+    CHECK_EQ(ibv_rereg_mr(mr, 1 << 20, NULL, NULL, 0, 0), IBV_REREG_MR_ERR_INPUT);
+    CHECK_EQ(ibv_rereg_mr(mr, move, NULL, e->local, 0, 0), IBV_REREG_MR_ERR_INPUT);
+    CHECK_EQ(ibv_rereg_mr(mr, move, NULL, e->local, 8, FULL_ACCESS), IBV_REREG_MR_ERR_INPUT);
+
+    CHECK_EQ(ibv_rereg_mr(mr, 0, NULL, NULL, 0, 0), IBV_REREG_MR_ERR_CMD);
+    CHECK_EQ(ibv_rereg_mr(mr, permit, NULL, NULL, 0, IBV_ACCESS_REMOTE_WRITE),
+             IBV_REREG_MR_ERR_CMD);
+    CHECK_EQ(ibv_rereg_mr(mr, move, NULL, (void *)8, 8, 0), IBV_REREG_MR_ERR_CMD);
+}
+
 CASE(null_objects, ALONE, .not_on_rxe = CRASHES_RDMA_CORE)
 {
     struct end *e = connect_ends(s, OPTIONS());

@@ -105,6 +105,38 @@ CASE(a_call_out_of_turn_changes_nothing, ALONE)
     destroy_id(&id);
 }
 
+CASE(resolving_shows_the_destination_before_its_event, ALONE)
+{
+    struct rdma_event_channel *channel = open_channel(s);
+    struct rdma_cm_id *id = new_id(channel, RDMA_PS_TCP);
+    struct sockaddr *destination = ADDRESS(s->address, 7), no_family = {0};
+    CHECK_FAILS(rdma_resolve_addr(id, &no_family, destination, PATIENCE_MS), -1, EINVAL);
+    CHECK_EQ(rdma_get_dst_port(id), 0);
+
+    CHECK_EQ(rdma_resolve_addr(id, NULL, destination, PATIENCE_MS), 0);
+    CHECK(same_address(rdma_get_peer_addr(id), destination));
+    EXPECT_CM(channel, ADDR_RESOLVED, 0);
+    CHECK_FAILS(rdma_resolve_addr(id, NULL, ADDRESS(s->address, 8), PATIENCE_MS), -1, EINVAL);
+    CHECK(same_address(rdma_get_peer_addr(id), destination));
+    destroy_id(&id);
+}
+
+CASE(extended_creates_write_the_default_pd_back, ALONE)
+{
+    struct rdma_cm_id *id = open_link(s, RDMA_PS_TCP)->active;
+    struct ibv_srq_init_attr_ex srq = {.attr = {4, 1}, .srq_type = IBV_SRQT_BASIC};
+    CHECK_FAILS(rdma_create_srq_ex(id, &srq), -1, EINVAL);
+    srq.comp_mask = IBV_SRQ_INIT_ATTR_TYPE;
+    CHECK_EQ(rdma_create_srq_ex(id, &srq), 0);
+    CHECK(srq.comp_mask & IBV_SRQ_INIT_ATTR_PD && srq.pd == id->srq->pd);
+
+    struct ibv_qp_init_attr_ex qp = {.cap = {4, 4, 1, 1}, .qp_type = IBV_QPT_RC};
+    CHECK_EQ(rdma_create_qp_ex(id, &qp), 0);
+    CHECK(qp.comp_mask & IBV_QP_INIT_ATTR_PD && qp.pd == id->qp->pd);
+    rdma_destroy_qp(id);
+    rdma_destroy_srq(id);
+}
+
 CASE(a_route_has_the_ports_gid_and_mtu, ALONE)
 {
     struct rdma_cm_id *id = open_link(s, RDMA_PS_TCP)->active;
@@ -113,6 +145,7 @@ CASE(a_route_has_the_ports_gid_and_mtu, ALONE)
     CHECK_EQ(id->route.num_paths, 1);
     CHECK_EQ(id->route.path_rec->mtu, port.active_mtu);
     CHECK_EQ(id->route.path_rec->pkey, 0xffff);
+    CHECK_EQ(id->route.path_rec->rate_selector, id->route.path_rec->mtu_selector);
 
     union ibv_gid gid;
     int matches = 0;
@@ -142,6 +175,14 @@ CASE(getaddrinfo_fills_one_side, ALONE)
     CHECK_FAILS(rdma_getaddrinfo(NULL, NULL, NULL, &found), -1, EINVAL);
 }
 
+CASE(getaddrinfo_keeps_only_the_passive_flag, ALONE)
+{
+    struct rdma_addrinfo hints = {.ai_flags = RAI_PASSIVE | RAI_NUMERICHOST | RAI_NOROUTE}, *found;
+    CHECK_EQ(rdma_getaddrinfo(s->address, "7", &hints, &found), 0);
+    CHECK_EQ(found->ai_flags, RAI_PASSIVE);
+    rdma_freeaddrinfo(found);
+}
+
 CASE(bad_arguments_give_an_errno, ALONE, .not_on_rxe = "librdmacm crashes on a null pointer")
 {
     struct rdma_event_channel *channel = open_channel(s);
@@ -169,7 +210,6 @@ CASE(bad_arguments_give_an_errno, ALONE, .not_on_rxe = "librdmacm crashes on a n
     resolve(id, s->address, 7);
     CHECK_FAILS(rdma_create_qp(id, NULL, NULL), -1, EINVAL);
     CHECK_FAILS(rdma_init_qp_attr(id, NULL, NULL), -1, EINVAL);
-    CHECK_FAILS(rdma_connect(id, &(struct rdma_conn_param){.private_data_len = 1}), -1, EINVAL);
     CHECK_FAILS(rdma_getaddrinfo(s->address, "7", NULL, NULL), -1, EINVAL);
     rdma_destroy_qp(id);
     rdma_destroy_srq(id);

@@ -203,9 +203,25 @@ CASE(receives_may_come_from_an_srq, ALONE)
     CHECK(!l->passive->srq && !l->passive->recv_cq && !l->passive->send_cq_channel);
 }
 
-static struct rdma_cm_id *endpoint(const char *ip, uint16_t port, int flags)
+CASE(a_length_without_data_is_no_private_data, EVERYWHERE)
 {
-    struct rdma_addrinfo hints = {.ai_flags = flags, .ai_port_space = RDMA_PS_TCP}, *found;
+    struct link *l = open_link(s, RDMA_PS_TCP);
+    if (s->requester) {
+        give_qp(l->active);
+        CHECK_EQ(rdma_connect(l->active, &(struct rdma_conn_param){.private_data_len = 200}), 0);
+    }
+    if (s->responder) {
+        CHECK_EQ(rdma_ack_cm_event(take_request(l)), 0);
+        CHECK_EQ(rdma_reject(l->passive, NULL, 200), 0);
+    }
+    if (s->requester)
+        EXPECT_CM(l->client, REJECTED, REJECT_CONSUMER);
+}
+
+static struct rdma_cm_id *endpoint(enum rdma_port_space space, const char *ip, uint16_t port,
+                                   int flags)
+{
+    struct rdma_addrinfo hints = {.ai_flags = flags, .ai_port_space = space}, *found;
     struct ibv_qp_init_attr wanted = {.cap = {4, 4, 1, 1}};
     struct rdma_cm_id *id;
     char service[8];
@@ -220,17 +236,17 @@ CASE(synchronous_endpoints, PAIRS)
 {
     struct link l = {.side = s};
     if (s->responder) {
-        l.listener = endpoint(s->address, 0, RAI_PASSIVE);
+        l.listener = endpoint(RDMA_PS_TCP, s->address, 0, RAI_PASSIVE);
         CHECK_EQ(rdma_listen(l.listener, 0), 0);
         l.port = port_of(l.listener);
     }
     trade(s, &l.port, &l.port, sizeof l.port);
     if (s->requester) {
-        l.active = endpoint(s->peer_address, l.port, 0);
+        l.active = endpoint(RDMA_PS_TCP, s->peer_address, l.port, 0);
         CHECK_FAILS(rdma_connect(l.active, NULL), -1, ECONNREFUSED);
         CHECK_EQ(l.active->event->status, REJECT_CONSUMER);
         rdma_destroy_ep(l.active);
-        l.active = endpoint(s->peer_address, l.port, 0);
+        l.active = endpoint(RDMA_PS_TCP, s->peer_address, l.port, 0);
         CHECK_EQ(rdma_connect(l.active, NULL), 0);
         CHECK_EQ(l.active->event->event, RDMA_CM_EVENT_ESTABLISHED);
     } else {
@@ -249,6 +265,28 @@ CASE(synchronous_endpoints, PAIRS)
     CHECK_EQ(rdma_disconnect(id), 0);
     CHECK_EQ(id->event->event, RDMA_CM_EVENT_DISCONNECTED);
     rdma_destroy_ep(id);
+}
+
+CASE(a_synchronous_ud_server_holds_no_event_once_it_has_accepted, PAIRS)
+{
+    struct link l = {.side = s};
+    if (s->responder) {
+        l.listener = endpoint(RDMA_PS_UDP, s->address, 0, RAI_PASSIVE);
+        CHECK_EQ(rdma_listen(l.listener, 0), 0);
+        l.port = port_of(l.listener);
+    }
+    trade(s, &l.port, &l.port, sizeof l.port);
+    if (s->requester) {
+        l.active = endpoint(RDMA_PS_UDP, s->peer_address, l.port, 0);
+        CHECK_EQ(rdma_connect(l.active, NULL), 0);
+        rdma_destroy_ep(l.active);
+    } else {
+        CHECK_EQ(rdma_get_request(l.listener, &l.passive), 0);
+        CHECK_EQ(rdma_accept(l.passive, NULL), 0);
+        CHECK(!l.passive->event);
+        rdma_destroy_ep(l.listener);
+        rdma_destroy_ep(l.passive);
+    }
 }
 
 CASE(a_lookup_finds_a_ud_qp, EVERYWHERE)

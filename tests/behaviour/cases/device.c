@@ -18,6 +18,21 @@ CASE(list_is_counted_and_terminated, ALONE)
     ibv_free_device_list(list);
 }
 
+CASE(every_list_has_the_same_devices_and_they_outlive_it, ALONE)
+{
+    struct ibv_device **first = ibv_get_device_list(NULL), **second = ibv_get_device_list(NULL);
+    CHECK(first && second && first[0] == second[0]);
+    struct ibv_device *device = first[0];
+    uint64_t guid = ibv_get_device_guid(device);
+    ibv_free_device_list(first);
+    ibv_free_device_list(second);
+
+    CHECK(ibv_get_device_guid(device) == guid);
+    struct ibv_context *context = ibv_open_device(device);
+    CHECK(context && context->device == device);
+    CHECK_EQ(ibv_close_device(context), 0);
+}
+
 CASE(attributes_agree, ALONE)
 {
     struct end *e = open_end(s, OPTIONS(.channel = true));

@@ -129,6 +129,17 @@ CASE(a_resized_srq_keeps_its_receives, ALONE, .rxe_differs = "rounds the size up
     }
 }
 
+CASE(a_parent_domain_may_allow_unprotected_memory, ALONE, .rxe_differs = "has no parent domains")
+{
+    /* Release 44's header lacks the flag. */
+    enum { ALLOW_CC_UNPROTECTED_ALLOC = 1 << 2 };
+    struct end *e = open_end(s, OPTIONS());
+    struct ibv_parent_domain_init_attr attr = {e->pd, .comp_mask = ALLOW_CC_UNPROTECTED_ALLOC};
+    struct ibv_pd *parent = ibv_alloc_parent_domain(e->context, &attr);
+    CHECK(parent);
+    CHECK_EQ(ibv_dealloc_pd(parent), 0);
+}
+
 CASE(a_parent_domain_stands_for_its_pd, ALONE, .rxe_differs = "has no parent domains")
 {
     struct end *e = open_end(s, OPTIONS());

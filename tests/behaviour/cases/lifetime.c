@@ -134,6 +134,28 @@ CASE(destroy_cq_waits_for_every_notification_to_be_acked, ALONE)
     e->send_cq = NULL;
 }
 
+CASE(the_structs_count_users_and_acknowledgements, ALONE)
+{
+    struct end *e = connect_ends(s, OPTIONS(.srq = true, .channel = true));
+    struct ibv_cq *cq;
+    void *cq_context;
+    notify_send_cq(e);
+    CHECK_EQ(ibv_get_cq_event(e->channel, &cq, &cq_context), 0);
+    ibv_ack_cq_events(cq, 1);
+    CHECK_EQ(cq->comp_events_completed, 1);
+
+    move_to(e, IBV_QPS_ERR);
+    EXPECT_EVENT(e, QP_LAST_WQE_REACHED, e->qp);
+    CHECK_EQ(e->qp->events_completed, 1);
+
+    CHECK_EQ(e->channel->refcnt, 2);
+    CHECK_EQ(ibv_destroy_cq(e->send_cq), EBUSY);
+    drop_qp(e);
+    CHECK_EQ(ibv_destroy_cq(e->send_cq), 0);
+    e->send_cq = NULL;
+    CHECK_EQ(e->channel->refcnt, 1);
+}
+
 CASE(destroy_drops_unread_events, ALONE)
 {
     struct end *e = connect_ends(s, OPTIONS(.srq = true, .channel = true));

@@ -41,16 +41,20 @@ static void share_key(struct window *w)
         w->rkey = theirs;
 }
 
-static struct window unbound(struct side *s, enum ibv_mw_type type, unsigned region_access)
+static struct window unbound_on(struct end *e, enum ibv_mw_type type, unsigned region_access)
 {
-    struct window w = {connect_ends(s, OPTIONS())};
-    struct end *e = w.e;
+    struct window w = {e};
     CHECK_EQ(ibv_dereg_mr(e->exposed_mr), 0);
     CHECK(e->exposed_mr = ibv_reg_mr(e->pd, e->exposed, e->options.size, region_access));
     CHECK(w.mw = ibv_alloc_mw(e->pd, type));
-    defer(s, free_window, w.mw);
+    defer(e->side, free_window, w.mw);
     w.rkey = w.mw->rkey;
     return w;
+}
+
+static struct window unbound(struct side *s, enum ibv_mw_type type, unsigned region_access)
+{
+    return unbound_on(connect_ends(s, OPTIONS()), type, region_access);
 }
 
 static struct window bound(struct side *s, enum ibv_mw_type type, unsigned access)
@@ -177,6 +181,46 @@ CASE(type_2_serves_only_the_qp_that_bound_it, PAIRS, .rxe_differs = "does not ch
     meet(s);
     write_window(&(struct window){&other, w.mw, w.rkey}, 8, IBV_WC_REM_ACCESS_ERR);
     CHECK_EQ(ibv_destroy_qp(other.qp), 0);
+}
+
+CASE(type_2_is_invalidated_only_on_the_qp_that_bound_it, ALONE,
+     .rxe_differs = "does not check the QP")
+{
+    struct window w = bound(s, IBV_MW_TYPE_2, IBV_ACCESS_REMOTE_WRITE);
+    struct end other = *w.e;
+    other.qp = create_qp(&other);
+    other.peer.qpn = other.qp->qp_num;
+    bring_to(&other, IBV_QPS_RTS);
+    struct request r = request(&other, IBV_WR_LOCAL_INV, 2, 0);
+    r.wr.invalidate_rkey = w.rkey;
+    POST(&other, r);
+    EXPECT(other.send_cq, 2, MW_BIND_ERR);
+    write_window(&w, 8, IBV_WC_SUCCESS);
+    CHECK_EQ(ibv_destroy_qp(other.qp), 0);
+}
+
+CASE(uc_can_send_with_invalidate, PAIRS, .rxe_differs = "has it only on RC")
+{
+    uint64_t send_ops = IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_BIND_MW;
+    struct end *e = connect_ends(s, OPTIONS(.type = IBV_QPT_UC, .send_ops = send_ops));
+    struct window w = unbound_on(e, IBV_MW_TYPE_2, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    /* Each bind needs the round before it to have invalidated the window. */
+    for (size_t length = 8; length <= 8000; length *= 10) {
+        if (s->responder) {
+            bind_window(&w, range(e, IBV_ACCESS_REMOTE_WRITE), IBV_WC_SUCCESS);
+            RECEIVE(e, 3, 0, length);
+        }
+        share_key(&w);
+        if (s->requester) {
+            struct request r = request(e, IBV_WR_SEND_WITH_INV, 2, length);
+            r.wr.invalidate_rkey = w.rkey;
+            POST(e, r);
+            EXPECT(e->send_cq, 2, SUCCESS);
+        } else {
+            struct ibv_wc wc = EXPECT(e->recv_cq, 3, SUCCESS);
+            CHECK(wc.wc_flags & IBV_WC_WITH_INV && wc.invalidated_rkey == w.rkey);
+        }
+    }
 }
 
 CASE(bad_binds_fail, ALONE, .rxe_differs = "flushes the culprit")

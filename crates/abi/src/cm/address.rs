@@ -73,6 +73,7 @@ fn path_record(Route { path, mtu }: Route) -> ibv_sa_path_rec {
         pkey: DEFAULT_PKEY,
         mtu_selector: EXACTLY,
         mtu: mtu.code(),
+        rate_selector: EXACTLY,
         packet_life_time_selector: EXACTLY,
         packet_life_time: path.ack_timeout.get().saturating_sub(1),
         ..Default::default()
@@ -110,11 +111,16 @@ unsafe extern "C-unwind" fn rdma_resolve_addr(
         let (id, source, destination) = unsafe {
             (
                 CmId::get(id)?,
-                sockaddr::optional(source)?,
+                (!source.is_null()).then(|| sockaddr::required(source, "src_addr")).transpose()?,
                 sockaddr::required(destination, "dst_addr")?,
             )
         };
+        // The struct is set first, since another thread may fetch the event and destroy the id.
+        let before = id.route().get();
+        let addr = rdma_addr { dst_storage: sockaddr::store(Some(destination)), ..before.addr };
+        id.route().set(rdma_route { addr, ..before });
         id.after(|inner| inner.resolve_addr(source, destination))
+            .inspect_err(|_| id.route().set(before))
     }))
 }
 

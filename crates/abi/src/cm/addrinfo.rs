@@ -62,6 +62,8 @@ unsafe fn look_up(
     if status != 0 {
         return Ok(status);
     }
+    // A result that the resolver found keeps no other flag of the hints.
+    info.ai_flags &= RAI_PASSIVE;
     let side = match info.ai_flags & RAI_PASSIVE {
         0 => (&mut info.ai_dst_addr, &mut info.ai_dst_len),
         _ => (&mut info.ai_src_addr, &mut info.ai_src_len),

@@ -1,18 +1,18 @@
 //! Event channels.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use device::cm::Channel;
 use device::{Result, lock};
-use os::fork::{Generation, PerProcess};
+use os::fork::Generation;
 
 use crate::edge::{call, input};
+use crate::quarantine::Quarantine;
 use crate::sys::*;
 
 /// Programs such as rping destroy a channel while a thread of theirs is on its way back into
-/// `rdma_get_cm_event`. So this many destroyed channels keep their memory, and are known as such.
-const REMEMBERED: usize = 16;
+/// `rdma_get_cm_event`. So destroyed channels keep their memory for a while.
+static DESTROYED: Quarantine = Quarantine::new();
 
 #[repr(C)]
 struct Whole {
@@ -60,23 +60,11 @@ pub unsafe fn live(channel: *mut rdma_event_channel) -> Result<Arc<Channel>> {
 /// # Safety
 /// As for [`get`].
 pub unsafe fn destroy(channel: *mut rdma_event_channel) -> Result<()> {
-    /// Owns the memory of a destroyed channel, to which other threads may still refer.
-    struct Remains(*mut Whole);
-    // SAFETY: a `Whole` is `Send`.
-    unsafe impl Send for Remains {}
-    static DESTROYED: PerProcess<Mutex<VecDeque<Remains>>> = PerProcess::new();
-
     // SAFETY: the caller's promise.
     let inner = lock(&unsafe { whole(channel) }?.inner).take();
     drop(inner.ok_or(cm::Error::NoSuchChannel)?);
-    let mut destroyed = lock(DESTROYED.get());
-    destroyed.push_back(Remains(channel.cast()));
-    if destroyed.len() > REMEMBERED
-        && let Some(Remains(oldest)) = destroyed.pop_front()
-    {
-        // SAFETY: `create` made it from a box, and each channel gets here once.
-        drop(unsafe { Box::from_raw(oldest) });
-    }
+    // SAFETY: `create` made it from a box, and each channel gets here once.
+    unsafe { DESTROYED.keep(channel.cast::<Whole>()) };
     Ok(())
 }
 

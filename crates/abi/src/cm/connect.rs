@@ -12,27 +12,26 @@ use super::id::CmId;
 use crate::edge::{Output, call, input};
 use crate::sys::*;
 
+/// As in librdmacm, a null pointer means no data whatever the length.
+///
 /// # Safety
 /// `data` is null, or has `len` bytes for as long as the result is used.
-unsafe fn private_data<'a>(data: *const c_void, len: u8) -> Result<&'a [u8]> {
-    if len == 0 {
-        return Ok(&[]);
+unsafe fn private_data<'a>(data: *const c_void, len: u8) -> &'a [u8] {
+    if data.is_null() {
+        return &[];
     }
     // SAFETY: the caller's promise.
-    unsafe {
-        input(data.cast::<u8>(), "private_data")
-            .map(|_| std::slice::from_raw_parts(data.cast(), len.into()))
-    }
+    unsafe { std::slice::from_raw_parts(data.cast(), len.into()) }
 }
 
 /// # Safety
 /// `param` is null, or valid with its private data for as long as the result is used.
-unsafe fn parameters<'a>(param: *const rdma_conn_param) -> Result<Parameters<'a>> {
+unsafe fn parameters<'a>(param: *const rdma_conn_param) -> Parameters<'a> {
     // SAFETY: the caller's promise.
-    let Some(param) = (unsafe { param.as_ref() }) else { return Ok(Parameters::default()) };
-    Ok(Parameters {
+    let Some(param) = (unsafe { param.as_ref() }) else { return Parameters::default() };
+    Parameters {
         // SAFETY: the caller's promise.
-        private_data: unsafe { private_data(param.private_data, param.private_data_len) }?,
+        private_data: unsafe { private_data(param.private_data, param.private_data_len) },
         responder_resources: Some(param.responder_resources)
             .filter(|depth| *depth != RDMA_MAX_RESP_RES),
         initiator_depth: Some(param.initiator_depth).filter(|depth| *depth != RDMA_MAX_INIT_DEPTH),
@@ -40,7 +39,7 @@ unsafe fn parameters<'a>(param: *const rdma_conn_param) -> Result<Parameters<'a>
         retry_count: param.retry_count,
         rnr_retry_count: param.rnr_retry_count,
         own_qp: Some((Qpn::new(param.qp_num), param.srq != 0)),
-    })
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -50,7 +49,7 @@ unsafe extern "C-unwind" fn rdma_connect(
 ) -> c_int {
     finish(call("rdma_connect", || {
         // SAFETY: see the module's comment.
-        let (id, parameters) = unsafe { (CmId::get(id)?, parameters(param)?) };
+        let (id, parameters) = unsafe { (CmId::get(id)?, parameters(param)) };
         id.after(|inner| id.with_qp(|qp| inner.connect(parameters, qp)))
     }))
 }
@@ -59,10 +58,14 @@ unsafe extern "C-unwind" fn rdma_connect(
 unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int {
     finish(call("rdma_accept", || {
         // SAFETY: see the module's comment.
-        let (id, parameters) = unsafe { (CmId::get(id)?, parameters(param)?) };
+        let (id, parameters) = unsafe { (CmId::get(id)?, parameters(param)) };
         // No event follows the answer to a look-up.
         let has_event = id.qp_type().get() == IBV_QPT_RC;
         let waiter = id.after(|inner| id.with_qp(|qp| inner.accept(parameters, qp)))?;
+        if !has_event {
+            // The request's event would keep its listener from being destroyed.
+            waiter.inspect(|id| id.drop_parked_event());
+        }
         Ok(waiter.filter(|_| has_event))
     }))
 }
@@ -71,7 +74,7 @@ unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, param: *mut rdma_co
 unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> c_int {
     // SAFETY: see the module's comment.
     call("rdma_reject", || unsafe {
-        CmId::get(id)?.inner.reject(RejectReason::CONSUMER, private_data(data, len)?)
+        CmId::get(id)?.inner.reject(RejectReason::CONSUMER, private_data(data, len))
     })
     .minus_one()
 }
@@ -80,7 +83,7 @@ unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const c_void, len: 
 unsafe extern "C" fn rdma_reject_ece(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> c_int {
     // SAFETY: see the module's comment.
     call("rdma_reject_ece", || unsafe {
-        CmId::get(id)?.inner.reject(RejectReason::VENDOR_OPTION, private_data(data, len)?)
+        CmId::get(id)?.inner.reject(RejectReason::VENDOR_OPTION, private_data(data, len))
     })
     .minus_one()
 }

@@ -40,7 +40,7 @@ pub fn shared(name: &str, interface: u32) -> Result<Shared> {
     let found =
         devices.find(|(_, device)| (device.name(), device.interface()) == (name, interface));
     let (position, device) = found.ok_or_else(|| Error::DeviceGone(name.to_owned()))?;
-    let context = for_library(|| context::open(Listed::new(device, position)))?;
+    let context = for_library(|| context::open(Listed::of(&device, position)))?;
     // SAFETY: the context is open.
     let pd = made(for_library(|| unsafe { ibv_alloc_pd(context) })).inspect_err(|_| {
         // SAFETY: nobody else has seen the context.

@@ -2,15 +2,17 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null_mut, with_exposed_provenance};
+use std::sync::Mutex;
 
 use cm::{AddrFailure, EventKind, PeerOffer, UnreachableCause};
 use device::cm::{Acknowledgement, Delivery, Fetched, Id};
-use device::{Error, Result, say};
+use device::{Error, Result, lock, say};
 use wire::Qpn;
 
 use super::channel;
 use super::id::CmId;
-use crate::edge::{Ended, Output, call, set_errno, take_token};
+use crate::edge::{Ended, Output, call, input, set_errno, take_token};
+use crate::quarantine::Quarantine;
 use crate::sys::*;
 
 const NAME: &str = "rdma_get_cm_event";
@@ -20,18 +22,22 @@ const NAME: &str = "rdma_get_cm_event";
 struct Whole {
     public: rdma_cm_event,
     _private_data: Vec<u8>,
-    _acknowledgement: Acknowledgement,
+    /// `None` once it is acknowledged.
+    acknowledgement: Mutex<Option<Acknowledgement>>,
 }
 
-/// Acknowledges an event.
-///
 /// # Safety
-/// `event` is null, or came from [`next`] and is not used again.
-pub unsafe fn free(event: *mut rdma_cm_event) {
-    if !event.is_null() {
-        // SAFETY: the caller's promise.
-        drop(unsafe { Box::from_raw(event.cast::<Whole>()) });
-    }
+/// `event` is null, or came from [`next`] and was not acknowledged long ago.
+pub unsafe fn acknowledge(event: *mut rdma_cm_event) -> Result<()> {
+    static ACKNOWLEDGED: Quarantine = Quarantine::new();
+
+    let whole = event.cast::<Whole>();
+    // SAFETY: the caller's promise.
+    let acknowledgement = lock(&unsafe { input(whole, "event") }?.acknowledgement).take();
+    drop(acknowledgement.ok_or(Error::Acknowledged)?);
+    // SAFETY: `present` made it from a box, and each event gets here once.
+    unsafe { ACKNOWLEDGED.keep(whole) };
+    Ok(())
 }
 
 unsafe extern "C-unwind" {
@@ -114,7 +120,8 @@ fn present(
         public.param.conn.private_data = private_data.as_ptr().cast();
         public.param.conn.private_data_len = private_data.len() as u8;
     }
-    let whole = Whole { public, _private_data: private_data, _acknowledgement: acknowledgement };
+    let acknowledgement = Mutex::new(Some(acknowledgement));
+    let whole = Whole { public, _private_data: private_data, acknowledgement };
     Ok(Some(Box::into_raw(Box::new(whole)).cast()))
 }
 
@@ -269,15 +276,8 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
-    call("rdma_ack_cm_event", || {
-        if event.is_null() {
-            return Err(Error::Null("event"));
-        }
-        // SAFETY: see the module's comment.
-        unsafe { free(event) };
-        Ok(())
-    })
-    .minus_one()
+    // SAFETY: see the module's comment.
+    call("rdma_ack_cm_event", || unsafe { acknowledge(event) }).minus_one()
 }
 
 #[unsafe(no_mangle)]

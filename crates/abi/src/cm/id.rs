@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,13 +14,16 @@ use wire::cm::PortSpace;
 
 use super::{channel, event, lookup};
 use crate::edge::{Output, call, input};
+use crate::quarantine::Quarantine;
 use crate::sys::*;
 
 /// The C struct comes first, so a pointer to it is a pointer to the whole.
 #[repr(C)]
 pub struct CmId {
     public: UnsafeCell<rdma_cm_id>,
-    pub inner: Id,
+    /// Dropped when `destroyed` is set.
+    pub inner: ManuallyDrop<Id>,
+    destroyed: AtomicBool,
     /// What `route.path_rec` points to.
     pub path: Cell<ibv_sa_path_rec>,
     /// For a listening endpoint, the QP that each of its requests is to get.
@@ -92,7 +96,8 @@ impl CmId {
         inner.check()?;
         let id = Box::into_raw(Box::new(Self {
             public: UnsafeCell::new(public),
-            inner,
+            inner: ManuallyDrop::new(inner),
+            destroyed: AtomicBool::new(false),
             path: Cell::default(),
             request_qp: Cell::default(),
             found: Default::default(),
@@ -109,6 +114,9 @@ impl CmId {
     pub unsafe fn get<'a>(id: *mut rdma_cm_id) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
         let id = unsafe { input(id.cast::<Self>(), "id") }?;
+        if id.destroyed.load(Relaxed) {
+            return Err(Error::Destroyed("id"));
+        }
         id.inner.check().map(|()| id)
     }
 
@@ -129,8 +137,11 @@ impl CmId {
 
     /// Acknowledges the event that a synchronous call left in `event`.
     pub fn drop_parked_event(&self) {
-        // SAFETY: only we put events there, and this takes it out.
-        unsafe { event::free(self.event().replace(null_mut())) };
+        let event = self.event().replace(null_mut());
+        if !event.is_null() {
+            // SAFETY: only we put events there. The application may have acknowledged this one.
+            let _ = unsafe { event::acknowledge(event) };
+        }
     }
 
     /// A null `to` makes the id synchronous.
@@ -160,13 +171,23 @@ impl CmId {
     /// # Safety
     /// `id` is null, or is one of ours that is not used again.
     pub unsafe fn destroy(id: *mut rdma_cm_id) -> Result<()> {
+        static DESTROYED: Quarantine = Quarantine::new();
+
         // SAFETY: the caller's promise.
         let this = unsafe { Self::get(id) }?;
         this.drop_parked_event();
         this.inner.destroy();
         let own_channel = this.is_synchronous().then(|| this.channel().get());
-        // SAFETY: `wrap` made it from a box, and no event refers to it any more.
-        drop(unsafe { Box::from_raw(id.cast::<Self>()) });
+        if this.destroyed.swap(true, Relaxed) {
+            return Err(Error::Destroyed("id"));
+        }
+        let id = id.cast::<Self>();
+        // SAFETY: `wrap` made it from a box, no event refers to it any more, and `get` now
+        // refuses it before it looks at `inner`.
+        unsafe {
+            ManuallyDrop::drop(&mut (*id).inner);
+            DESTROYED.keep(id);
+        }
         // SAFETY: it was the id's own.
         own_channel.map_or(Ok(()), |channel| unsafe { channel::destroy(channel) })
     }

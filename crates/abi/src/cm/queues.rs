@@ -218,7 +218,11 @@ unsafe extern "C" fn rdma_create_qp_ex(
 ) -> c_int {
     // SAFETY: see the module's comment. The extended struct begins with the plain one's fields.
     call("rdma_create_qp_ex", || unsafe {
-        CmId::get(id)?.create_extended_qp(Extension::read(init)?, &mut *init.cast())
+        let id = CmId::get(id)?;
+        id.create_extended_qp(Extension::read(init)?, &mut *init.cast())?;
+        (*init).pd = id.pd().get();
+        (*init).comp_mask |= IBV_QP_INIT_ATTR_PD;
+        Ok(())
     })
     .minus_one()
 }
@@ -250,14 +254,20 @@ unsafe extern "C" fn rdma_create_srq_ex(
         let (id, &ibv_srq_init_attr_ex { comp_mask, srq_type, pd, .. }) =
             unsafe { (CmId::get(id)?, input(init, "attr")?) };
         let has = |bit| comp_mask & bit != 0;
-        if has(!(IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD))
-            || has(IBV_SRQ_INIT_ATTR_TYPE) && srq_type != IBV_SRQT_BASIC
-        {
+        if !has(IBV_SRQ_INIT_ATTR_TYPE) {
+            return Err(Error::invalid("comp_mask, without IBV_SRQ_INIT_ATTR_TYPE,", comp_mask));
+        }
+        if has(!(IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD)) || srq_type != IBV_SRQT_BASIC {
             return Err(Error::Unsupported("an extended SRQ"));
         }
         let pd = if has(IBV_SRQ_INIT_ATTR_PD) { pd } else { null_mut() };
         // SAFETY: see the module's comment. The extended struct begins with the plain one's fields.
-        unsafe { id.create_srq(pd, &mut *init.cast()) }
+        unsafe {
+            id.create_srq(pd, &mut *init.cast())?;
+            (*init).pd = id.pd().get();
+            (*init).comp_mask |= IBV_SRQ_INIT_ATTR_PD;
+        }
+        Ok(())
     })
     .minus_one()
 }

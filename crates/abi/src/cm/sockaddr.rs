@@ -36,8 +36,12 @@ pub unsafe fn optional(address: *const sockaddr) -> Result<Option<SocketAddr>> {
 /// # Safety
 /// As for [`optional`].
 pub unsafe fn required(address: *const sockaddr, name: &'static str) -> Result<SocketAddr> {
+    let missing = match address.is_null() {
+        true => Error::Null(name),
+        false => Error::invalid("the address family", libc::AF_UNSPEC),
+    };
     // SAFETY: the caller's promise.
-    unsafe { optional(address) }?.ok_or(Error::Null(name))
+    unsafe { optional(address) }?.ok_or(missing)
 }
 
 /// All zeros for `None`.

@@ -238,6 +238,7 @@ c_constants! {
         IBV_SRQ_INIT_ATTR_CQ = 1 << 3,
         IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS = 1 << 0,
         IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT = 1 << 1,
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC = 1 << 2,
         IBV_ODP_SUPPORT_SEND = 1 << 0,
         IBV_ODP_SUPPORT_RECV = 1 << 1,
         IBV_ODP_SUPPORT_WRITE = 1 << 2,
@@ -266,5 +267,6 @@ c_constants! {
         IBV_REREG_MR_CHANGE_ACCESS = 1 << 2,
         IBV_REREG_MR_FLAGS_SUPPORTED = 7,
         IBV_REREG_MR_ERR_INPUT = -1,
+        IBV_REREG_MR_ERR_CMD = -4,
     }
 }

@@ -24,6 +24,7 @@ impl WholeQp {
     pub fn extend(&mut self, qp_type: QpType, operations: u64) -> Result<()> {
         const UD: u64 = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
         const UC: u64 = UD
+            | IBV_QP_EX_WITH_SEND_WITH_INV
             | IBV_QP_EX_WITH_RDMA_WRITE
             | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
             | IBV_QP_EX_WITH_LOCAL_INV
@@ -32,7 +33,6 @@ impl WholeQp {
             | IBV_QP_EX_WITH_RDMA_READ
             | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
             | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
-            | IBV_QP_EX_WITH_SEND_WITH_INV
             | IBV_QP_EX_WITH_FLUSH
             | IBV_QP_EX_WITH_ATOMIC_WRITE;
         let possible = match qp_type {
@@ -174,14 +174,28 @@ builders! {
     };
 }
 
+/// In a forked child the draft's lock may be held for good, by a thread that the child lacks. So it
+/// is left alone there, and `ibv_wr_complete` gives the error.
+///
+/// # Safety
+/// As for [`draft`].
+#[inline(always)]
+unsafe fn usable_draft<'a>(qp: *mut ibv_qp_ex) -> Option<&'a Held<Draft>> {
+    // SAFETY: the caller's promise.
+    unsafe { object::usable::<ibv_qp>(qp.cast()).map(|_| draft(qp)) }
+}
+
 unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
-    // SAFETY: see the module's comment. A QP never moves.
-    unsafe { draft(qp).acquire() }.clear();
+    // SAFETY: see the module's comment.
+    if let Some(draft) = unsafe { usable_draft(qp) } {
+        // SAFETY: a QP never moves.
+        unsafe { draft.acquire() }.clear();
+    }
 }
 
 unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
-    // SAFETY: see the module's comment.
-    unsafe { draft(qp).release() }
+    // SAFETY: see the module's comment. The caller is the thread that started.
+    unsafe { usable_draft(qp).inspect(|draft| draft.release()) };
 }
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
@@ -191,7 +205,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
             device::admit_post("ibv_wr_complete")?;
             draft(qp).get().ok_or(Error::NotStarted("ibv_wr_start"))?.post(inner)
         });
-        draft(qp).release();
+        abort(qp);
         posted.errno()
     }
 }

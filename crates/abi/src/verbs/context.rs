@@ -3,32 +3,34 @@
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::mem::offset_of;
+use std::mem::{ManuallyDrop, offset_of};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
-use std::sync::{Arc, Mutex};
 
 use device::{AsyncEvent, Context, Cookie, Error, Result, lock};
-use os::fork::Generation;
+use os::fork::{Generation, PerProcess};
+use os::tokens::Tokens;
 use queue::Event;
 
 use super::device_list::Listed;
 use super::{
     cq, cq_ex, device_memory, domain, memory, object, post, qp_create, query, srq, window,
 };
-use crate::edge::{Output, call, input, set_errno, take_token};
+use crate::edge::{Output, call, count, input, set_errno, take_token};
+use crate::quarantine::Quarantine;
 use crate::sys::*;
 
 #[repr(C)]
 struct Whole {
     /// Ends with the `ibv_context` that C holds.
     public: UnsafeCell<verbs_context>,
-    /// A box. A forked child replaces it, and leaves its parent's alone.
+    /// A box, or null once it is closed. A forked child replaces it, and leaves its parent's alone.
     open: AtomicPtr<Open>,
-    device: Arc<Listed>,
+    device: &'static Listed,
     /// Callers expect `cmd_fd` to be a descriptor, although no command goes through it.
-    _command_file: OwnedFd,
+    command_file: ManuallyDrop<OwnedFd>,
 }
 
 /// A context as one process uses it.
@@ -41,9 +43,9 @@ pub struct Open {
 }
 
 impl Open {
-    fn new(device: &Listed) -> Result<Box<Self>> {
+    fn new(device: &Listed, tokens: Tokens) -> Result<Box<Self>> {
         Ok(Box::new(Self {
-            context: Context::open(&device.device)?,
+            context: Context::open(&device.identity, tokens)?,
             generation: Generation::current(),
             objects: Mutex::default(),
             serials: AtomicU64::new(0),
@@ -88,26 +90,36 @@ fn whole(context: *mut ibv_context) -> Result<*mut Whole> {
 pub unsafe fn get<'a>(context: *mut ibv_context) -> Result<&'a Open> {
     // SAFETY: the caller's promise.
     let whole = unsafe { &*whole(context)? };
-    loop {
-        let current = whole.open.load(Acquire);
-        // SAFETY: only closing frees what is in there.
-        let open = unsafe { &*current };
-        if !open.generation.is_inherited() {
-            return Ok(open);
-        }
-        let fresh = Box::into_raw(Open::new(&whole.device)?);
-        // SAFETY: the context is open. `fresh` is ours alone if another thread was quicker.
-        unsafe {
-            match whole.open.compare_exchange(current, fresh, AcqRel, Acquire) {
-                Ok(_) => (*context).async_fd = (*fresh).context.event_fd(),
-                Err(_) => drop(Box::from_raw(fresh)),
-            }
+    // SAFETY: only closing frees what is in there.
+    let current =
+        || unsafe { whole.open.load(Acquire).as_ref() }.ok_or(Error::Destroyed("context"));
+    if current()?.generation.is_inherited() {
+        static ATTACHING: PerProcess<Mutex<()>> = PerProcess::new();
+
+        let _alone = lock(ATTACHING.get());
+        if current()?.generation.is_inherited() {
+            // SAFETY: the context is open, and the lock keeps other threads out.
+            unsafe { attach_afresh(whole, &raw mut (*context).async_fd) }?;
         }
     }
+    current()
 }
 
-pub fn open(device: Arc<Listed>) -> Result<*mut ibv_context> {
-    let open = Open::new(&device)?;
+/// # Safety
+/// `async_fd` is the field of `whole`, which is inherited. No other thread is in here.
+unsafe fn attach_afresh(whole: &Whole, async_fd: *mut c_int) -> Result<()> {
+    // SAFETY: the parent's `Open` is never dropped, and after this the field never has its number
+    // again, except as that of the new one.
+    let tokens = unsafe { Tokens::inherit(async_fd.read()) };
+    let fresh = tokens.map_err(Error::from).and_then(|tokens| Open::new(whole.device, tokens));
+    // SAFETY: the caller's promise.
+    unsafe { async_fd.write(fresh.as_ref().map_or(-1, |open| open.context.event_fd())) };
+    whole.open.store(Box::into_raw(fresh?), Release);
+    Ok(())
+}
+
+pub fn open(device: &'static Listed) -> Result<*mut ibv_context> {
+    let open = Open::new(device, Tokens::new()?)?;
     let command_file = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
     let public = verbs_context {
         query_port: Some(query::query_port),
@@ -129,7 +141,7 @@ pub fn open(device: Arc<Listed>) -> Result<*mut ibv_context> {
         get_srq_num: Some(srq::number),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
-            device: Arc::as_ptr(&device).cast_mut().cast(),
+            device: device.as_ptr(),
             ops: ibv_context_ops {
                 _compat_query_device: Some(query::ibv_query_device),
                 _compat_query_port: Some(query::ibv_query_port),
@@ -152,8 +164,8 @@ pub fn open(device: Arc<Listed>) -> Result<*mut ibv_context> {
         ..Default::default()
     };
     let (public, open) = (UnsafeCell::new(public), AtomicPtr::new(Box::into_raw(open)));
-    let whole =
-        Box::into_raw(Box::new(Whole { public, open, device, _command_file: command_file }));
+    let command_file = ManuallyDrop::new(command_file);
+    let whole = Box::into_raw(Box::new(Whole { public, open, device, command_file }));
     Ok(whole.wrapping_byte_add(offset_of!(verbs_context, context)).cast())
 }
 
@@ -166,11 +178,20 @@ unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_contex
 /// Reports and then destroys what is left in the context, without waiting for acknowledgements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
+    static CLOSED: Quarantine = Quarantine::new();
+
     call("ibv_close_device", || {
-        // SAFETY: `open` made both boxes, and the caller gives them up.
-        let (open, _whole) = unsafe {
-            let whole = Box::from_raw(whole(context)?);
-            (Box::from_raw(whole.open.load(Acquire)), whole)
+        let whole = whole(context)?;
+        // SAFETY: see the module's comment.
+        let open = unsafe { &(*whole).open }.swap(std::ptr::null_mut(), AcqRel);
+        if open.is_null() {
+            return Err(Error::Destroyed("context"));
+        }
+        // SAFETY: `open` made both boxes, and only one call gets this far.
+        let open = unsafe {
+            ManuallyDrop::drop(&mut (*whole).command_file);
+            CLOSED.keep(whole);
+            Box::from_raw(open)
         };
         if open.generation.is_inherited() {
             std::mem::forget(open);
@@ -233,13 +254,19 @@ unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
         let Some(&(what, _)) = EVENTS.iter().find(|(_, code)| *code == event_type) else {
             return Ok(());
         };
-        let context = match what {
-            AsyncEvent::CqOverrun => object::with_context(element.cq)?.1,
-            AsyncEvent::SrqLimitReached => object::with_context(element.srq)?.1,
-            AsyncEvent::Qp(_) => object::with_context(element.qp)?.1,
+        let (cq, srq, qp) = (element.cq, element.srq, element.qp);
+        let (context, completed) = match what {
+            AsyncEvent::CqOverrun => {
+                (object::with_context(cq)?.1, &raw mut (*cq).async_events_completed)
+            }
+            AsyncEvent::SrqLimitReached => {
+                (object::with_context(srq)?.1, &raw mut (*srq).events_completed)
+            }
+            AsyncEvent::Qp(_) => (object::with_context(qp)?.1, &raw mut (*qp).events_completed),
             _ => return Ok(()),
         };
-        get(context)?.context.acknowledge_event(Cookie(element.qp.addr()), what);
+        count(completed, 1);
+        get(context)?.context.acknowledge_event(Cookie(qp.addr()), what);
         Ok(())
     });
 }

@@ -7,7 +7,7 @@ use queue::{Arm, Completion, Network, Rider};
 
 use super::cq_ex::WholeCq;
 use super::object::{self, Handle};
-use crate::edge::{Output, call, call_on, hot_call, hot_call_on, take_token, unsigned};
+use crate::edge::{Output, call, call_on, count, hot_call, hot_call_on, take_token, unsigned};
 use crate::sys::*;
 
 /// All vectors behave alike. There are several for programs that spread their CQs.
@@ -60,8 +60,18 @@ pub(super) unsafe fn create(public: ibv_cq_ex, vector: i64, setup: CqSetup) -> R
         object::create(public.context, |open, cookie| {
             let (cq, mut whole) = (Cq::new(&open.context, setup, cookie)?, WholeCq::default());
             whole.public = ibv_cq_ex { handle: cq.id(), cqe: cq.capacity() as c_int, ..public };
+            count_user(public.channel, 1);
             Ok((whole, cq))
         })
+    }
+}
+
+/// # Safety
+/// `channel` is null or live.
+unsafe fn count_user(channel: *mut ibv_comp_channel, change: i32) {
+    if !channel.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { count((&raw mut (*channel).refcnt).cast(), change) };
     }
 }
 
@@ -97,8 +107,10 @@ unsafe extern "C" fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
+    // SAFETY: the CQ is still live, and keeps its channel so.
+    let retire = |inner: &Cq| inner.retire().map(|()| unsafe { count_user((*cq).channel, -1) });
     // SAFETY: see the module's comment.
-    unsafe { object::destroy("ibv_destroy_cq", cq, Cq::retire) }
+    unsafe { object::destroy("ibv_destroy_cq", cq, retire) }
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wc: *mut ibv_wc) -> c_int {
@@ -185,7 +197,10 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
 unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: c_uint) {
     let _ = call("ibv_ack_cq_events", || {
         // SAFETY: see the module's comment.
-        unsafe { object::get(cq) }?.acknowledge(events);
+        let inner = unsafe { object::get(cq) }?;
+        // SAFETY: a destroy waits for the acknowledgement below.
+        unsafe { count(&raw mut (*cq).comp_events_completed, events as i32) };
+        inner.acknowledge(events);
         Ok(())
     });
 }

@@ -92,6 +92,12 @@ fn readers() -> ibv_cq_ex {
 
 /// Only success must be followed by `ibv_end_poll`.
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
+    // In a forked child the lock may be held for good, by a thread that the child lacks.
+    // SAFETY: see the module's comment.
+    if let Err(errno) = unsafe { hot_call_on("ibv_start_poll", cq.cast::<ibv_cq>(), |_| Ok(())) }.0
+    {
+        return errno;
+    }
     // SAFETY: see the module's comment. A CQ never moves.
     unsafe {
         current(cq).acquire();

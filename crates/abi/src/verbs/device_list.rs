@@ -1,24 +1,41 @@
 //! Listing devices.
 
+use std::collections::HashMap;
 use std::ffi::{c_char, c_int};
-use std::sync::Arc;
+use std::sync::Mutex;
 
-use device::{Device, Result};
+use device::{Device, Identity, Result, lock};
+use os::fork::PerProcess;
 
 use crate::edge::{call, input};
 use crate::sys::*;
 
-/// Shared by the list and by the contexts that were opened from it.
+/// As in libibverbs, every list has the same struct for a device, and that is never freed.
 #[repr(C)]
 pub struct Listed {
     pub public: ibv_device,
     /// Vendor libraries recognise their devices by a pointer here.
     vendor: [usize; 16],
-    pub device: Device,
+    pub identity: Identity,
 }
 
+// SAFETY: it never changes, and the pointers in the C struct are null.
+unsafe impl Sync for Listed {}
+
+/// By identity and position, since the position is part of a device's paths.
+type Known = HashMap<(Identity, usize), &'static Listed>;
+static KNOWN: PerProcess<Mutex<Known>> = PerProcess::new();
+
+/// The devices of each list that has not been freed, by its address. They keep us attached.
+static LISTS: PerProcess<Mutex<HashMap<usize, Vec<Device>>>> = PerProcess::new();
+
 impl Listed {
-    pub fn new(device: Device, position: usize) -> Arc<Self> {
+    pub fn of(device: &Device, position: usize) -> &'static Self {
+        let make = || &*Box::leak(Box::new(Self::new(device, position)));
+        lock(KNOWN.get()).entry((device.identity(), position)).or_insert_with(make)
+    }
+
+    fn new(device: &Device, position: usize) -> Self {
         let mut public = ibv_device {
             node_type: IBV_NODE_CA,
             transport_type: IBV_TRANSPORT_IB,
@@ -29,18 +46,18 @@ impl Listed {
         copy_text(&mut public.dev_name, &format!("uverbs{position}"));
         copy_text(&mut public.dev_path, &format!("/sys/class/infiniband_verbs/uverbs{position}"));
         copy_text(&mut public.ibdev_path, &format!("/sys/class/infiniband/{name}"));
-        Arc::new(Self { public, vendor: [0; _], device })
+        Self { public, vendor: [0; _], identity: device.identity() }
+    }
+
+    pub fn as_ptr(&self) -> *mut ibv_device {
+        std::ptr::from_ref(self).cast_mut().cast()
     }
 
     /// # Safety
-    /// `device` is null, or is in a list or a context of ours.
-    pub unsafe fn get(device: *mut ibv_device) -> Result<Arc<Self>> {
-        // SAFETY: the caller's promise; such a pointer points into an `Arc`, which we share.
-        unsafe {
-            input(device, "device")?;
-            Arc::increment_strong_count(device.cast::<Self>());
-            Ok(Arc::from_raw(device.cast()))
-        }
+    /// `device` is null, or came from a list or a context of ours.
+    pub unsafe fn get(device: *mut ibv_device) -> Result<&'static Self> {
+        // SAFETY: the caller's promise, and those are never freed.
+        unsafe { input(device.cast(), "device") }
     }
 }
 
@@ -61,10 +78,12 @@ unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_dev
     set_count(0);
     call("ibv_get_device_list", || {
         let devices = Device::list()?;
+        let listed = devices.iter().enumerate().map(|(at, device)| Listed::of(device, at).as_ptr());
+        let list = into_c_list(listed.collect())?;
         set_count(devices.len());
-        let listed = devices.into_iter().enumerate().map(|(at, device)| Listed::new(device, at));
-        let pointers = listed.map(|listed| Arc::into_raw(listed).cast_mut().cast());
-        into_c_list(pointers.collect())
+        // Dropped after the lock is released, since the last device waits for our thread to end.
+        let _freed_by_other_means = lock(LISTS.get()).insert(list.addr(), devices);
+        Ok(list)
     })
     .pointer()
 }
@@ -85,14 +104,9 @@ pub fn into_c_list<T>(items: Vec<*mut T>) -> Result<*mut *mut T> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
     let _ = call("ibv_free_device_list", || {
-        if !list.is_null() {
-            // SAFETY: the list ends with a null, and owns a reference to each device.
-            unsafe {
-                let devices = (0..).map(|at| *list.add(at)).take_while(|device| !device.is_null());
-                devices.for_each(|device| drop(Arc::<Listed>::from_raw(device.cast())));
-                libc::free(list.cast());
-            }
-        }
+        let _devices = lock(LISTS.get()).remove(&list.addr());
+        // SAFETY: the list is null or from `calloc`, and does not own its devices.
+        unsafe { libc::free(list.cast()) };
         Ok(())
     });
 }
@@ -107,7 +121,7 @@ unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_ch
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> be64 {
     // SAFETY: see the module's comment.
-    let guid = call("ibv_get_device_guid", || Ok(unsafe { Listed::get(device) }?.device.guid()));
+    let guid = call("ibv_get_device_guid", || Ok(unsafe { Listed::get(device) }?.identity.guid));
     guid.0.unwrap_or(0).to_be()
 }
 

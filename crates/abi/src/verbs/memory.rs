@@ -90,7 +90,23 @@ pub unsafe extern "C" fn alloc_null(pd: *mut ibv_pd) -> *mut ibv_mr {
     unsafe { create("ibv_alloc_null_mr", pd, std::ptr::null_mut(), usize::MAX, Mr::null) }
 }
 
-/// The keys stay the same. After a failure so does the region, which is what `ERR_INPUT` says.
+/// The mistakes that libibverbs finds by itself, before it asks the device.
+fn check_change(region: &Mr, flags: c_int, extent: Extent, access: c_int) -> Result<()> {
+    let changes = |bit| flags & bit != 0;
+    let moves = changes(IBV_REREG_MR_CHANGE_TRANSLATION);
+    match () {
+        () if region.key() == Key::NULL => Err(Error::NotHostMemory),
+        () if changes(!IBV_REREG_MR_FLAGS_SUPPORTED) => Err(Error::invalid("flags", flags)),
+        () if moves && extent.start.0 == 0 => Err(Error::Null("addr")),
+        () if moves && extent.len == 0 => Err(Error::invalid("length", 0)),
+        () if access != 0 && !changes(IBV_REREG_MR_CHANGE_ACCESS) => {
+            Err(Error::invalid("access, without IBV_REREG_MR_CHANGE_ACCESS,", access))
+        }
+        () => Ok(()),
+    }
+}
+
+/// The keys stay the same, and after a failure so does the region. Only `ERR_INPUT` promises that.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_rereg_mr(
     mr: *mut ibv_mr,
@@ -101,22 +117,19 @@ unsafe extern "C" fn ibv_rereg_mr(
     new_access: c_int,
 ) -> c_int {
     let changes = |bit| flags & bit != 0;
+    let (extent, mut failure) = (extent(addr, length, addr.addr() as u64), IBV_REREG_MR_ERR_CMD);
     // SAFETY: see the module's comment.
     let changed = unsafe {
         call_on("ibv_rereg_mr", mr, |region| {
-            if flags == 0 || changes(!IBV_REREG_MR_FLAGS_SUPPORTED) {
+            check_change(region, flags, extent, new_access)
+                .inspect_err(|_| failure = IBV_REREG_MR_ERR_INPUT)?;
+            if flags == 0 {
                 return Err(Error::invalid("flags", flags));
-            }
-            if new_access != 0 && !changes(IBV_REREG_MR_CHANGE_ACCESS) {
-                return Err(Error::invalid(
-                    "access, without IBV_REREG_MR_CHANGE_ACCESS,",
-                    new_access,
-                ));
             }
             let moves = changes(IBV_REREG_MR_CHANGE_TRANSLATION);
             region.change(
                 changes(IBV_REREG_MR_CHANGE_PD).then(|| object::get(pd)).transpose()?,
-                moves.then(|| extent(addr, length, addr.addr() as u64)),
+                moves.then_some(extent),
                 changes(IBV_REREG_MR_CHANGE_ACCESS)
                     .then(|| access(new_access as u32))
                     .transpose()?,
@@ -130,7 +143,7 @@ unsafe extern "C" fn ibv_rereg_mr(
             Ok(())
         })
     };
-    changed.0.map_or(IBV_REREG_MR_ERR_INPUT, |()| 0)
+    changed.0.map_or(failure, |()| 0)
 }
 
 /// Pages are always brought in before this returns, whether or not the flags ask for that.

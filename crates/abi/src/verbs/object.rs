@@ -1,12 +1,14 @@
 //! The objects behind the pointers that C holds.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 
 use device::{Cookie, Error, Labelled, Result};
 use os::fork::Generation;
 
 use super::context::{self, Open};
+use crate::quarantine::Quarantine;
 use crate::sys::ibv_context;
 
 /// A C struct that stands for one of the device's objects.
@@ -23,10 +25,23 @@ pub trait Handle: Sized + 'static {
 struct Object<H: Handle> {
     /// The application reads this and writes some of it.
     public: UnsafeCell<H::Whole>,
-    generation: Generation,
-    inner: H::Inner,
+    /// That of the process that made it, or `None` once `inner` has been dropped.
+    generation: Cell<Option<Generation>>,
+    inner: ManuallyDrop<H::Inner>,
     context: *mut ibv_context,
     serial: u64,
+}
+
+impl<H: Handle> Object<H> {
+    #[inline(always)]
+    fn is_usable(&self) -> bool {
+        self.generation.get().is_some_and(|generation| !generation.is_inherited())
+    }
+
+    #[cold]
+    fn why_unusable(&self) -> Error {
+        self.generation.get().map_or(Error::Destroyed(H::NAME), |_| Error::Inherited)
+    }
 }
 
 /// Owns an [`Object`] for its context, which drops what is left when it is closed.
@@ -37,8 +52,15 @@ unsafe impl<H: Handle> Send for Owner<H> {}
 
 impl<H: Handle> Drop for Owner<H> {
     fn drop(&mut self) {
-        // SAFETY: `create` made this from a box, and nothing else frees it.
-        drop(unsafe { Box::from_raw(self.0) });
+        static DESTROYED: Quarantine = Quarantine::new();
+
+        // SAFETY: `create` made this from a box that only we own. Without a generation, nothing
+        // looks at `inner` again.
+        unsafe {
+            (*self.0).generation.set(None);
+            ManuallyDrop::drop(&mut (*self.0).inner);
+            DESTROYED.keep(self.0);
+        }
     }
 }
 
@@ -54,7 +76,8 @@ pub unsafe fn create<H: Handle>(
     let open = unsafe { context::get(context) }?;
     let place = Box::<Object<H>>::new_uninit();
     let (public, inner) = make(open, Cookie(place.as_ptr().addr()))?;
-    let (generation, serial) = (Generation::current(), open.next_serial());
+    let (generation, serial) = (Cell::new(Some(Generation::current())), open.next_serial());
+    let inner = ManuallyDrop::new(inner);
     let object = Object { public: UnsafeCell::new(public), generation, inner, context, serial };
     let object = Box::into_raw(Box::write(place, object));
     object.expose_provenance();
@@ -73,7 +96,7 @@ pub fn from_cookie<H: Handle>(cookie: Cookie) -> *mut H {
 unsafe fn whole<'a, H: Handle>(handle: *mut H) -> Result<&'a Object<H>> {
     // SAFETY: the caller's promise.
     let object = unsafe { crate::edge::input(handle.cast::<Object<H>>(), H::NAME) }?;
-    if object.generation.is_inherited() { Err(Error::Inherited) } else { Ok(object) }
+    if object.is_usable() { Ok(object) } else { Err(object.why_unusable()) }
 }
 
 /// # Safety
@@ -81,7 +104,7 @@ unsafe fn whole<'a, H: Handle>(handle: *mut H) -> Result<&'a Object<H>> {
 #[inline]
 pub unsafe fn get<'a, H: Handle>(handle: *mut H) -> Result<&'a H::Inner> {
     // SAFETY: the caller's promise.
-    unsafe { whole(handle) }.map(|object| &object.inner)
+    unsafe { whole(handle) }.map(|object| &*object.inner)
 }
 
 /// Like [`get`], for a caller that leaves the explaining to another.
@@ -92,7 +115,7 @@ pub unsafe fn get<'a, H: Handle>(handle: *mut H) -> Result<&'a H::Inner> {
 pub unsafe fn usable<'a, H: Handle>(handle: *mut H) -> Option<&'a H::Inner> {
     // SAFETY: the caller's promise.
     let object = unsafe { handle.cast::<Object<H>>().as_ref() }?;
-    (!object.generation.is_inherited()).then_some(&object.inner)
+    object.is_usable().then(|| &*object.inner)
 }
 
 /// Like [`get`], for an argument that may be left out.
@@ -112,7 +135,7 @@ pub unsafe fn with_context<'a, H: Handle>(
     handle: *mut H,
 ) -> Result<(&'a H::Inner, *mut ibv_context)> {
     // SAFETY: the caller's promise.
-    unsafe { whole(handle) }.map(|object| (&object.inner, object.context))
+    unsafe { whole(handle) }.map(|object| (&*object.inner, object.context))
 }
 
 /// Runs the entry point `name`, which frees an object if `retire` agrees.

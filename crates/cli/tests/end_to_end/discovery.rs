@@ -7,6 +7,14 @@ fn output(rig: &Rig, script: &str) -> String {
 }
 
 #[test]
+fn two_devices_on_one_interface_have_different_guids() {
+    let rig = Rig::new(HOST.with_options("--device a=eth0,b=eth0"));
+    let in_files = output(&rig, "cat /sys/class/infiniband/[ab]/node_guid | tr -d :");
+    assert_eq!(output(&rig, "ibv_devices | grep -Eo '[0-9a-f]{16}'"), in_files);
+    assert_ne!(in_files[..16], in_files[17..33]);
+}
+
+#[test]
 fn devices_show_as_on_linux() {
     let rig = Rig::new(HOST);
     let device = "/sys/class/infiniband/sv_eth0";

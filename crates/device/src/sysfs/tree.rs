@@ -6,6 +6,7 @@ use control::survey::{Counter, Counters};
 use control::{DeviceName, DeviceProfile, GidKind, Interface};
 
 use crate::Port;
+use crate::device::node_guid;
 
 #[derive(Hash)]
 pub(super) enum Node {
@@ -64,7 +65,8 @@ pub(super) fn nodes(devices: &[(DeviceName, &Interface)]) -> Vec<(String, Node)>
                     .map(|(path, text)| (format!("{folder}/{path}"), Node::File(text))),
             );
         };
-        add(format!("sys/{card}"), card_files(name, &verbs, interface));
+        let guid = node_guid(interface, devices[..position].iter().map(|(device, _)| device));
+        add(format!("sys/{card}"), card_files(name, &verbs, guid, interface));
         add(port_folder(name), port_files(interface));
     }
     nodes
@@ -76,8 +78,8 @@ fn in_groups(bytes: &[u8]) -> String {
     groups.collect::<Vec<_>>().join(":")
 }
 
-fn card_files(name: &str, verbs: &str, interface: &Interface) -> Vec<(String, String)> {
-    let (guid, net) = (in_groups(&interface.guid().to_be_bytes()), &interface.name);
+fn card_files(name: &str, verbs: &str, guid: u64, interface: &Interface) -> Vec<(String, String)> {
+    let (guid, net) = (in_groups(&guid.to_be_bytes()), &interface.name);
     let of_device = [
         ("node_type", "1: CA"),
         ("node_guid", &guid),
