@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use rustix::fs::{self, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::records::Snapshot;
@@ -60,6 +61,15 @@ impl Member {
     /// With its pid as we see it, or else 0.
     pub fn owner(&self) -> Owner {
         Owner { pid: self.pid.unwrap_or(0), ..self.profile.owner.clone() }
+    }
+
+    /// Whether the process that `/proc` lists as `pid` is another that has this member's ledger
+    /// open. Besides the member, only the broker and commands that inspect it do.
+    pub fn is_process(&self, pid: u32) -> bool {
+        let Some(Ok(ledger)) = self.ledger.as_ref().map(fs::fstat) else { return false };
+        let is_ledger = |file: Stat| (file.st_dev, file.st_ino) == (ledger.st_dev, ledger.st_ino);
+        let mut open = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        pid != std::process::id() && open.any(|fd| fs::stat(fd.path()).is_ok_and(is_ledger))
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -5,6 +5,7 @@ mod pcap;
 mod symbols;
 mod timeout;
 mod traffic;
+mod victim;
 
 use std::ffi::OsString;
 use std::fs::File;

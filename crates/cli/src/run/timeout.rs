@@ -1,13 +1,12 @@
 //! `run --timeout`: saying what looks stuck, and ending every process of the run.
 
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use control::{Client, Role, Scope, Settings};
-use rustix::event::{PollFd, PollFlags};
-use rustix::process::{self, Pid, PidfdFlags, Signal};
+use rustix::process::{self, Pid, Signal};
 
+use super::victim::Victim;
 use crate::inspect::why;
 
 /// How long the processes get to end by themselves, and then to die.
@@ -23,28 +22,24 @@ pub fn expire(settings: &Settings, child: Pid, limit: Duration) -> Vec<String> {
     let limit = humantime::format_duration(limit);
     diagnosis.insert(0, format!("the run has timed out after {limit}"));
     for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
-        let open = |pid| process::pidfd_open(pid, PidfdFlags::empty()).ok();
-        victims.extend(family(child).into_iter().filter_map(open));
+        victims.extend(family(child).into_iter().filter_map(Victim::open));
         for signal in signals {
             let _ = process::kill_process(child, *signal);
-            victims.iter().for_each(|it| _ = process::pidfd_send_signal(it, *signal));
+            victims.iter().for_each(|victim| victim.signal(*signal));
         }
         let deadline = Instant::now() + GRACE;
-        for victim in &victims {
-            let left = deadline.saturating_duration_since(Instant::now()).try_into().ok();
-            let _ = rustix::event::poll(&mut [PollFd::new(victim, PollFlags::IN)], left.as_ref());
-        }
+        victims.iter().for_each(|victim| victim.await_end(deadline));
     }
     diagnosis
 }
 
 /// Lists the run's processes that use the libraries, whose parents may be long gone.
-fn explain_and_list(settings: &Settings, pidfds: &mut Vec<OwnedFd>) -> Result<Vec<String>> {
+fn explain_and_list(settings: &Settings, victims: &mut Vec<Victim>) -> Result<Vec<String>> {
     let Some(run) = settings.run else { return Ok(Vec::new()) };
     let client = Client::connect(settings)?;
     client.for_each_member(|member| -> Result<()> {
         if member.profile.role == Role::Process && member.profile.is_in(Scope::Run(run)) {
-            pidfds.extend(member.pidfd);
+            victims.extend(Victim::of(member));
         }
         Ok(())
     })?;

@@ -97,6 +97,16 @@ fn interfaces_are_followed_without_announcements() {
 }
 
 #[test]
+fn a_timeout_ends_the_whole_run_without_pidfds() {
+    let rig = Rig::new(LINUX_4_18);
+    // The server is an orphan, so only the broker knows of it.
+    let script = "sh -c '(rping -s &); sleep 1000; true'";
+    rig.run_on(Host::Client, "--timeout 3", script).finish().exits_with(124);
+    let is_left = |line: &str| rig.processes().iter().any(|(_, it)| it == line);
+    assert!(!is_left("sleep 1000") && !is_left("rping -s"));
+}
+
+#[test]
 fn doctor_names_what_is_missing() {
     let report = |setting| Rig::new(setting).command("softverbs doctor").finish().success().stdout;
     let old =
