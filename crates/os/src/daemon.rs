@@ -217,6 +217,15 @@ mod tests {
         assert_eq!(report, "1 yes unset /\n");
     }
 
+    /// Trying every number up to the limit instead can take minutes.
+    #[test]
+    fn without_close_range_only_open_descriptors_are_visited() {
+        let open = [900, 905].map(|fd| rustix::io::fcntl_dupfd_cloexec(io::stdout(), fd).unwrap());
+        let mut visited = Vec::new();
+        for_each_open(901, |fd| visited.push(fd)).unwrap();
+        assert_eq!(visited, [open[1].as_raw_fd()]);
+    }
+
     #[test]
     fn a_missing_program_is_an_error() {
         let error = spawn("/no/such/program".as_ref(), &[], &[], io::stdin().as_fd()).unwrap_err();
