@@ -267,7 +267,8 @@ CASE(synchronous_endpoints, PAIRS)
     rdma_destroy_ep(id);
 }
 
-CASE(a_synchronous_ud_server_holds_no_event_once_it_has_accepted, PAIRS)
+CASE(a_synchronous_ud_server_holds_no_event_once_it_has_accepted, PAIRS,
+     .rxe_differs = "release 44 of librdmacm keeps the event")
 {
     struct link l = {.side = s};
     if (s->responder) {
