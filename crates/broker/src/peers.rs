@@ -52,7 +52,7 @@ impl Clients {
 
 /// Memory that neither side can shrink under the other, which would fault on its next access.
 fn sealed_memory(len: u64) -> io::Result<OwnedFd> {
-    os::mapping::file_size::check(len)?;
+    os::file_size::check(len)?;
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let memory = rustix::fs::memfd_create(c"softverbs-link", flags)?;
     rustix::fs::ftruncate(&memory, len)?;

@@ -124,7 +124,7 @@ fn unpack_in(place: &Path) -> Result<PathBuf> {
     for (name, content) in embedded::FILES {
         let path = folder.join(name);
         if !fs::metadata(&path).is_ok_and(|file| file.len() == content.len() as u64) {
-            os::mapping::file_size::check(content.len() as u64)?;
+            os::file_size::check(content.len() as u64)?;
             let mut file = tempfile::NamedTempFile::new_in(&folder)?;
             file.write_all(content)?;
             file.persist(path)?;

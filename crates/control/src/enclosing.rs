@@ -30,7 +30,7 @@ impl Published {
         for (name, value) in settings.to_env() {
             bytes.extend([name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat());
         }
-        os::mapping::file_size::check(bytes.len() as u64)?;
+        os::file_size::check(bytes.len() as u64)?;
         let mut file = File::from(rustix::fs::memfd_create(NAME, MemfdFlags::CLOEXEC)?);
         file.write_all(&bytes)?;
         Ok(Self { _file: file.into() })

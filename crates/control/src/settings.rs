@@ -89,7 +89,7 @@ impl Settings {
             return Ok(settings);
         }
         let _no_cancel = os::thread::NoCancel::begin();
-        let variables = os::mapping::environment::at_load();
+        let variables = os::environment::at_load();
         let settings = Self::within_run(|variable| enclosing::lookup(variables, variable))?;
         if settings.executable.is_none() {
             return Err(Error::NoSettings);

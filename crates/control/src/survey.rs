@@ -190,7 +190,7 @@ impl Form {
 
     pub fn fill(mut self, survey: &Survey) -> io::Result<()> {
         let bytes = postcard::to_stdvec(survey).map_err(io::Error::other)?;
-        os::mapping::file_size::check(bytes.len() as u64)?;
+        os::file_size::check(bytes.len() as u64)?;
         self.file.write_all(&bytes)?;
         os::unix::send(&self.bell, &[0], &[]).map(drop)
     }

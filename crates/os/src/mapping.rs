@@ -34,7 +34,7 @@ impl Mapping {
     /// Creates `len` zeroed bytes, which take up memory only once touched.
     pub fn create(name: &str, len: usize, sharing: Sharing) -> io::Result<(Self, OwnedFd)> {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        crate::mapping::file_size::check(len as u64)?;
+        crate::file_size::check(len as u64)?;
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
         let mapping = Self::open(&file, len, Sharing::Writable)?;
@@ -61,7 +61,7 @@ impl Mapping {
         if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        crate::mapping::file_size::check(offset + len as u64)?;
+        crate::file_size::check(offset + len as u64)?;
         fs::ftruncate(&file, offset + len as u64)?;
         Self::map(file, offset, len, Sharing::Writable)
     }
@@ -160,7 +160,3 @@ mod tests {
         assert!(Mapping::open(unsealed, 4096, Sharing::Writable).is_err());
     }
 }
-#[path = "environment.rs"]
-pub mod environment;
-#[path = "file_size.rs"]
-pub mod file_size;
