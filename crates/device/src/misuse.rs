@@ -3,7 +3,6 @@
 //! Whatever a fault, a peer or a probe for a limit can cause is not misuse.
 
 use std::fmt::Display;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cm::IdState;
@@ -21,10 +20,9 @@ const MOST: u32 = 1000;
 /// Explains why the entry point `call` has failed, unless correct programs meet that too.
 /// `about` names what it was called on.
 pub fn explain_failure(call: &str, about: impl FnOnce() -> Option<String>, error: &Error) {
-    // Some correct programs post until the queue is full, so that is explained only once.
-    static HAS_BEEN_FULL: AtomicBool = AtomicBool::new(false);
+    // Correct programs, such as Open MPI, post until a queue is full.
     let is_full = matches!(error, Error::Queue(queue::Error::QueueFull { .. }));
-    if error.is_routine() || is_full && HAS_BEEN_FULL.swap(true, Relaxed) {
+    if error.is_routine() || is_full {
         return;
     }
     let about = about().map(|about| format!("({about})")).unwrap_or_default();

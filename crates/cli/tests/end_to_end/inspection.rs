@@ -270,3 +270,10 @@ fn an_odd_process_name_stays_plain_text() {
         assert!(shown.contains(&ODD_NAME_SHOWN[..14]) && !shown.contains('\x1b'), "{words}");
     }
 }
+
+#[test]
+fn filling_a_queue_prints_nothing() {
+    let rig = Rig::new(HOST);
+    Stuck::install(&rig);
+    assert_eq!(rig.run("stuck fills-queue").finish().success().stderr, "");
+}

@@ -69,9 +69,14 @@ impl Refusal {
         }
     }
 
-    /// Programs notify and disconnect whatever state they are in.
+    /// Programs notify and disconnect whatever state they are in. libfabric binds to every address
+    /// to find the devices, and a link-local one makes none.
     pub fn is_routine(&self) -> bool {
-        matches!(self, Self::State(cm::Error::AlreadyEstablished) | Self::NotConnected)
+        match self {
+            Self::State(cm::Error::AlreadyEstablished) | Self::NotConnected => true,
+            Self::NoDevice { address: IpAddr::V6(address), .. } => address.is_unicast_link_local(),
+            _ => false,
+        }
     }
 }
 
