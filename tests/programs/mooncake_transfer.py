@@ -11,7 +11,7 @@ SIZE = 1 << 20
 
 def main(address: str, peer: str = "", theirs: str = "") -> None:
     engine = TransferEngine()
-    assert engine.initialize(address, "P2PHANDSHAKE", "rdma", "sv_eth0") == 0
+    assert engine.initialize(address, "P2PHANDSHAKE", "rdma", "") == 0
     ours = engine.allocate_managed_buffer(2 * SIZE)
     if not peer:
         print(f"at {address}:{engine.get_rpc_port()} {ours}", flush=True)

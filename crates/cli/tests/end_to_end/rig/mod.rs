@@ -121,9 +121,14 @@ impl Rig {
         self.privileged_on(host, &format!("{contain} {} {filter} {line}", demote("-all")))
     }
 
-    /// The same, where the host has a name of its own.
+    /// The same, where the host has a name and a boot id of its own. UCX takes processes with one
+    /// boot id for neighbours, and would copy between them directly.
     pub fn command_with_name(&self, host: Host, name: &str, line: &str) -> Command {
-        let rename = format!(r#"unshare --uts sh -c 'hostname {name} && exec "$@"' sh"#);
+        let script = format!(
+            r#"hostname {name}; cd /proc/sys/kernel/random; cat uuid >"$TMPDIR/boot-{name}"
+               mount --bind "$TMPDIR/boot-{name}" boot_id; cd "$TMPDIR"; exec "$@""#
+        );
+        let rename = format!("unshare --uts --mount sh -ec '{script}' sh");
         self.privileged_on(host, &format!("{rename} {} {line}", demote("-all")))
     }
 
