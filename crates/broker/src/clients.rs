@@ -9,6 +9,7 @@ use control::connection::{Connection, Delivery};
 use control::protocol::{FromBroker, Identity, MAX_CARD_FDS, Reach};
 use control::{MemberKey, Owner, RunId};
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::fs::FallocateFlags;
 use serde::Serialize;
 use wire::Slot;
 
@@ -190,6 +191,7 @@ impl Clients {
         }
         let slot = client.slot?;
         let process = self.processes.remove(&slot)?;
+        process.card.fds.first().map(zero_second_half);
         for peer in process.peers {
             self.processes.get_mut(&peer).map(|peer| peer.peers.remove(&slot));
         }
@@ -228,4 +230,11 @@ impl Clients {
         let _ = connection.send(&FromBroker::Dismissed(refusal(error)), &[], Delivery::Reliable);
         self.failed.push(id);
     }
+}
+
+/// Calls off the direct copies that peers were about to make to a process that has ended.
+fn zero_second_half(file: &OwnedFd) -> io::Result<()> {
+    let half = rustix::fs::fstat(file)?.st_size as u64 / 2;
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(rustix::fs::fallocate(file, flags, half, half)?)
 }

@@ -51,17 +51,34 @@ pub fn libraries(
 }
 
 /// It needs no other crate, and no `std`, so it takes a moment.
-pub fn paths_object(out: &Path, workspace: &Path) -> Result<PathBuf> {
-    let path = out.join("libsoftverbs-paths.so");
+pub fn preloaded_object(out: &Path, workspace: &Path) -> Result<PathBuf> {
+    const NAME: &str = "libsoftverbs-preload.so";
+
     run(Command::new(env::var("RUSTC")?)
         .current_dir(out)
-        .args(["--edition=2024", "--crate-type=cdylib", "--crate-name=paths", "--cfg=standalone"])
-        .args(["-O", "-Clto", "-Cpanic=abort", "-Cforce-unwind-tables", "-Cstrip=debuginfo"])
-        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
-        .args(["-Clink-arg=-Wl,-rpath,$ORIGIN", &format!("-Clink-arg={CORE}")])
-        .args(["--target", &env::var("TARGET")?, "-o"])
-        .args([&path, &workspace.join("crates/paths/src/lib.rs")]))?;
-    Ok(path)
+        .args([
+            "--edition=2024",
+            "--crate-type=staticlib",
+            "--crate-name=preload",
+            "--cfg=standalone",
+        ])
+        .args(["-O", "-Clto", "-Ccodegen-units=1", "-Cpanic=abort", "-Cforce-unwind-tables"])
+        .args(["--target", &env::var("TARGET")?])
+        .arg(workspace.join("crates/preload/src/lib.rs")))?;
+    // The loader lets a lookup without a version match an object's first version, so libc's comes
+    // second. `mappings.rs` in that crate says why this matters, and why libc is not linked.
+    let is_x86_64 = env::var("CARGO_CFG_TARGET_ARCH")? == "x86_64";
+    let libcs = if is_x86_64 { "GLIBC_2.2.5" } else { "GLIBC_2.17" };
+    let versions =
+        format!("SOFTVERBS {{ local: softverbs_wrapper_*; rust_*; }};\n{libcs} {{ }};\n");
+    run(shared_library(out, NAME, &versions)?.args([
+        "-nostdlib",
+        "-Wl,--gc-sections,--strip-debug,-z,relro,--undefined=softverbs_bind_wrappers",
+        "libpreload.a",
+        "-Wl,--no-as-needed,-rpath,$ORIGIN",
+        CORE,
+    ]))?;
+    Ok(out.join(NAME))
 }
 
 fn shared_library(out: &Path, name: &str, versions: &str) -> Result<Command> {

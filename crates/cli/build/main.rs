@@ -29,7 +29,7 @@ fn main() -> Result<()> {
     let tables = workspace.join("crates/abi/exports");
     let exports = Exports::load(&tables, &defined_symbols(&archive)?)?;
     let mut libraries = link::libraries(&out, &archive, &exports, release)?;
-    libraries.push(link::paths_object(&out, &workspace)?);
+    libraries.push(link::preloaded_object(&out, &workspace)?);
     fs::write(out.join("embedded.rs"), embedding(&libraries)?)?;
     let stubs: Vec<_> = exports.public_stubs().collect();
     fs::write(out.join("stubs.rs"), format!("pub const STUBS: &[&str] = &{stubs:?};\n"))?;

@@ -31,7 +31,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 7, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 8, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 

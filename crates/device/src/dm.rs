@@ -66,12 +66,14 @@ impl Dm {
     }
 
     pub fn write(&self, offset: u64, from: u64, len: u64) -> Result<()> {
-        memory::copy(self.locate_words(offset, len)?, from, len as usize)
+        let _access = memory::Access::begin();
+        memory::copy_in(self.locate_words(offset, len)?, from, len as usize)
             .map_err(|_| Error::Inaccessible { start: from, len, write: false })
     }
 
     pub fn read(&self, offset: u64, to: u64, len: u64) -> Result<()> {
-        memory::copy(to, self.locate_words(offset, len)?, len as usize)
+        let _access = memory::Access::begin();
+        memory::copy_out(to, self.locate_words(offset, len)?, len as usize)
             .map_err(|_| Error::Inaccessible { start: to, len, write: true })
     }
 

@@ -24,6 +24,7 @@ mod numbers;
 mod pd;
 mod qp;
 mod records;
+mod regions;
 mod report;
 mod srq;
 pub mod sysfs;

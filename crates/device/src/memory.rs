@@ -2,10 +2,11 @@
 
 use std::sync::atomic::AtomicU8;
 
-use os::memory;
-use queue::{Address, Atomic, Fault, Key, Memory, Region, Window};
+use os::memory::{self, Access};
+use queue::{Address, Atomic, Fault, Key, Loss, Memory, Region, Window};
 
 use crate::engine::Engine;
+use crate::regions;
 
 /// What stands behind the null region.
 const STRETCH: usize = 16 << 10;
@@ -20,6 +21,7 @@ impl Memory for Engine {
 
     #[inline]
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault> {
+        let _access = Access::begin();
         memory::read(from.0, into).map_err(|_| Fault)
     }
 
@@ -36,6 +38,27 @@ impl Memory for Engine {
         .map_err(|_| Fault)
     }
 
+    #[inline(always)]
+    fn access<T>(
+        &self,
+        key: Key,
+        bytes: (Address, u32),
+        copy: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let mut access = Access::begin();
+        if !(self.endpoint.grants.is_whole(key) || key == Key::NULL) {
+            drop(access);
+            access = self.begin_unusual_access(key, bytes).ok_or(Fault)?;
+        }
+        let copied = copy();
+        drop(access);
+        copied
+    }
+
+    fn loss(&self, key: Key, bytes: (Address, u32)) -> Option<Loss> {
+        self.loss_in_region(self.region_key(key)?, bytes)
+    }
+
     fn with_window<T>(&self, key: Key, work: impl FnOnce(&mut Window) -> T) -> Option<T> {
         self.windows.with(key, work)
     }
@@ -46,5 +69,37 @@ impl Memory for Engine {
 
     fn persist(&self, start: Address, len: u64) -> Result<(), Fault> {
         memory::persist(start.0, len).map_err(|_| Fault)
+    }
+}
+
+impl Engine {
+    /// For a window, a region that has lost pages, or a key that has just gone.
+    #[inline(never)]
+    fn begin_unusual_access(&self, key: Key, bytes @ (_, len): (Address, u32)) -> Option<Access> {
+        // Where no memory is named, no key is checked.
+        if len == 0 {
+            return Some(Access::begin());
+        }
+        loop {
+            // The windows' lock cannot be taken during an access, since its holder may allocate.
+            let (removals, region) = (self.windows.removals(), self.region_key(key)?);
+            let access = Access::begin();
+            if self.windows.removals() == removals {
+                // In this order, a region that goes in between cannot pass for one without losses.
+                let is_sound = self.endpoint.grants.is_whole(region)
+                    || self.loss_in_region(region, bytes).is_none()
+                        && self.region(region).is_some();
+                return is_sound.then_some(access);
+            }
+        }
+    }
+
+    /// The key itself, or that of the region behind its window.
+    fn region_key(&self, key: Key) -> Option<Key> {
+        key.window().map_or(Some(key), |_| self.windows.with(key, |window| window.region())?)
+    }
+
+    fn loss_in_region(&self, key: Key, (Address(start), len): (Address, u32)) -> Option<Loss> {
+        regions::loss(key, &self.region(key)?, start..start + u64::from(len))
     }
 }

@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use control::records::Detail;
+use os::memory::SharedPages;
 use queue::{Access, Address, Key, Memory, Region, Sge};
-use shm::Revoked;
 
 use crate::numbers::Number;
+use crate::regions::{self, WatchedPages};
 use crate::{Dm, Error, Kind, Limit, Pd, Result, faults, lock};
 
 /// The application's memory, and the address by which requests name its start.
@@ -30,7 +31,8 @@ pub struct Mr {
 
 impl Mr {
     pub fn new(pd: &Pd, extent: Extent, access: Access) -> Result<Self> {
-        Self::publish(pd, &in_host_memory(pd, extent, access)?, None)
+        let (region, shared) = in_host_memory(pd, extent, access)?;
+        Self::publish(pd, &region, shared, None)
     }
 
     pub fn in_device_memory(
@@ -46,7 +48,7 @@ impl Mr {
         }
         let region = Region { pd: pd.id(), access, start: dm.locate(offset, len)?, iova: 0, len };
         region.check()?;
-        Self::publish(pd, &region, Some(dm.clone()))
+        Self::publish(pd, &region, None, Some(dm.clone()))
     }
 
     /// Reads as zeros at any address, and discards what is written.
@@ -56,13 +58,14 @@ impl Mr {
         Ok(Self { number, key: Key::NULL, pd: pd.clone().into(), backing: None, pinned: 0.into() })
     }
 
-    fn publish(pd: &Pd, region: &Region, backing: Option<Dm>) -> Result<Self> {
+    fn publish(pd: &Pd, region: &Region, shared: Shared, backing: Option<Dm>) -> Result<Self> {
         let number = pd.context().number(Kind::Mr)?;
         backing.iter().for_each(|dm| number.record.uses(dm.number()));
         let key = Key::for_region(number.get(), number.engine.random());
         let mr = Self { number, key, pd: pd.clone().into(), backing, pinned: 0.into() };
+        let pages = mr.pages_to_watch(region, shared)?;
         mr.charge(region)?;
-        mr.show(pd, region);
+        mr.show(pd, region, pages);
         Ok(mr)
     }
 
@@ -83,20 +86,22 @@ impl Mr {
         Ok(())
     }
 
-    fn show(&self, pd: &Pd, region: &Region) {
+    fn pages_to_watch(&self, region: &Region, shared: Shared) -> Result<Option<WatchedPages>> {
+        shared.map(|shared| WatchedPages::new(self.key, touched(region), shared)).transpose()
+    }
+
+    fn show(&self, pd: &Pd, region: &Region, pages: Option<WatchedPages>) {
         let (key, start, len) = (self.key.0, region.start.0, region.len);
         self.number.record.describe(Detail::Mr { pd: pd.own_id(), key, start, len });
-        self.number.engine.endpoint.grants.publish_region(self.key, region);
+        regions::publish(&self.number.engine.endpoint, self.key, region, pages);
     }
 
     /// Returns once no thread of any process is using the region.
-    fn withdraw(&self) {
+    fn withdraw(&self) -> Option<WatchedPages> {
         let engine = &self.number.engine;
         // What a peer sent before this call would have reached a NIC by now.
         engine.catch_up();
-        engine.endpoint.grants.revoke_region(self.key);
-        engine.peers.recall(Revoked::Region(self.key));
-        engine.network.recall();
+        regions::withdraw(&engine.endpoint, self.key)
     }
 
     pub(crate) fn number(&self) -> &Number {
@@ -126,11 +131,13 @@ impl Mr {
         let old = self.number.engine.region(self.key).filter(|_| self.backing.is_none());
         let old @ Region { start, len, iova, .. } = old.ok_or(Error::NotHostMemory)?;
         self.retire()?;
-        let extent = extent.unwrap_or(Extent { start, len, iova });
-        let region = in_host_memory(&pd, extent, access.unwrap_or(old.access))?;
+        let (is_moved, extent) = (extent.is_some(), extent.unwrap_or(Extent { start, len, iova }));
+        let (region, shared) = in_host_memory(&pd, extent, access.unwrap_or(old.access))?;
+        let new_pages = self.pages_to_watch(&region, shared)?;
         self.charge(&region)?;
-        self.withdraw();
-        self.show(&pd, &region);
+        // A NIC pins the pages anew only for a new address.
+        let old_pages = self.withdraw().filter(|_| !is_moved);
+        self.show(&pd, &region, new_pages.map(|new| old_pages.unwrap_or(new)));
         *own_pd = pd;
         Ok(())
     }
@@ -147,10 +154,19 @@ impl Drop for Mr {
     }
 }
 
-fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<Region> {
+/// For a region that a NIC would pin, the shared mappings among its pages.
+type Shared = Option<Vec<SharedPages>>;
+
+/// Even an empty region touches the page that it begins inside.
+fn touched(region: &Region) -> std::ops::Range<u64> {
+    region.start.0..region.start.0.saturating_add(region.len.max(1))
+}
+
+fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<(Region, Shared)> {
     let Extent { start, len, iova } = extent;
     // A NIC maps whole pages.
-    let offset = (start.0 ^ iova) % rustix::param::page_size() as u64;
+    let page = rustix::param::page_size() as u64;
+    let offset = (start.0 ^ iova) % page;
     let iova = match access.contains(Access::ZERO_BASED) {
         true => 0,
         false if offset == 0 => iova,
@@ -158,19 +174,18 @@ fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<Region> {
     };
     let region = Region { pd: pd.id(), access, start, iova, len };
     region.check()?;
-    if len == 0 {
+    // Linux refuses only a range that touches no page.
+    if len == 0 && start.0.is_multiple_of(page) {
         return Err(Error::invalid("length", len));
     }
     // An implicit on-demand region has no size of its own.
     faults::check(Limit::MrSize, if len == u64::MAX { 0 } else { len })?;
-    // Where `/proc` cannot tell, bad memory still shows as an error completion.
-    let write = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
-    if !access.contains(Access::ON_DEMAND)
-        && let Ok(false) = os::memory::is_accessible(start.0..start.0 + len, write)
-    {
-        return Err(Error::Inaccessible { start: start.0, len, write });
+    if access.contains(Access::ON_DEMAND) {
+        return Ok((region, None));
     }
-    Ok(region)
+    let write = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
+    let shared = os::memory::inspect(touched(&region), write);
+    Ok((region, Some(shared.ok_or(Error::Inaccessible { start: start.0, len, write })?)))
 }
 
 /// What on-demand pages are about to be used for.

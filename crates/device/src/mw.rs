@@ -2,27 +2,43 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use control::records::Label;
 use queue::{Key, Window, WindowType};
-use shm::Revoked;
 
 use crate::numbers::Number;
 use crate::{Error, Kind, Pd, Result, lock};
 
 /// A process's windows by number. Peers cannot see them, so their requests all come to us.
 #[derive(Default)]
-pub(crate) struct Windows(Mutex<HashMap<u32, Window>>);
+pub(crate) struct Windows {
+    by_number: Mutex<HashMap<u32, Window>>,
+    removals: AtomicU64,
+}
 
 impl Windows {
     pub fn with<T>(&self, key: Key, work: impl FnOnce(&mut Window) -> T) -> Option<T> {
         let number = key.window()?;
-        lock(&self.0).get_mut(&number).map(work)
+        lock(&self.by_number).get_mut(&number).map(work)
+    }
+
+    /// Tells a copy that is about to begin whether a window has gone since it looked its own up.
+    pub fn removals(&self) -> u64 {
+        self.removals.load(Acquire)
+    }
+
+    /// Returns once no thread is copying through the window.
+    fn remove(&self, number: u32) {
+        lock(&self.by_number).remove(&number);
+        self.removals.fetch_add(1, Release);
+        os::memory::wait_for_accesses();
     }
 
     /// Refuses while a window is bound to the region that has this key.
     pub fn check_unbound(&self, key: Key) -> Result<()> {
-        let windows = lock(&self.0);
+        let windows = lock(&self.by_number);
         let bound = windows.iter().filter(|(_, window)| window.region() == Some(key));
         let mut users: Vec<_> =
             bound.map(|(&id, _)| Label { kind: Kind::Mw, id: id.into() }).collect();
@@ -43,7 +59,8 @@ impl Mw {
         let number = pd.context().number(Kind::Mw)?;
         number.record.uses(pd.number());
         let first_key = Key::for_window(number.get(), number.engine.random());
-        lock(&number.engine.windows.0).insert(number.get(), Window::new(pd.id(), kind, first_key));
+        lock(&number.engine.windows.by_number)
+            .insert(number.get(), Window::new(pd.id(), kind, first_key));
         Ok(Self { number, kind, first_key, _pd: pd.clone() })
     }
 
@@ -69,8 +86,6 @@ impl Drop for Mw {
     fn drop(&mut self) {
         let engine = &self.number.engine;
         engine.catch_up();
-        lock(&engine.windows.0).remove(&self.id());
-        engine.peers.recall(Revoked::Region(self.first_key));
-        engine.network.recall();
+        engine.windows.remove(self.id());
     }
 }

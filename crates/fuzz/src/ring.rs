@@ -18,8 +18,6 @@ use crate::Input;
 use crate::packets::{MEMORY, PAIRING, request};
 
 const WORDS: usize = MEMORY as usize / 8;
-/// Each half of a link is a desk of this many words, and then two rings.
-const DESK: usize = 16;
 
 static ENDPOINT: LazyLock<(Endpoint, [OwnedFd; 2])> = LazyLock::new(|| Endpoint::new().unwrap());
 
@@ -146,10 +144,7 @@ pub fn ring(input: &[u8]) {
             3 => end.drain(Urgency::Soon, memory, now),
             kind => {
                 // A ring's positions, or one of its first twelve slots.
-                let half = shared.words().len() / 2;
-                let ring = usize::from(step >> 7) * half
-                    + DESK
-                    + usize::from(step >> 6 & 1) * (half - DESK) / 2;
+                let ring = usize::from(step >> 6) * shared.words().len() / 4;
                 let word = &shared.words()[ring + usize::from(input.byte())];
                 match kind {
                     4 => word.store(u64::from_le_bytes(input.array()), Relaxed),

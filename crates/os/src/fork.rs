@@ -2,15 +2,16 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
+
+use crate::descriptors::{self, OURS, Set};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// A bit for each descriptor up to Linux's default `fs.nr_open`. It needs no lock, so a child
-/// can read it whatever its parent's other threads were doing.
-static PRIVATE: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+/// This process's id as of its last `fork`, or 0 until we watch for those.
+static PID: AtomicI32 = AtomicI32::new(0);
+static PRIVATE: Set = Set::new();
 
 /// Tells a process from its forked children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,9 +19,8 @@ pub struct Generation(u32);
 
 impl Generation {
     pub fn current() -> Self {
-        static WATCHING: AtomicBool = AtomicBool::new(false);
-        if !WATCHING.swap(true, AcqRel) {
-            // SAFETY: the handler only touches atomics and calls `close`.
+        if PID.load(Relaxed) == 0 && PID.swap(own_pid(), AcqRel) == 0 {
+            // SAFETY: the handler only touches atomics and makes system calls.
             unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         }
         Self(FORKS.load(Relaxed))
@@ -33,37 +33,42 @@ impl Generation {
     }
 }
 
+fn own_pid() -> i32 {
+    rustix::process::getpid().as_raw_pid()
+}
+
+/// Whether this is a child that ran no fork handlers, as after `vfork`. It may share our statics
+/// with its parent, and is about to call `exec`.
+pub(crate) fn is_unannounced_child() -> bool {
+    PID.load(Relaxed) != own_pid()
+}
+
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
-    for (index, word) in PRIVATE.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
-        let bits = word.swap(0, Relaxed);
-        for bit in (0..64).filter(|bit| bits >> bit & 1 != 0) {
-            // SAFETY: a `Private` owns the descriptor, and does not close it again in a child.
-            unsafe { rustix::io::close((index * 64 + bit) as RawFd) };
-        }
+    PID.store(own_pid(), Relaxed);
+    crate::memory::forget_other_threads();
+    OURS.iter().for_each(|fd| OURS.remove(fd));
+    for fd in PRIVATE.iter() {
+        PRIVATE.remove(fd);
+        // SAFETY: a `Private` owns the descriptor, and does not close it again in a child.
+        unsafe { rustix::io::close(fd) };
     }
 }
 
 /// A descriptor that is closed in a forked child, which would otherwise keep it open and so hide
-/// its parent's death. The child must not use an inherited one.
+/// its parent's death. The child must not use an inherited one. The program cannot close it.
 #[derive(Debug)]
 pub struct Private<T: AsFd> {
     inner: ManuallyDrop<T>,
     generation: Generation,
 }
 
-impl<T: AsFd> Private<T> {
+impl<T: AsFd + From<OwnedFd> + Into<OwnedFd>> Private<T> {
+    /// The descriptor may get another number.
     pub fn new(inner: T) -> Self {
-        let private = Self { inner: ManuallyDrop::new(inner), generation: Generation::current() };
-        if let Some((word, bit)) = private.mark() {
-            word.fetch_or(bit, AcqRel);
-        }
-        private
-    }
-
-    fn mark(&self) -> Option<(&'static AtomicU64, u64)> {
-        let fd = self.as_fd().as_raw_fd() as usize;
-        Some((PRIVATE.get(fd / 64)?, 1 << (fd % 64)))
+        let (fd, generation) = (descriptors::move_aside(inner.into()), Generation::current());
+        [&PRIVATE, &OURS].into_iter().for_each(|set| set.insert(fd.as_raw_fd()));
+        Self { inner: ManuallyDrop::new(fd.into()), generation }
     }
 }
 
@@ -86,9 +91,7 @@ impl<T: AsFd> Drop for Private<T> {
         if self.generation.is_inherited() {
             return;
         }
-        if let Some((word, bit)) = self.mark() {
-            word.fetch_and(!bit, AcqRel);
-        }
+        [&PRIVATE, &OURS].into_iter().for_each(|set| set.remove(self.as_fd().as_raw_fd()));
         // SAFETY: `inner` is not used again.
         unsafe { ManuallyDrop::drop(&mut self.inner) };
     }
@@ -101,6 +104,14 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
     #[expect(clippy::new_without_default, reason = "only statics are built, which needs const")]
     pub const fn new() -> Self {
         Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    /// The value, if this process has asked for it before. It never allocates.
+    #[inline]
+    pub fn existing(&self) -> Option<&'static T> {
+        // SAFETY: the pointer is null or comes from a box that is never freed.
+        let (generation, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        (!generation.is_inherited()).then_some(value)
     }
 
     pub fn get(&self) -> &'static T {

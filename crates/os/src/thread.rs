@@ -33,6 +33,45 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
+/// Has `work` run when the calling thread ends, unless the whole process does. It takes the place
+/// of any earlier work of this thread.
+pub fn at_thread_exit(work: impl FnOnce() + 'static) {
+    struct Pending(Cell<Option<Box<dyn FnOnce()>>>);
+    impl Drop for Pending {
+        fn drop(&mut self) {
+            self.0.take().into_iter().for_each(|work| work());
+        }
+    }
+    thread_local!(static PENDING: Pending = const { Pending(Cell::new(None)) });
+
+    let mut work = Some(work);
+    let _ = PENDING.try_with(|pending| pending.0.set(work.take().map(|work| Box::new(work) as _)));
+    // The thread is ending already.
+    work.into_iter().for_each(|work| work());
+}
+
+/// Ends the process as libc does when its last thread ends. The program's exit handlers run on a
+/// new thread, because they may make calls that the calling thread has to answer.
+pub fn exit_as_last_thread() -> io::Result<()> {
+    let exit = || {
+        // SAFETY: all zeros is the empty set.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()) };
+        // SAFETY: no other thread of the program is left to be exiting too.
+        unsafe { libc::exit(0) }
+    };
+    std::thread::Builder::new().spawn(exit).map(drop)
+}
+
+/// Has the preloaded object look up the libc functions that it stands before. That takes the
+/// loader's lock, which our own thread must never wait for: a library's constructor holds it.
+pub fn bind_preloaded_wrappers() {
+    // SAFETY: the name is a C string, and the function of that name takes and returns nothing.
+    unsafe {
+        let bind = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_bind_wrappers".as_ptr());
+        mem::transmute::<*mut libc::c_void, Option<extern "C" fn()>>(bind).inspect(|bind| bind());
+    }
+}
+
 /// While this lives, `pthread_cancel` does not unwind the thread through our frames.
 pub struct NoCancel(c_int);
 
@@ -86,19 +125,6 @@ impl Tid {
                 KNOWN.set(Some((Generation::current(), tid)));
                 tid
             }
-        }
-    }
-
-    /// Whether the thread is known to be stopped, asleep or gone, and so not inside a copy.
-    pub fn is_at_rest(self) -> bool {
-        let _no_cancel = NoCancel::begin();
-        match std::fs::read(format!("/proc/{0}/task/{0}/stat", self.0)) {
-            // The state follows the name, which may hold anything.
-            Ok(stat) => {
-                let state = stat.rsplit(|&byte| byte == b')').next().and_then(|rest| rest.get(1));
-                !matches!(state, Some(b'R' | b'D'))
-            }
-            Err(error) => error.kind() == io::ErrorKind::NotFound,
         }
     }
 

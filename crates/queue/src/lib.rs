@@ -27,8 +27,8 @@ pub use completion::{Completion, Event, Network, Opcode, Origin, Outcome, Side, 
 pub use cq::{Arm, CompletionQueue, Pushed, Seat};
 pub use error::{Error, ErrorKind};
 pub use failure::{Cause, Failure, Ground, Miss, Objection, Silence};
-pub use memory::{Address, Fault, Inbound, Memory, Piece};
-pub use qp::{Config, Ending, Gauge, QueuePair, Refusal, Rights, Traffic, Troubles};
+pub use memory::{Address, Fault, Inbound, Loss, Memory, Piece};
+pub use qp::{Config, Ending, Gauge, QueuePair, ReadSource, Refusal, Rights, Traffic, Troubles};
 pub use receive_queue::{Claim, ReceiveQueue, SharedReceives, Srq, SrqDomain};
 pub use region::{Access, Key, PdId, Region};
 pub use request::{

@@ -10,6 +10,16 @@ pub struct Address(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault;
 
+/// What has become of pages that were registered. A NIC would still reach those, but the program
+/// sees others at their address, or none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    Unmapped,
+    Replaced,
+    Moved,
+    Discarded,
+}
+
 /// One process's registered regions and the memory behind them.
 pub trait Memory {
     fn region(&self, key: Key) -> Option<Region>;
@@ -17,6 +27,23 @@ pub trait Memory {
     fn write(&self, to: Address, bytes: &[u8]) -> Result<(), Fault>;
     /// Returns the previous value.
     fn atomic(&self, at: Address, operation: Atomic) -> Result<u64, Fault>;
+
+    /// Runs `copy`, which touches `len` bytes that `key` has been found to reach `at`, unless the
+    /// key or those pages have gone since. They stay until it returns, so it must not allocate or wait.
+    #[inline(always)]
+    fn access<T>(
+        &self,
+        _key: Key,
+        (_at, _len): (Address, u32),
+        copy: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        copy()
+    }
+
+    /// What has become of the pages, if that is why [`Self::access`] would refuse.
+    fn loss(&self, _key: Key, (_at, _len): (Address, u32)) -> Option<Loss> {
+        None
+    }
 
     /// Locks the window that has the number of `key` for `work`, if there is one.
     fn with_window<T>(&self, _key: Key, _work: impl FnOnce(&mut Window) -> T) -> Option<T> {

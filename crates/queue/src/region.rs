@@ -149,8 +149,9 @@ impl Buffer<'_> {
             };
             let mut left = part;
             while left > 0 {
-                visitor(start, left.min(stretch))?;
-                left -= left.min(stretch);
+                let len = left.min(stretch);
+                memory.access(sge.key, (start, len), || visitor(start, len))?;
+                left -= len;
             }
             (offset, len) = (0, len - part);
         }
@@ -162,9 +163,12 @@ impl Buffer<'_> {
     pub fn diagnose(self, memory: &impl Memory) -> Miss {
         let misses = || {
             let sges = self.sges.iter().filter(|sge| sge.len > 0 && sge.key != Key::NULL);
-            sges.map(|&sge| Miss::new(sge, memory.region(sge.key), self.pd, self.needed))
+            sges.map(|&sge| {
+                Miss::new(sge, memory.region(sge.key), self.pd, self.needed).with_loss(memory)
+            })
         };
         let miss = misses().find(Miss::is_denied);
+        let miss = miss.or_else(|| misses().find(Miss::is_lost));
         let miss = miss.or_else(|| misses().find(|miss| miss.is_unreadable(memory)));
         miss.or_else(|| misses().next()).unwrap_or_default()
     }

@@ -1,76 +1,26 @@
 //! Direct copies: a WRITE or READ that the requester carries out alone, through the kernel.
 //!
-//! The copier announces each chunk on a desk in shared memory, checks the grants once more, and
-//! has the kernel read the remote range from that desk. The owner revokes, then looks at the desk:
-//! either the copier sees the revocation, or the owner sees the chunk and zeroes its length.
+//! The copier announces each chunk in the owner's desks, checks the grants once more, and has the
+//! kernel read the remote range from there. The owner revokes, then looks at the desks: either the
+//! copier sees the revocation, or the owner sees the chunk and zeroes its length.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 
 use arrayvec::ArrayVec;
-use os::lock::{Backoff, Lock};
+use os::lock::Lock;
 use os::thread::{Direction, Span, Tid};
-use queue::{Access, Address, Fault, Key, Memory, Operation, Posted, QueuePair, Remote, limits};
+use queue::{Access, Address, Fault, Memory, Operation, Posted, QueuePair, Remote, limits};
 use rustix::io::Errno;
 use transport::Outbound;
-use wire::Qpn;
 
+use crate::desk::Desk;
 use crate::record::start_of;
 use crate::{Envelope, Grants};
 
 /// Bounds how long a revocation waits.
-const CHUNK: u32 = 1 << 20;
-/// The kernel's copy may store its last byte early, so this much is copied by itself.
-const TAIL: u64 = 8;
-
-/// What an owner has taken back.
-#[derive(Clone, Copy, Debug)]
-pub enum Revoked {
-    Region(Key),
-    Qp(Qpn),
-}
-
-/// Where one side of a link announces the chunk that it is copying.
-#[derive(Clone, Copy)]
-pub(crate) struct Desk<'a> {
-    /// Address and length, as `struct iovec`.
-    range: &'a [AtomicU64; 2],
-    /// The QPN and the rkey.
-    subject: &'a AtomicU64,
-    /// A serial number and the copying thread; zero between chunks.
-    copier: &'a AtomicU64,
-}
-
-impl<'a> Desk<'a> {
-    pub const WORDS: usize = 16;
-
-    pub fn new(words: &'a [AtomicU64]) -> Self {
-        Self { range: &words.as_chunks().0[0], subject: &words[2], copier: &words[3] }
-    }
-
-    /// Calls off a chunk that uses what was revoked, or waits until it can no longer be copying.
-    pub fn recall(self, revoked: Revoked) {
-        let copier = self.copier.load(Acquire);
-        let subject = self.subject.load(Acquire);
-        let affected = match revoked {
-            Revoked::Region(key) => subject as u32 == key.0,
-            Revoked::Qp(qpn) => subject >> 32 == qpn.get().into(),
-        };
-        if copier == 0 || !affected {
-            return;
-        }
-        self.range[1].store(0, SeqCst);
-        let (mut backoff, started) = (Backoff::default(), std::time::Instant::now());
-        while self.copier.load(Acquire) == copier {
-            // No chunk takes this long, unless the peer has scribbled on its desk.
-            let overdue = || started.elapsed().as_secs() >= 10;
-            if !backoff.is_spinning() && (Tid(copier as u32).is_at_rest() || overdue()) {
-                return;
-            }
-            backoff.pause();
-        }
-    }
-}
+const CHUNK: u64 = 1 << 20;
+const WORD: u64 = 8;
 
 /// Our means of copying to and from one peer.
 pub(crate) struct Copier {
@@ -116,25 +66,19 @@ impl Copier {
         let job = Job { qp, envelope: to, direction, remote, len: send.len };
         let mut offset = 0;
         while offset < job.len {
-            let len = chunk_len(job.len - offset);
-            if self.copy_chunk(desk, &job, (offset, len), memory).is_none() {
-                return false;
-            }
+            let Some(len) = self.copy_chunk(desk, &job, offset, memory) else { return false };
             offset += len;
         }
         true
     }
 
-    fn copy_chunk(
-        &self,
-        desk: Desk,
-        job: &Job,
-        (offset, len): (u32, u32),
-        memory: &impl Memory,
-    ) -> Option<()> {
+    /// Returns the chunk's length.
+    fn copy_chunk(&self, desk: Desk, job: &Job, offset: u32, memory: &impl Memory) -> Option<u32> {
         let target = self.granted(job, offset)?;
+        let len = chunk_len(target, job.len - offset);
         let mut serial = self.serial.lock();
-        let local = local_spans(job.qp, offset, len, memory)?;
+        let _local_keys_stay = os::memory::Access::begin();
+        let local = local_spans(job.qp, (offset, len), target, memory)?;
 
         *serial = serial.wrapping_add(1);
         desk.range[0].store(target.0, Relaxed);
@@ -148,7 +92,7 @@ impl Copier {
         desk.copier.store(0, Release);
 
         match copied? {
-            Ok(moved) => (moved == len as usize).then_some(()),
+            Ok(moved) => (moved == len as usize).then_some(len),
             Err(error) => {
                 if !matches!(Errno::from_io_error(&error), Some(Errno::FAULT | Errno::NOMEM)) {
                     self.refused.store(true, Relaxed);
@@ -161,7 +105,11 @@ impl Copier {
     /// Where the rest of the job lies in the peer's memory, if the peer allows all of it.
     fn granted(&self, job: &Job, offset: u32) -> Option<Address> {
         let grant = self.grants.granted(job.envelope.destination);
-        if (grant.requester, grant.epoch) != (job.envelope.source, job.envelope.epoch) {
+        // A dead peer's grants stay, and its thread's id may be another process's by now.
+        if (grant.requester, grant.epoch) != (job.envelope.source, job.envelope.epoch)
+            || !self.grants.liveness().is_alive()
+            || !self.grants.is_whole(job.remote.key)
+        {
             return None;
         }
         let needed = match job.direction {
@@ -172,33 +120,60 @@ impl Copier {
         grant.rights.resolve(self.grants.region(key), needed, iova, job.len - offset)
     }
 
-    /// Waits for a chunk of ours that may be using a local key.
+    /// Waits for the chunk that is being copied.
     pub fn finish_chunk(&self) {
         drop(self.serial.lock());
     }
 }
 
-/// Where stores may overtake each other, only the fence between two chunks keeps the tail last.
-fn chunk_len(left: u32) -> u32 {
-    let is_tail_apart = !os::memory::STORES_IN_ORDER && left > TAIL as u32;
-    CHUNK.min(if is_tail_apart { left - TAIL as u32 } else { left })
+/// How many of `len` bytes at `start` are in the last aligned word that they touch.
+fn tail_len(start: u64, len: u64) -> u64 {
+    len.min((start + len - 1) % WORD + 1)
 }
 
-type Spans = ArrayVec<Span, { limits::MAX_SGE as usize + 1 }>;
+/// A chunk never ends inside an aligned word. Where stores may overtake each other, only the fence
+/// between two chunks keeps the tail last.
+fn chunk_len(Address(target): Address, left: u32) -> u32 {
+    let (left, tail) = (u64::from(left), tail_len(target, left.into()));
+    let is_tail_apart = !os::memory::STORES_IN_ORDER && left > tail;
+    (CHUNK - target % WORD).min(if is_tail_apart { left - tail } else { left }) as u32
+}
 
-fn local_spans(qp: &QueuePair, offset: u32, len: u32, memory: &impl Memory) -> Option<Spans> {
+/// Room for the head and the tail besides the entries.
+type Spans = ArrayVec<Span, { limits::MAX_SGE as usize + 2 }>;
+
+/// The kernel copies each span by itself and in order. It keeps aligned words whole only if it
+/// begins on one at both ends, and may store its last byte early. So the partial word at the head
+/// and the last word get spans of their own, and buffers that are aligned differently get `None`.
+fn local_spans(
+    qp: &QueuePair,
+    (offset, len): (u32, u32),
+    Address(mut target): Address,
+    memory: &impl Memory,
+) -> Option<Spans> {
     let mut spans = Spans::new();
     let visited = qp.visit(qp.oldest_send(), offset, len, memory, |piece| {
-        // A stretch of the null region may be more pieces than one call takes.
         let span = Span { address: start_of(piece), len: piece.size().into() };
-        (spans.remaining_capacity() > 1).then(|| spans.push(span)).ok_or(Fault)
+        let is_aligned_alike = span.address % WORD == target % WORD;
+        let begins_on_word = spans.is_empty() || target % WORD == 0;
+        target += span.len;
+        // A stretch of the null region may be more pieces than one call takes.
+        let fits = spans.remaining_capacity() > 2;
+        (is_aligned_alike && begins_on_word && fits).then(|| spans.push(span)).ok_or(Fault)
     });
     visited.ok()?;
-    let last = spans.last_mut()?;
-    if last.len > TAIL {
-        last.len -= TAIL;
-        let address = last.address + last.len;
-        spans.push(Span { address, len: TAIL });
-    }
+    let first = *spans.first()?;
+    split(&mut spans, 0, first.address.wrapping_neg() % WORD);
+    let (index, last) = (spans.len() - 1, *spans.last()?);
+    split(&mut spans, index, last.len - tail_len(last.address, last.len));
     Some(spans)
+}
+
+/// Makes two of the span at `index`, if `len` is more than none of it and less than all.
+fn split(spans: &mut Spans, index: usize, len: u64) {
+    let whole = spans[index];
+    if (1..whole.len).contains(&len) {
+        spans[index].len = len;
+        spans.insert(index + 1, Span { address: whole.address + len, len: whole.len - len });
+    }
 }

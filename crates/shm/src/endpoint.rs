@@ -3,22 +3,29 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, fence};
 
 use os::mapping::{Mapping, Sharing, View};
 use os::thread::{Tid, pid_namespace};
 use wire::Slot;
 
 use crate::bell::Bell;
-use crate::direct::Copier;
+use crate::desk::{self, Desk};
 use crate::link::Role;
-use crate::{Grants, Link};
+use crate::{Grants, Link, Revoked};
 
-const BELL_LEN: usize = 8 * Bell::WORDS;
+const BELL_LEN: usize = 8 * desk::WORDS;
 
 pub struct Endpoint {
-    bell: View<{ Bell::WORDS }>,
+    /// With the desks.
+    bell: View<{ desk::WORDS }>,
+    /// No slot above this has had a link.
+    highest_peer: AtomicUsize,
     pub grants: Grants,
     pid_namespace: Option<u64>,
+    /// valgrind would not see a peer's copy, and would take the bytes for uninitialised.
+    is_under_valgrind: bool,
 }
 
 /// What is known of a peer when a link to it is made.
@@ -42,16 +49,24 @@ impl Endpoint {
         let (bell, bell_file) = Mapping::create("softverbs-bell", BELL_LEN, Sharing::Writable)?;
         let (grants, grants_file) = Grants::create()?;
         Ok((
-            Self { bell: View::new(bell, 0), grants, pid_namespace: pid_namespace() },
+            Self {
+                bell: View::new(bell, 0),
+                highest_peer: 0.into(),
+                grants,
+                pid_namespace: pid_namespace(),
+                is_under_valgrind: os::environment::is_under_valgrind(),
+            },
             [bell_file, grants_file],
         ))
     }
 
-    /// Tells peers how to copy directly, through a thread that lives as long as the endpoint.
+    /// Tells peers how to copy directly, through the thread that holds the grants' liveness.
     pub fn card(&self, thread: Tid) -> Vec<u8> {
         let describe = |id: u64| [&id.to_ne_bytes()[..], &thread.0.to_ne_bytes()].concat();
-        // valgrind would not see a peer's copy, and would take the bytes for uninitialised.
-        self.pid_namespace.filter(|_| !is_under_valgrind()).map(describe).unwrap_or_default()
+        self.pid_namespace
+            .filter(|_| self.grants.liveness().is_alive() && !self.is_under_valgrind)
+            .map(describe)
+            .unwrap_or_default()
     }
 
     /// The peer's thread, if its number means the same here.
@@ -68,10 +83,7 @@ impl Endpoint {
 
     pub fn link(&self, peer: Introduction) -> io::Result<Arc<Link>> {
         let [bell, grants, ..] = peer.files else { return Err(io::ErrorKind::InvalidData.into()) };
-        let copier = match self.thread_on(peer.card) {
-            Some(thread) => Some(Copier::new(thread, Grants::open(grants)?)),
-            None => None,
-        };
+        self.highest_peer.fetch_max(peer.peer_slot.index(), Relaxed);
         let role = match peer.first {
             _ if peer.peer_slot == peer.own_slot => Role::Both,
             true => Role::First,
@@ -79,11 +91,27 @@ impl Endpoint {
         };
         let shared = Mapping::open(peer.shared, Link::SHARED_LEN, Sharing::Writable)?;
         let bell = Mapping::open(bell, BELL_LEN, Sharing::Writable)?;
-        let slots = [peer.own_slot, peer.peer_slot];
-        Ok(Arc::new(Link::new(slots, role, shared, bell, peer.socket, copier)))
+        let (slots, thread) = ([peer.own_slot, peer.peer_slot], self.thread_on(peer.card));
+        Ok(Arc::new(Link::new(
+            slots,
+            role,
+            shared,
+            (bell, Grants::open(grants)?),
+            peer.socket,
+            thread,
+        )))
     }
-}
 
-fn is_under_valgrind() -> bool {
-    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload_core"))
+    /// Returns once no thread of any process is copying through what has been revoked in the
+    /// grants. It takes no lock and does not allocate.
+    pub fn quiesce(&self, revoked: Revoked) {
+        match revoked {
+            // Our own threads use a QP only under its lock, which the caller holds.
+            Revoked::Qp(_) => fence(SeqCst),
+            Revoked::Region(_) | Revoked::Pages => os::memory::wait_for_accesses(),
+        }
+        for slot in (1..=self.highest_peer.load(Relaxed)).filter_map(Slot::new) {
+            Desk::new(self.bell.words(), slot).quiesce(revoked);
+        }
+    }
 }

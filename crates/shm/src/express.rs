@@ -1,7 +1,9 @@
 //! The commonest record, a whole RC SEND, written and recognised without taking its header apart.
 
+use std::sync::atomic::AtomicU64;
+
 use os::memory;
-use queue::{Address, Ending};
+use queue::{Address, Ending, Fault};
 use wire::{Psn, Qpn};
 
 use crate::link::FRAGMENT;
@@ -10,24 +12,20 @@ use crate::ring::Record;
 use crate::{Link, Payload};
 
 impl Link {
-    /// Sends the `len` bytes that `locate` finds, or returns false. Keys are checked in there,
-    /// under the lock that deregistration waits for.
+    /// Sends the `len` bytes that `fill` puts in the slot, or returns false.
     #[inline(always)]
     pub fn send_express(
         &self,
         mould: &Mould,
         (psn, len, ending): (Psn, u32, Ending),
-        locate: impl FnOnce() -> Option<Address>,
+        fill: impl FnOnce(Room) -> Option<()>,
     ) -> bool {
         let (ring, mut outbox) = (self.ours().requests(), self.outbox.lock());
         if len > FRAGMENT || self.is_closed() {
             return false;
         }
-        let Some(from) = locate() else { return false };
         let Some(vacancy) = ring.reserve_if_known(&outbox.producer, len) else { return false };
-        if memory::copy_for_another_core(memory::address_of(vacancy.payload), from.0, len as usize)
-            .is_err()
-        {
+        if fill(Room(vacancy.payload, len)).is_none() {
             return false;
         }
         let header = mould.header(psn, ending, self.theirs().requests().read_count());
@@ -35,6 +33,17 @@ impl Link {
         drop(outbox);
         self.ring_bell();
         true
+    }
+}
+
+/// The place in a ring for a payload of a given length.
+pub struct Room<'a>(&'a [AtomicU64], u32);
+
+impl Room<'_> {
+    #[inline(always)]
+    pub fn copy_from(self, from: Address) -> Result<(), Fault> {
+        memory::copy_for_another_core(memory::address_of(self.0), from.0, self.1 as usize)
+            .map_err(|_| Fault)
     }
 }
 

@@ -18,9 +18,9 @@ use std::sync::atomic;
 
 #[cfg(not(loom))]
 pub use self::{
-    direct::Revoked,
+    desk::Revoked,
     endpoint::{Endpoint, Introduction},
-    express::WholeSend,
+    express::{Room, WholeSend},
     grants::{Grant, Grants},
     link::{Link, RING_SLOTS},
     message::{Acknowledged, Envelope, Epoch, Outcome, PathTag, Payload, Postmark},
@@ -29,6 +29,8 @@ pub use self::{
     sender::Sender,
 };
 
+#[cfg(not(loom))]
+mod desk;
 #[cfg(not(loom))]
 mod direct;
 #[cfg(not(loom))]

@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 use os::fork::Private;
 use os::lock::Lock;
 use os::mapping::{Mapping, View};
+use os::thread::Tid;
 use rustix::net::{self, SendFlags};
 use wire::{Qpn, Slot};
 
-use crate::Revoked;
+use crate::Grants;
 use crate::bell::Bell;
-use crate::direct::{Copier, Desk};
+use crate::desk::{self, Desk};
+use crate::direct::Copier;
 use crate::ring::{Count, Producer};
 
 /// How many records a ring holds.
@@ -32,21 +34,16 @@ pub(crate) const FRAGMENT: u32 = 32 << 10;
 pub(crate) struct Half<'a>(&'a [AtomicU64]);
 
 impl<'a> Half<'a> {
-    const WORDS: usize = Desk::WORDS + 2 * Ring::WORDS;
-
-    #[inline]
-    pub fn desk(self) -> Desk<'a> {
-        Desk::new(self.0)
-    }
+    const WORDS: usize = 2 * Ring::WORDS;
 
     #[inline]
     pub fn requests(self) -> Ring<'a> {
-        Ring::new(&self.0[Desk::WORDS..])
+        Ring::new(self.0)
     }
 
     #[inline]
     pub fn responses(self) -> Ring<'a> {
-        Ring::new(&self.0[Desk::WORDS + Ring::WORDS..])
+        Ring::new(&self.0[Ring::WORDS..])
     }
 }
 
@@ -75,10 +72,11 @@ pub struct Link {
     peer_slot: Slot,
     ours: View<{ Half::WORDS }>,
     theirs: View<{ Half::WORDS }>,
-    peer_bell: View<{ Bell::WORDS }>,
+    /// With the desks.
+    peer_bell: View<{ desk::WORDS }>,
+    peer_grants: Grants,
     socket: Private<OwnedFd>,
     pub(crate) copier: Option<Copier>,
-    /// Local keys are checked and their memory is read under this lock.
     pub(crate) outbox: Lock<Outbox>,
     closed: AtomicBool,
     corrupt: AtomicBool,
@@ -92,9 +90,9 @@ impl Link {
         [own_slot, peer_slot]: [Slot; 2],
         role: Role,
         shared: Mapping,
-        peer_bell: Mapping,
+        (peer_bell, peer_grants): (Mapping, Grants),
         socket: OwnedFd,
-        copier: Option<Copier>,
+        peer_thread: Option<Tid>,
     ) -> Self {
         let (ours, theirs) = match role {
             Role::First => (0, Half::WORDS),
@@ -111,7 +109,8 @@ impl Link {
             theirs,
             peer_bell: View::new(peer_bell, 0),
             socket,
-            copier,
+            copier: peer_thread.map(|thread| Copier::new(thread, peer_grants.clone())),
+            peer_grants,
             outbox,
             closed,
             corrupt: false.into(),
@@ -131,6 +130,22 @@ impl Link {
     #[inline]
     pub(crate) fn theirs(&self) -> Half<'_> {
         Half(self.theirs.words())
+    }
+
+    #[inline]
+    pub(crate) fn own_desk(&self) -> Desk<'_> {
+        Desk::new(self.peer_bell.words(), self.own_slot)
+    }
+
+    /// The kernel may know this before our background thread has closed the link.
+    #[inline]
+    pub fn peer_has_ended(&self) -> bool {
+        self.is_closed() || self.peer_grants.liveness().has_ended()
+    }
+
+    /// The number that the peer's next request will have, or an earlier one.
+    pub fn next_request(&self) -> Count {
+        self.theirs().requests().written_count()
     }
 
     /// Tells the peer that there is work for it.
@@ -187,15 +202,6 @@ impl Link {
         let mut outbox = self.outbox.lock();
         self.ours().requests().stop_waiting();
         outbox.waiting.pop_front()
-    }
-
-    /// Returns once neither side is using what has been revoked, outside the [`crate::Receiver`].
-    pub fn recall(&self, revoked: Revoked) {
-        if let Revoked::Region(_) = revoked {
-            drop(self.outbox.lock());
-            self.copier.iter().for_each(Copier::finish_chunk);
-        }
-        self.theirs().desk().recall(revoked);
     }
 
     /// From now on nothing is sent, and a peer that still lives sees the link end.

@@ -73,7 +73,7 @@ impl Inbound for Payload<'_> {
     fn copy_to(&self, offset: u32, len: u32, to: Address, _: &impl Memory) -> Result<(), Fault> {
         assert!(offset <= self.1 && len <= self.1 - offset);
         let from = memory::address_of(self.0) + u64::from(offset);
-        memory::copy(to.0, from, len as usize).map_err(|_| Fault)
+        memory::copy_in(to.0, from, len as usize).map_err(|_| Fault)
     }
 }
 

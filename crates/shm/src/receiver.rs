@@ -170,6 +170,12 @@ impl Receiver {
         (answers.has_room(&mut self.answers, FRAGMENT) || link.is_closed()).then_some(request)
     }
 
+    /// The number of the request that is being handled, or else of the next.
+    #[inline]
+    pub fn position(&self) -> Count {
+        self.requests.count()
+    }
+
     /// An RC request that has had no response by now counts as carried out.
     #[inline]
     pub fn pass_request(&mut self, request: &Incoming) {
@@ -294,7 +300,7 @@ impl Responses<'_> {
     fn explain(&mut self, response: Response, why: fmt::Arguments) {
         let mut text = ArrayString::<{ Payload::LONGEST_TEXT }>::new();
         let _ = text.write_fmt(why);
-        let _ = self.respond(response, Piece::Bytes(text.as_bytes()));
+        let _ = self.respond(response, &Piece::Bytes(text.as_bytes()));
     }
 }
 
@@ -305,13 +311,13 @@ impl ResponseLink for Responses<'_> {
     }
 
     #[inline]
-    fn respond(&mut self, response: Response, payload: Piece) -> Result<(), Fault> {
+    fn respond(&mut self, response: Response, payload: &impl Outbound) -> Result<(), Fault> {
         let (ring, receiver) = (self.link.ours().responses(), &mut *self.receiver);
         // Room was checked before the request was handed over, unless the peer has gone.
         let Some(vacancy) = ring.reserve(&mut receiver.answers, payload.size()) else {
             return Ok(());
         };
-        record::fill(vacancy.payload, &payload)?;
+        record::fill(vacancy.payload, payload)?;
         let header = record::response_header(self.to, receiver.requests.count(), response);
         vacancy.publish(&mut receiver.answers, header);
         Ok(())

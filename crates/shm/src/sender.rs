@@ -151,7 +151,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         self.may_copy_directly
             && !(self.is_streaming && qp.send(qp.oldest_send()).is_some_and(is_short_write))
             && !self.link.is_closed()
-            && copier.copy(self.link.ours().desk(), qp, self.envelope, self.memory)
+            && copier.copy(self.link.own_desk(), qp, self.envelope, self.memory)
     }
 }
 

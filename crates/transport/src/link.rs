@@ -1,6 +1,6 @@
 //! What the transport needs from a link.
 
-use queue::{Fault, Memory, Objection, Piece, Posted, QueuePair, Ticket};
+use queue::{Fault, Memory, Objection, Piece, Posted, QueuePair, ReadSource, Ticket};
 
 use crate::{Request, Response};
 
@@ -22,6 +22,18 @@ impl Outbound for Piece<'_> {
     #[inline(always)]
     fn pieces(&self, mut visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
         visitor(*self)
+    }
+}
+
+impl<M: Memory> Outbound for ReadSource<'_, M> {
+    #[inline]
+    fn size(&self) -> u32 {
+        self.len
+    }
+
+    #[inline(always)]
+    fn pieces(&self, visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
+        self.visit(visitor)
     }
 }
 
@@ -92,10 +104,10 @@ pub trait ResponseLink {
     /// The most that one READ request may ask for.
     fn read_limit(&self) -> u32;
 
-    fn respond(&mut self, response: Response, payload: Piece) -> Result<(), Fault>;
+    fn respond(&mut self, response: Response, payload: &impl Outbound) -> Result<(), Fault>;
 
     /// Sends a NAK. A link that has room for it tells the requester why.
     fn refuse(&mut self, response: Response, _why: &Objection) {
-        let _ = self.respond(response, Piece::Bytes(&[]));
+        let _ = self.respond(response, &Piece::Bytes(&[]));
     }
 }

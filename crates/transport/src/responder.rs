@@ -7,7 +7,7 @@ use wire::Psn;
 
 use crate::{Ask, Nak, Reply, Request, Response, ResponseLink};
 
-const NO_PAYLOAD: Piece = Piece::Bytes(&[]);
+const NO_PAYLOAD: &Piece = &Piece::Bytes(&[]);
 
 #[derive(Debug, Default)]
 pub struct Responder {
@@ -163,7 +163,7 @@ impl Responder {
                 let data = qp.repeat_read(request.srq, remote, len, memory);
                 let data = data.filter(|_| len <= link.read_limit());
                 let response = Response { psn, reply: Reply::Data };
-                if data.is_none_or(|data| link.respond(response, data).is_err()) {
+                if data.is_none_or(|data| link.respond(response, &data).is_err()) {
                     self.reply(link, psn, Reply::Dropped);
                 }
             }
@@ -275,6 +275,6 @@ fn read(
         return Err(qp.refuse_malformed());
     }
     let data = qp.begin_read(remote, len, extent, memory)?;
-    link.respond(Response { psn, reply: Reply::Data }, data)
+    link.respond(Response { psn, reply: Reply::Data }, &data)
         .map_err(|Fault| qp.refuse_read(remote, len, memory))
 }

@@ -144,13 +144,22 @@ static int open_descriptors(void)
     return count;
 }
 
+/* The limit is on numbers, and those in use have gaps between them. */
+static int limit_that_leaves(int spare)
+{
+    int limit = 0;
+    while (fcntl(limit, F_GETFD) >= 0 || spare-- > 0)
+        limit++;
+    return limit;
+}
+
 /* Allows one more descriptor each time, until the attempt succeeds. */
 static void squeeze(bool (*attempt)(struct side *), struct side *s)
 {
     int before = open_descriptors();
     for (int spare = 0;; spare++) {
         note("with %d spare descriptors", spare);
-        rlim_t usual = set_limit(RLIMIT_NOFILE, before + spare);
+        rlim_t usual = set_limit(RLIMIT_NOFILE, limit_that_leaves(spare));
         bool succeeded = attempt(s);
         int error = errno;
         set_limit(RLIMIT_NOFILE, usual);

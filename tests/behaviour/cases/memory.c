@@ -48,6 +48,12 @@ static void deregister(struct end *e)
     e->exposed_mr = NULL;
 }
 
+static void replace_pages(struct end *e)
+{
+    int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
+    CHECK(mmap(e->exposed, e->options.size, PROT_READ | PROT_WRITE, flags, -1, 0) == e->exposed);
+}
+
 static void enter_err(struct end *e) { move_to(e, IBV_QPS_ERR); }
 static void enter_reset(struct end *e) { move_to(e, IBV_QPS_RESET); }
 
@@ -97,16 +103,17 @@ CASE(no_write_lands_after_dereg, PAIRS) { check_revoked(s, IBV_WR_RDMA_WRITE, de
 CASE(no_write_lands_after_err, PAIRS) { check_revoked(s, IBV_WR_RDMA_WRITE, enter_err, 6); }
 CASE(no_write_lands_after_reset, PAIRS) { check_revoked(s, IBV_WR_RDMA_WRITE, enter_reset, 3); }
 CASE(no_write_lands_after_destroy, PAIRS) { check_revoked(s, IBV_WR_RDMA_WRITE, destroy_qp, 3); }
+CASE(no_write_lands_in_new_pages, PAIRS) { check_revoked(s, IBV_WR_RDMA_WRITE, replace_pages, 6); }
+CASE(no_send_lands_in_new_pages, PAIRS) { check_revoked(s, IBV_WR_SEND, replace_pages, 3); }
 CASE(no_send_lands_after_dereg, PAIRS) { check_revoked(s, IBV_WR_SEND, deregister, 3); }
 CASE(no_send_lands_after_err, PAIRS) { check_revoked(s, IBV_WR_SEND, enter_err, 3); }
 
-/* Unmaps, but keeps the addresses from being reused. */
 static void take_away(uint8_t *start, size_t size)
 {
-    CHECK(mmap(start, size, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == start);
+    CHECK_EQ(mprotect(start, size, PROT_NONE), 0);
 }
 
-static void check_unmapped(struct side *s, bool at_requester)
+static void check_protected(struct side *s, bool at_requester)
 {
     const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ,
                                           IBV_WR_ATOMIC_FETCH_AND_ADD};
@@ -130,13 +137,13 @@ static void check_unmapped(struct side *s, bool at_requester)
     }
 }
 
-CASE(unmapped_local_buffer_is_an_error, PAIRS, .rxe_differs = "keeps the pages pinned")
+CASE(protected_local_buffer_is_an_error, PAIRS, .rxe_differs = "keeps the pages pinned")
 {
-    check_unmapped(s, true);
+    check_protected(s, true);
 }
-CASE(unmapped_remote_buffer_is_an_error, PAIRS, .rxe_differs = "keeps the pages pinned")
+CASE(protected_remote_buffer_is_an_error, PAIRS, .rxe_differs = "keeps the pages pinned")
 {
-    check_unmapped(s, false);
+    check_protected(s, false);
 }
 
 static sigjmp_buf after_fault;

@@ -4,3 +4,4 @@ mod fork;
 mod names;
 mod rate;
 mod sysfs;
+mod wrappers;

@@ -1,4 +1,4 @@
-//! Reading the small text files of sysfs, and telling the `paths` object where they are.
+//! Reading the small text files of sysfs, and telling the preloaded object where they are.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::os::unix::ffi::OsStringExt;
@@ -31,7 +31,7 @@ fn relocate(path: &[u8], room: usize) -> Option<Vec<u8>> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn softverbs_locate(path: *const c_char, real: *mut u8, room: usize) -> bool {
-    // SAFETY: the `paths` object passes a C string.
+    // SAFETY: the preloaded object passes a C string.
     let Some(found) = relocate(unsafe { CStr::from_ptr(path) }.to_bytes(), room) else {
         return false;
     };

@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use device::{AsyncEvent, Context, Cookie, Error, Result, lock};
-use os::fork::{Generation, PerProcess};
+use os::fork::{Generation, PerProcess, Private};
 use os::tokens::Tokens;
 use queue::Event;
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::device_list::Listed;
 use super::{
@@ -30,7 +31,7 @@ struct Whole {
     open: AtomicPtr<Open>,
     device: &'static Listed,
     /// Callers expect `cmd_fd` to be a descriptor, although no command goes through it.
-    command_file: ManuallyDrop<OwnedFd>,
+    command_file: ManuallyDrop<Private<OwnedFd>>,
 }
 
 /// A context as one process uses it.
@@ -120,7 +121,7 @@ unsafe fn attach_afresh(whole: &Whole, async_fd: *mut c_int) -> Result<()> {
 
 pub fn open(device: &'static Listed) -> Result<*mut ibv_context> {
     let open = Open::new(device, Tokens::new()?)?;
-    let command_file = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
+    let command_file = Private::new(eventfd(0, EventfdFlags::CLOEXEC)?);
     let public = verbs_context {
         query_port: Some(query::query_port),
         query_device_ex: Some(query::query_device_ex),

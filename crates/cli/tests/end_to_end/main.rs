@@ -15,6 +15,7 @@ mod doctor;
 mod examples;
 mod faults;
 mod findings;
+mod guest;
 mod inspection;
 mod kernels;
 mod libraries;

@@ -36,7 +36,7 @@ const FINDINGS_BATCH: usize = 16;
 #[derive(Debug, Default)]
 pub struct Card {
     pub bytes: Vec<u8>,
-    /// At most [`MAX_CARD_FDS`].
+    /// At most [`MAX_CARD_FDS`]. When the process ends, the second half of the first file is zeroed.
     pub fds: Vec<OwnedFd>,
 }
 
@@ -189,6 +189,11 @@ impl Client {
             Reply::Introduced(found) => Ok(found),
             _ => Err(Error::Unexpected),
         }
+    }
+
+    /// For a [`Notice::Peer`] that could not be used, so that the two can be introduced again.
+    pub fn forget_introduction(&self, slot: Slot) {
+        self.post(&mut self.lock(), &ToBroker::Forget(slot));
     }
 
     /// Has the broker send [`Notice::Wire`]. The reader has handled that when this returns.

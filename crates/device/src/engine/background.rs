@@ -31,6 +31,7 @@ const LINGER: Duration = Duration::from_micros(30);
 /// Reads of the socket between two looks at everything else.
 const READS_PER_LOOK: usize = 16;
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+const LAST_THREAD_CHECK: Duration = Duration::from_millis(200);
 
 const BROKER: u64 = 0;
 const TIMERS: u64 = 1;
@@ -201,8 +202,16 @@ impl Background {
                 Alarm::Faults => engine.follow_faults(),
                 Alarm::Arrivals => engine.release_arrivals(now),
                 Alarm::Look => {}
+                Alarm::LastThread => self.exit_if_last_thread(),
                 Alarm::Late(_) => engine.release_late(|_, due| due <= now),
             }
+        }
+    }
+
+    /// libc ends a process when its last thread ends, but it counts ours too.
+    fn exit_if_last_thread(&self) {
+        if !(os::thread_state::is_last_thread() && os::thread::exit_as_last_thread().is_ok()) {
+            self.engine.timers.schedule(Instant::now() + LAST_THREAD_CHECK, Alarm::LastThread);
         }
     }
 
@@ -229,6 +238,7 @@ impl Background {
             Notice::Peer { slot, first, card, socket, shared } => {
                 if let Err(error) = self.add_link(slot, first, card, socket, shared, None) {
                     say(format_args!("cannot share memory with a peer process: {error}"));
+                    self.engine.client.forget_introduction(slot);
                     self.engine.peers.note_missed(slot);
                 }
             }

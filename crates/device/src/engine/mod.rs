@@ -29,7 +29,7 @@ use queue::Path;
 use rustix::event::epoll;
 use rustix::process::PidfdFlags;
 use rustix::rand::GetRandomFlags;
-use shm::{Endpoint, Epoch, Link};
+use shm::{Endpoint, Epoch, Grants, Link};
 pub(crate) use timers::Alarm;
 use wire::{Qpn, Slot};
 
@@ -57,7 +57,7 @@ pub(crate) struct Engine {
     /// How many it has heard of that are misuse.
     pub misuses: AtomicU32,
     pub gauges: survey::Gauges,
-    pub endpoint: Endpoint,
+    pub endpoint: Arc<Endpoint>,
     pub peers: Peers,
     pub network: Network,
     groups: multicast::Groups,
@@ -133,7 +133,7 @@ impl Engine {
     /// The link to the process in `slot`, if there is one.
     fn reach(&self, slot: Slot) -> Result<Option<Arc<Link>>> {
         let known = || self.peers.with_link(slot, Arc::clone);
-        if let Some(link) = known().filter(|link| !link.is_closed()) {
+        if let Some(link) = known().filter(|link| !link.peer_has_ended()) {
             return Ok(Some(link));
         }
         if !self.client.introduce(slot, Link::SHARED_LEN)? {
@@ -173,37 +173,56 @@ impl Attachment {
 
     /// This process's attachment, which is made if there is none.
     pub fn acquire() -> Result<Arc<Self>> {
+        if let Some(attachment) = Self::current() {
+            return Ok(attachment);
+        }
+        // These steps take the loader's lock, whose holder may be a constructor that is on its way
+        // here. So they come before our own lock.
+        os::thread::bind_preloaded_wrappers();
+        os::memory::recover_from_faults();
+        os::barrier::enable();
+        let (endpoint, files) = Endpoint::new()?;
+        let (thread, tid, give_work) = start_thread(endpoint.grants.clone())?;
+
         let mut current = lock(CURRENT.get());
         if let Some(attachment) = current.upgrade() {
             return Ok(attachment);
         }
-        let attachment = Arc::new(Self::start()?);
+        let background = attach(endpoint, files, tid)?;
+        let (engine, generation) = (background.engine().clone(), Generation::current());
+        give_work.send(background).map_err(|_| Error::Panic)?;
+        // The application has a thread for at least as long as it has this one.
+        let weak = Arc::downgrade(&engine);
+        os::thread::at_thread_exit(move || {
+            if let Some(engine) = weak.upgrade().filter(|_| !generation.is_inherited()) {
+                engine.timers.schedule(Instant::now(), Alarm::LastThread);
+            }
+        });
+        let attachment = Arc::new(Self { engine, thread: Some(thread), generation });
         *current = Arc::downgrade(&attachment);
         Ok(attachment)
     }
-
-    fn start() -> Result<Self> {
-        os::memory::recover_from_faults();
-        os::barrier::enable();
-        // The thread comes first, because peers must be told its id. It ends if we fail.
-        let (give_tid, tid) = mpsc::channel();
-        let (give_work, work) = mpsc::channel::<Background>();
-        let thread = os::thread::spawn("softverbs", move || {
-            os::lock::never_favour_this_thread();
-            let _ = give_tid.send(Tid::current());
-            work.recv().into_iter().for_each(Background::run);
-        })?;
-        let background = attach(tid.recv().map_err(|_| Error::Panic)?)?;
-        let engine = background.engine().clone();
-        give_work.send(background).map_err(|_| Error::Panic)?;
-        Ok(Self { engine, thread: Some(thread), generation: Generation::current() })
-    }
 }
 
-fn attach(thread: Tid) -> Result<Background> {
+/// The thread comes before the engine, because peers must be told its id. It ends unless it is
+/// sent its work.
+fn start_thread(grants: Grants) -> Result<(JoinHandle<()>, Tid, mpsc::Sender<Background>)> {
+    let (give_tid, tid) = mpsc::channel();
+    let (give_work, work) = mpsc::channel::<Background>();
+    let thread = os::thread::spawn("softverbs", move || {
+        let _alive = grants.liveness().hold();
+        let _ = give_tid.send(Tid::current());
+        if let Ok(background) = work.recv() {
+            os::lock::never_favour_this_thread();
+            background.run();
+        }
+    })?;
+    Ok((thread, tid.recv().map_err(|_| Error::Panic)?, give_work))
+}
+
+fn attach(endpoint: Endpoint, files: [OwnedFd; 2], thread: Tid) -> Result<Background> {
     let settings = Settings::of_program()?.clone();
     let client = Client::connect(&settings)?;
-    let (endpoint, files) = Endpoint::new()?;
     // A card is the local link's, and a byte that says whether we want packets instead.
     let bytes = [endpoint.card(thread), vec![(settings.link == LinkChoice::Udp).into()]].concat();
     let card = Card { bytes, fds: files.into() };
@@ -234,7 +253,7 @@ fn attach(thread: Tid) -> Result<Background> {
         audited: welcome.audited,
         misuses: AtomicU32::new(0),
         gauges: survey::Gauges::default(),
-        endpoint,
+        endpoint: endpoint.into(),
         peers: Peers::default(),
         network: Network::default(),
         poller: Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Instant;
 
 use os::lock::Lock;
-use shm::{Link, Receiver, Revoked, Urgency};
+use shm::{Link, Receiver, Urgency};
 use wire::Slot;
 
-/// The receiving end of a link. Keys of arriving requests are checked and used under its lock.
+/// The receiving end of a link.
 pub(super) struct Inlet {
     pub link: Arc<Link>,
     pub receiver: Receiver,
@@ -103,13 +103,5 @@ impl Peers {
 
     pub(super) fn take_missed(&self, slot: Slot) -> bool {
         self.by_slot[slot.index()].missed.swap(false, Relaxed)
-    }
-
-    /// Returns once no thread of any process is using what has been revoked.
-    pub fn recall(&self, revoked: Revoked) {
-        for slot in self.slots() {
-            let link = self.inlet(slot).lock().as_ref().map(|inlet| inlet.link.clone());
-            link.inspect(|link| link.recall(revoked));
-        }
     }
 }

@@ -27,6 +27,8 @@ pub(crate) enum Alarm {
     Late(Qpn),
     /// See whether the application still polls.
     Look,
+    /// See whether the application has any thread left.
+    LastThread,
 }
 
 pub(crate) struct Timers {

@@ -54,7 +54,7 @@ pub(super) fn is_prepared(engine: &Engine, destination: &Destination) -> bool {
         // The members may have changed.
         _ if path.vector.destination.is_multicast() => false,
         true => engine.network.outlet(path, *qpn).is_some(),
-        false => engine.peers.with_link(qpn.slot(), |_| ()).is_some(),
+        false => engine.peers.with_link(qpn.slot(), |link| !link.peer_has_ended()) == Some(true),
     }
 }
 

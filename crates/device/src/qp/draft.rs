@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use os::memory;
-use queue::{Destination, Key, Operation, QpType, Rider, SendFlags, SendRequest, Sge, Side};
+use queue::{
+    Address, Destination, Key, Memory, Operation, QpType, Rider, SendFlags, SendRequest, Sge, Side,
+};
 
 use super::Qp;
 use crate::{Error, Result};
@@ -106,7 +108,9 @@ impl Draft {
         }
         send.data.end += len;
         self.inline.resize(send.data.end, 0);
-        Ok(memory::read(from, &mut self.inline[end..])
+        Ok(qp
+            .engine()
+            .read(Address(from), &mut self.inline[end..])
             .map_err(|_| queue::Error::InlineUnreadable(from))?)
     }
 

@@ -33,7 +33,7 @@ impl Live {
             mould,
             message,
             #[inline(always)]
-            || qp.locate(sge, flags, engine),
+            |room| qp.read_express(sge, flags, engine, |from| room.copy_from(from)),
         );
         if sent {
             qp.post_express(wr_id, sge, flags, engine);

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use control::{DeviceProfile, Interface};
 use queue::{Inbound, Network, Path, QpState, QpType, QueuePair};
+use shm::ring::Count;
 use shm::{
     Envelope, Epoch, Grant, Incoming, Link, Mould, Outcome, PathTag, Postmark, Receiver, Revoked,
 };
@@ -35,6 +36,8 @@ pub(super) struct LocalRoute {
     pub own_sends: Option<Mould>,
     /// The path on which the peer's requests must come.
     return_path: PathTag,
+    /// What the peer sent before this connection began is not for it. `None` once all that is past.
+    first_request: Option<Count>,
     /// The peer's connection that may copy directly, and use the express lane.
     pub granted: Option<(Epoch, Mould)>,
 }
@@ -55,6 +58,7 @@ impl LocalRoute {
         Self {
             requester,
             responder,
+            first_request: link.as_ref().map(|link| link.next_request()),
             link,
             envelope,
             peer_has_ended: false,
@@ -86,9 +90,9 @@ impl LocalRoute {
 
     /// Returns once the peer can no longer reach memory through this QP.
     pub fn revoke(&mut self, engine: &Engine) {
-        if let (Some(_), Some(link)) = (self.granted.take(), &self.link) {
+        if self.granted.take().is_some() {
             engine.endpoint.grants.revoke_grant(self.envelope.source);
-            link.recall(Revoked::Qp(self.envelope.source));
+            engine.endpoint.quiesce(Revoked::Qp(self.envelope.source));
         }
     }
 
@@ -97,6 +101,7 @@ impl LocalRoute {
         self.revoke(engine);
         let slot = self.envelope.destination.slot();
         self.link = engine.peers.with_link(slot, Arc::clone).filter(|_| up);
+        self.first_request = self.link.as_ref().map(|link| link.next_request());
         self.requester.expect_silence(qp, engine);
     }
 
@@ -142,6 +147,10 @@ impl Live {
         if (from.source, from.path, from.reliable) != expected || !is_ready || !route.uses(link) {
             return false;
         }
+        route.first_request.take_if(|first| !receiver.position().precedes(*first));
+        if route.first_request.is_some() {
+            return false;
+        }
         let (qp, back) = (&mut self.qp, &mut receiver.responses(link, &from));
         let (request, payload) = incoming.request(from.mtu);
         if !route.responder.on_request(qp, &request, &payload, back, engine) {
@@ -173,6 +182,9 @@ impl Live {
             _ if !self.port_up => "is on a port that is down".into(),
             _ if peer != from.source => format!("is connected to qp {peer}; check its dest_qp_num"),
             Route::Local(route) if route.link.is_none() => "has no link to this process".into(),
+            Route::Local(route) if route.return_path == from.path => {
+                "had not reached RTR when the request was sent".into()
+            }
             _ => format!(
                 "uses other GIDs (its sgid_index is {}, and its dgid {}); each end's dgid must be \
                  the GID at the other's sgid_index",

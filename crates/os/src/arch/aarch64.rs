@@ -10,7 +10,7 @@ global_asm!(
     ".globl softverbs_copy, softverbs_fetch_add, softverbs_compare_swap, softverbs_faulted",
     ".hidden softverbs_copy, softverbs_fetch_add, softverbs_compare_swap, softverbs_faulted",
     ".type softverbs_copy, @function",
-    // The last word, or the last byte of something shorter, is stored behind a barrier.
+    // The last word, or all of something shorter, is stored behind a barrier.
     "softverbs_copy:",
     "cbz x2, 9f",
     "cmp x2, 8",
@@ -27,23 +27,21 @@ global_asm!(
     "str x3, [x0], 8",
     "sub x2, x2, 8",
     "b 3b",
-    "4: cmp x2, 8",
-    "b.eq 5f",
-    "ldrb w3, [x1], 1",
-    "strb w3, [x0], 1",
-    "sub x2, x2, 1",
-    "b 4b",
-    "5: ldr x3, [x1]",
+    "4: ldr x3, [x1]",
     "dmb ishst",
     "str x3, [x0]",
     "b 9f",
-    "6: ldrb w3, [x1], 1",
-    "subs x2, x2, 1",
-    "b.eq 7f",
-    "strb w3, [x0], 1",
-    "b 6b",
-    "7: dmb ishst",
+    "6: dmb ishst",
+    "tbnz x2, 2, 8f",
+    "tbnz x2, 1, 7f",
+    "ldrb w3, [x1]",
     "strb w3, [x0]",
+    "b 9f",
+    "7: ldrh w3, [x1]",
+    "strh w3, [x0]",
+    "b 9f",
+    "8: ldr w3, [x1]",
+    "str w3, [x0]",
     "9: mov w0, 1",
     "ret",
     ".size softverbs_copy, . - softverbs_copy",
@@ -114,4 +112,42 @@ pub fn prefetch_for_write(address: u64) {
     unsafe {
         asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
     }
+}
+
+pub const CALL_LEN: usize = 4;
+pub const JUMP_LEN: usize = 16;
+/// A call reaches 128 MiB either way.
+pub const MOST_CALL_STEPS: i8 = 7;
+
+/// The low 26 bits of `b` and `bl` are the distance in instructions.
+const DISTANCE: u32 = (1 << 26) - 1;
+
+/// The address and the target of each direct call or jump in `code`, which is at `start`.
+pub fn direct_calls(code: &[u8], start: usize) -> impl Iterator<Item = (usize, usize)> {
+    const BRANCH: u32 = 0b00101;
+
+    let words = code.as_chunks::<CALL_LEN>().0.iter().map(|word| u32::from_le_bytes(*word));
+    words.enumerate().filter(|(_, word)| word >> 26 & 0x1f == BRANCH).map(move |(index, word)| {
+        let (address, distance) = (start + CALL_LEN * index, (word << 6) as i32 >> 4);
+        (address, address.wrapping_add_signed(distance as isize))
+    })
+}
+
+/// # Safety
+/// There is a writable direct call at `instruction`, and code that stands for its target `steps` away.
+pub unsafe fn move_call_target(instruction: usize, steps: i8) {
+    let word = std::ptr::with_exposed_provenance_mut::<u32>(instruction);
+    let further = (isize::from(steps) * super::CALL_STEP / CALL_LEN as isize) as u32;
+    // SAFETY: the caller's promise. The architecture lets a running `b` or `bl` become another, and
+    // Linux lets programs clean the two caches.
+    unsafe {
+        let old = word.read();
+        word.write_volatile(old & !DISTANCE | old.wrapping_add(further) & DISTANCE);
+        asm!("dc cvau, {0}", "dsb ish", "ic ivau, {0}", "dsb ish", "isb", in(reg) word, options(nostack, preserves_flags));
+    }
+}
+
+/// `ldr x16, 8` and `br x16`, followed by the address.
+pub fn jump_to(target: usize) -> [u8; JUMP_LEN] {
+    (0xd61f_0200_5800_0050 | (target as u128) << 64).to_le_bytes()
 }

@@ -10,10 +10,15 @@ compile_error!("softverbs has fault-recovering copy routines for x86-64 and arm6
 mod native;
 
 pub use native::{
-    STORES_IN_ORDER, prefetch, prefetch_for_write, softverbs_copy_uncached, this_thread, ticks,
+    CALL_LEN, JUMP_LEN, MOST_CALL_STEPS, STORES_IN_ORDER, direct_calls, jump_to, move_call_target,
+    prefetch, prefetch_for_write, softverbs_copy_uncached, this_thread, ticks,
 };
 
+/// The unit by which [`move_call_target`] moves a call's target: the last byte of an x86-64 call.
+pub const CALL_STEP: isize = 1 << 24;
+
 unsafe extern "C" {
+    /// `len` is 1, 2, 4 or a multiple of 8. Each 8 bytes, or the fewer, are loaded and stored at once.
     pub fn softverbs_copy(to: u64, from: u64, len: usize) -> bool;
     pub fn softverbs_fetch_add(address: u64, amount: u64, previous: &mut u64) -> bool;
     pub fn softverbs_compare_swap(address: u64, expected: u64, new: u64, old: &mut u64) -> bool;

@@ -8,39 +8,33 @@ global_asm!(
     ".globl softverbs_copy, softverbs_fetch_add, softverbs_compare_swap, softverbs_faulted",
     ".hidden softverbs_copy, softverbs_fetch_add, softverbs_compare_swap, softverbs_faulted",
     ".type softverbs_copy, @function",
-    // Each size class stores a head, unless the tail covers everything, and then its tail.
     "softverbs_copy:",
-    "cmp rdx, 16",
+    "cmp rdx, 8",
     "ja 5f",
-    "cmp edx, 8",
     "jb 2f",
-    "mov rcx, [rsi + rdx - 8]",
-    "je 21f",
     "mov rax, [rsi]",
     "mov [rdi], rax",
-    "21: mov [rdi + rdx - 8], rcx",
     "mov eax, 1",
     "ret",
-    "2: cmp edx, 4",
-    "jb 3f",
-    "mov ecx, [rsi + rdx - 4]",
-    "je 22f",
-    "mov eax, [rsi]",
-    "mov [rdi], eax",
-    "22: mov [rdi + rdx - 4], ecx",
-    "jmp 9f",
-    "3: cmp edx, 2",
-    "jb 4f",
-    "movzx eax, word ptr [rsi]",
-    "mov [rdi], ax",
-    "je 9f",
-    "4: test edx, edx",
+    "2: cmp edx, 2",
+    "ja 4f",
+    "je 3f",
+    "test edx, edx",
     "jz 9f",
-    "movzx eax, byte ptr [rsi + rdx - 1]",
-    "mov [rdi + rdx - 1], al",
+    "movzx eax, byte ptr [rsi]",
+    "mov [rdi], al",
     "jmp 9f",
+    "3: movzx eax, word ptr [rsi]",
+    "mov [rdi], ax",
+    "jmp 9f",
+    "4: mov eax, [rsi]",
+    "mov [rdi], eax",
+    "jmp 9f",
+    // The last 16 bytes are stored last. They may overlap the rest by one whole word.
     "5: movups xmm1, [rsi + rdx - 16]",
     "lea r8, [rdi + rdx - 16]",
+    "cmp rdx, 16",
+    "je 8f",
     "cmp rdx, 512",
     "ja 7f",
     "6: movups xmm0, [rsi]",
@@ -52,12 +46,12 @@ global_asm!(
     "jmp 8f",
     // A string copy stores in any order, but before the stores that follow it.
     "7: lea rcx, [rdx - 16]",
-    "rep movsb",
+    "shr rcx, 3",
+    "rep movsq",
     "8: movups [r8], xmm1",
     "9: mov eax, 1",
     "ret",
     ".size softverbs_copy, . - softverbs_copy",
-    // Whole lines go past the caches, and the rest as usual.
     ".globl softverbs_copy_uncached",
     ".hidden softverbs_copy_uncached",
     "softverbs_copy_uncached:",
@@ -72,10 +66,10 @@ global_asm!(
     "add rsi, 64",
     "add rdi, 64",
     "sub rdx, 64",
-    "cmp rdx, 64",
-    "jae 2b",
+    "jnz 2b",
     "sfence",
-    "jmp softverbs_copy",
+    "mov eax, 1",
+    "ret",
     "softverbs_fetch_add:",
     "lock xadd [rdi], rsi",
     "mov [rdx], rsi",
@@ -96,7 +90,7 @@ global_asm!(
 pub const STORES_IN_ORDER: bool = true;
 
 unsafe extern "C" {
-    /// `to` is aligned to 64 bytes, and `len` is at least 64.
+    /// `to` and `len` are multiples of 64, and `len` is not 0.
     pub fn softverbs_copy_uncached(to: u64, from: u64, len: usize) -> bool;
 }
 
@@ -130,4 +124,37 @@ pub fn prefetch(address: u64) {
 pub fn prefetch_for_write(address: u64) {
     // SAFETY: a prefetch never faults and changes nothing.
     unsafe { asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly)) }
+}
+
+pub const CALL_LEN: usize = 5;
+pub const JUMP_LEN: usize = 14;
+/// A call reaches 2 GiB either way.
+pub const MOST_CALL_STEPS: i8 = 126;
+
+/// The address and the target of all that looks like a direct call or jump in `code`, which is at
+/// `start`. Other bytes may look like one, but with odds of 1 in 2^39 for any given target.
+pub fn direct_calls(code: &[u8], start: usize) -> impl Iterator<Item = (usize, usize)> {
+    const CALL: u8 = 0xe8;
+    const JUMP: u8 = 0xe9;
+
+    memchr::memchr2_iter(CALL, JUMP, code).filter_map(move |at| {
+        let distance = i32::from_le_bytes(*code[at + 1..].first_chunk()?);
+        Some((start + at, (start + at + CALL_LEN).wrapping_add_signed(distance as isize)))
+    })
+}
+
+/// # Safety
+/// There is a writable direct call at `instruction`, and code that stands for its target `steps` away.
+pub unsafe fn move_call_target(instruction: usize, steps: i8) {
+    let top_byte = std::ptr::with_exposed_provenance_mut::<i8>(instruction + CALL_LEN - 1);
+    // SAFETY: the caller's promise.
+    unsafe { top_byte.write_volatile(top_byte.read().wrapping_add(steps)) }
+}
+
+/// `jmp [rip]`, followed by the address.
+pub fn jump_to(target: usize) -> [u8; JUMP_LEN] {
+    let mut code = [0; JUMP_LEN];
+    code[..2].copy_from_slice(&[0xff, 0x25]);
+    code[6..].copy_from_slice(&target.to_le_bytes());
+    code
 }

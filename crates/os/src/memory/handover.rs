@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use super::{Fault, checked, copy};
+use super::{Fault, checked, copy_out};
 use crate::arch;
 
 /// Below this, the fence after the stores costs more than they can save.
@@ -27,13 +27,13 @@ thread_local! {
         const { Cell::new(Experience { copies: 0, cached_ticks_per_kib: 0, votes: 0 }) };
 }
 
-/// Unlike [`copy`], it stores in any order.
+/// Unlike [`copy_out`], it stores in any order.
 #[inline(always)]
 pub fn copy_for_another_core(to: u64, from: u64, len: usize) -> Result<(), Fault> {
-    if len >= SHORTEST && to.is_multiple_of(64) {
+    if len >= SHORTEST && to.is_multiple_of(64) && from.is_multiple_of(8) {
         copy_long(to, from, len)
     } else {
-        copy(to, from, len)
+        copy_out(to, from, len)
     }
 }
 
@@ -42,9 +42,8 @@ fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
     let mut known = EXPERIENCE.get();
     let (turn, started) = (known.copies % PERIOD, arch::ticks());
     let copied = match turn == 1 || turn > 1 && known.votes > 0 {
-        // SAFETY: as for `copy`, and the caller has checked the length and the alignment.
-        true => checked(unsafe { arch::softverbs_copy_uncached(to, from, len) }),
-        false => copy(to, from, len),
+        true => copy_past_caches(to, from, len),
+        false => copy_out(to, from, len),
     };
     let cost = || arch::ticks().wrapping_sub(started) / (len as u64 >> 10);
     match turn {
@@ -58,4 +57,11 @@ fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
     }
     EXPERIENCE.set(Experience { copies: known.copies.wrapping_add(1), ..known });
     copied
+}
+
+fn copy_past_caches(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    let lines = len - len % 64;
+    // SAFETY: `to` is aligned to a line and there is at least one. The routine recovers from faults.
+    checked(unsafe { arch::softverbs_copy_uncached(to, from, lines) })?;
+    copy_out(to + lines as u64, from + lines as u64, len - lines)
 }

@@ -6,40 +6,94 @@ use std::ops::Range;
 
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use rustix::mm::MsyncFlags;
 
 struct Area {
     range: Range<u64>,
     readable: bool,
     writable: bool,
+    shared: bool,
+    inode: u64,
+    offset: u64,
 }
 
-/// Whether all of `range` is mapped for reading, and for writing if `write` is set.
-pub fn is_accessible(range: Range<u64>, write: bool) -> io::Result<bool> {
-    let maps = File::open("/proc/thread-self/maps")?;
-    match covers(range.clone(), write, |address| query(&maps, address)) {
-        // Before Linux 6.11 there is only the text, whose cost grows with the number of mappings.
-        Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
-            covers(range, write, scanner(maps))
-        }
-        answer => answer,
+/// Pages that belong to a file or a segment, and so are the same whenever that is mapped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SharedPages {
+    pub range: Range<u64>,
+    pub inode: u64,
+    /// Of the first page, in the file.
+    pub offset: u64,
+}
+
+impl SharedPages {
+    /// The addresses at which both have the same pages.
+    pub fn in_common_with(&self, other: &Self) -> Range<u64> {
+        let file = |it: &Self| (it.inode, it.range.start.wrapping_sub(it.offset));
+        let (start, end) =
+            (self.range.start.max(other.range.start), self.range.end.min(other.range.end));
+        start..if file(self) == file(other) { end } else { start }
     }
 }
 
-/// `next` gives the first area that ends after an address.
+/// The shared mappings that `range` touches, or `None` unless all of it is mapped for reading, and
+/// for writing if `write` is set. Without `/proc` we learn only whether it is mapped.
+pub fn inspect(range: Range<u64>, write: bool) -> Option<Vec<SharedPages>> {
+    let found = with_areas(|next| covers(range.clone(), write, next));
+    found.unwrap_or_else(|_| is_mapped(range).then(Vec::new))
+}
+
+/// `MS_ASYNC` only checks the range.
+fn is_mapped(Range { start, end }: Range<u64>) -> bool {
+    let start = start - start % rustix::param::page_size() as u64;
+    // SAFETY: this changes no contents and no mapping.
+    unsafe {
+        rustix::mm::msync(start as _, (end - start) as usize, MsyncFlags::ASYNC)
+            != Err(Errno::NOMEM)
+    }
+}
+
+/// Where the mapping of a file ends that has its first page at `start`. It may be several areas.
+pub(super) fn end_of_file_mapping(start: u64) -> Option<u64> {
+    let found = with_areas(|next| {
+        let (mut end, mut inode) = (start, None);
+        while let Some(area) = next(end)?
+            && (area.shared, area.range.start, area.offset) == (true, end, end - start)
+            && *inode.get_or_insert(area.inode) == area.inode
+        {
+            end = area.range.end;
+        }
+        Ok(end)
+    });
+    found.ok()
+}
+
+/// Gives the first area that ends after an address, if that may hold it. The addresses only rise.
+type NextArea<'a> = &'a mut dyn FnMut(u64) -> io::Result<Option<Area>>;
+
+fn with_areas<T>(work: impl Fn(NextArea) -> io::Result<T>) -> io::Result<T> {
+    let maps = File::open("/proc/thread-self/maps")?;
+    // Before Linux 6.11 there is only the text, whose cost grows with the number of mappings.
+    work(&mut |address| query(&maps, address)).or_else(|_| work(&mut scanner(maps)))
+}
+
 fn covers(
     mut range: Range<u64>,
     write: bool,
-    mut next: impl FnMut(u64) -> io::Result<Option<Area>>,
-) -> io::Result<bool> {
+    next: NextArea,
+) -> io::Result<Option<Vec<SharedPages>>> {
+    let mut shared = Vec::new();
     while !range.is_empty() {
         match next(range.start)?.filter(|area| area.range.contains(&range.start)) {
             Some(area) if area.writable || (area.readable && !write) => {
                 range.start = area.range.end;
+                let Area { range, inode, offset, .. } = area;
+                shared.extend(area.shared.then_some(SharedPages { range, inode, offset }));
             }
-            _ => return Ok(false),
+            _ => return Ok(None),
         }
     }
-    Ok(true)
+    Ok(Some(shared))
 }
 
 /// `struct procmap_query` of `linux/fs.h`.
@@ -52,7 +106,10 @@ struct Query {
     start: u64,
     end: u64,
     flags: u64,
-    unused: [u64; 7],
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    unused: [u64; 4],
 }
 
 fn query(maps: &File, address: u64) -> io::Result<Option<Area>> {
@@ -64,6 +121,9 @@ fn query(maps: &File, address: u64) -> io::Result<Option<Area>> {
             range: query.start..query.end,
             readable: query.flags & 1 != 0,
             writable: query.flags & 2 != 0,
+            shared: query.flags & 8 != 0,
+            inode: query.inode,
+            offset: query.offset,
         })),
         Err(Errno::NOENT) => Ok(None),
         Err(errno) => Err(errno.into()),
@@ -84,12 +144,16 @@ fn scanner(maps: File) -> impl FnMut(u64) -> io::Result<Option<Area>> {
 }
 
 fn parse(line: &str) -> Option<Area> {
-    let (range, rights) = line.split_once(' ')?;
-    let (start, end) = range.split_once('-')?;
+    let mut fields = line.split_whitespace();
+    let ((start, end), rights) = (fields.next()?.split_once('-')?, fields.next()?);
+    let hexadecimal = |text| u64::from_str_radix(text, 16).ok();
     Some(Area {
-        range: u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?,
-        readable: rights.starts_with('r'),
-        writable: rights.get(1..2)? == "w",
+        range: hexadecimal(start)?..hexadecimal(end)?,
+        readable: rights.contains('r'),
+        writable: rights.contains('w'),
+        shared: rights.contains('s'),
+        offset: hexadecimal(fields.next()?)?,
+        inode: fields.nth(1)?.parse().ok()?,
     })
 }
 
@@ -109,9 +173,26 @@ mod tests {
             (0..8, false, false),
             (0..0, true, true),
         ] {
-            let text = scanner(File::open("/proc/self/maps").unwrap());
-            assert_eq!(covers(range.clone(), write, text).unwrap(), expected, "{range:x?}");
-            assert_eq!(is_accessible(range.clone(), write).unwrap(), expected, "{range:x?}");
+            let text = &mut scanner(File::open("/proc/self/maps").unwrap());
+            let answers =
+                [covers(range.clone(), write, text).unwrap(), inspect(range.clone(), write)];
+            assert_eq!(answers.map(|it| it.is_some()), [expected; 2], "{range:x?}");
         }
+    }
+
+    #[test]
+    fn the_query_and_the_text_both_name_a_shared_file() {
+        use crate::mapping::{Mapping, Sharing};
+
+        let (mapping, file) = Mapping::create("test", 8192, Sharing::Writable).unwrap();
+        let start = crate::memory::address_of(mapping.words());
+        let (range, inode) = (start..start + 8192, rustix::fs::fstat(file).unwrap().st_ino);
+        let text = &mut scanner(File::open("/proc/self/maps").unwrap());
+        for answer in
+            [covers(start..start + 1, true, text).unwrap(), inspect(start..start + 1, true)]
+        {
+            assert_eq!(answer.unwrap(), [SharedPages { range: range.clone(), inode, offset: 0 }]);
+        }
+        assert_eq!(end_of_file_mapping(start), Some(range.end));
     }
 }

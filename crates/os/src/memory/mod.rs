@@ -4,17 +4,22 @@
 //! that are written must come from a region that the application registered, or from a buffer that
 //! the caller holds exclusively: Rust cannot check that, any more than for `/proc/self/mem`.
 
+mod access;
 mod handover;
+pub mod libc_calls;
 mod maps;
 mod pages;
 mod recovery;
+pub mod unmapping;
 
+pub(crate) use access::forget_other_threads;
+pub use access::{Access, wait_for_accesses};
 pub use handover::copy_for_another_core;
-pub use maps::is_accessible;
+pub use maps::{SharedPages, inspect};
 pub(crate) use pages::can_populate;
 pub use pages::{persist, populate};
 pub(crate) use recovery::FAULTS;
-pub use recovery::recover_from_faults;
+pub use recovery::{after_action_change, change_mask, recover_from_faults};
 
 use crate::arch;
 
@@ -29,21 +34,68 @@ fn checked(succeeded: bool) -> Result<(), Fault> {
     succeeded.then_some(()).ok_or(Fault)
 }
 
-/// Copies `len` bytes. The last byte is stored last and only once, because programs poll on it.
-#[inline]
-pub fn copy(to: u64, from: u64, len: usize) -> Result<(), Fault> {
-    // SAFETY: the routine recovers from faults; see the module's comment for the rest.
-    checked(unsafe { arch::softverbs_copy(to, from, len) })
+const WORD: u64 = 8;
+
+/// Copies `len` bytes into the application's memory. No aligned word of that is seen half written.
+/// The last byte is stored last and only once, because programs poll on it.
+#[inline(always)]
+pub fn copy_in(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    copy(to, from, len as u64, to)
+}
+
+/// Copies `len` bytes out of the application's memory. Each aligned word of that is read at once.
+#[inline(always)]
+pub fn copy_out(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    copy(to, from, len as u64, from)
+}
+
+/// `aligned_like` is the one of the two addresses whose words must stay whole.
+#[inline(always)]
+fn copy(to: u64, from: u64, len: u64, aligned_like: u64) -> Result<(), Fault> {
+    match (aligned_like | len) % WORD {
+        0 => copy_piece(to, from, len),
+        _ => copy_in_pieces(to, from, len, aligned_like),
+    }
+}
+
+#[inline(never)]
+fn copy_in_pieces(to: u64, from: u64, len: u64, aligned_like: u64) -> Result<(), Fault> {
+    pieces(aligned_like, len).try_for_each(|(offset, len)| {
+        copy_piece(to.wrapping_add(offset), from.wrapping_add(offset), len)
+    })
+}
+
+/// Cuts a range into the offsets and lengths of whole words, and of 1, 2 or 4 aligned bytes around them.
+#[inline(always)]
+fn pieces(start: u64, len: u64) -> impl Iterator<Item = (u64, u64)> {
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        let (left, alignment) =
+            (len - offset, 1 << (start.wrapping_add(offset) | WORD).trailing_zeros());
+        let piece = match alignment.min(1 << left.checked_ilog2()?) {
+            WORD => left - left % WORD,
+            short => short,
+        };
+        offset += piece;
+        Some((offset - piece, piece))
+    })
+}
+
+#[inline(always)]
+fn copy_piece(to: u64, from: u64, len: u64) -> Result<(), Fault> {
+    // SAFETY: the routine takes this length, and recovers from faults. The module's comment says
+    // which addresses may be written.
+    checked(unsafe { arch::softverbs_copy(to, from, len as usize) })
 }
 
 #[inline]
 pub fn read(from: u64, into: &mut [u8]) -> Result<(), Fault> {
-    copy(into.as_mut_ptr().expose_provenance() as u64, from, into.len())
+    copy_out(into.as_mut_ptr().expose_provenance() as u64, from, into.len())
 }
 
 #[inline]
 pub fn write(to: u64, bytes: &[u8]) -> Result<(), Fault> {
-    copy(to, address_of(bytes), bytes.len())
+    copy_in(to, address_of(bytes), bytes.len())
 }
 
 #[inline]
@@ -114,6 +166,20 @@ mod tests {
     }
 
     #[test]
+    fn no_piece_ends_inside_an_aligned_word_of_any_size() {
+        for (start, len) in (0..16).flat_map(|start| (0..40).map(move |len| (start, len))) {
+            let ends: Vec<_> =
+                pieces(start, len).map(|(offset, len)| start + offset + len).collect();
+            assert_eq!(*ends.last().unwrap_or(&start), start + len);
+            for (end, size) in ends.iter().flat_map(|end| [2, 4, 8].map(|size| (end, size))) {
+                let word = end - end % size;
+                let is_inside = start <= word && word + size <= start + len;
+                assert!(word == *end || !is_inside, "{len} bytes at {start} are cut at {end}");
+            }
+        }
+    }
+
+    #[test]
     fn a_copy_for_another_core_is_exact_and_may_fault() {
         recover_from_faults();
         let source: Vec<u8> = (0..5000u32).map(|i| (i % 251) as u8 + 1).collect();
@@ -122,8 +188,8 @@ mod tests {
             let mut target = vec![0; 5000];
             let lead = target.as_ptr().align_offset(64);
             let to = target[lead..].as_mut_ptr().expose_provenance() as u64;
-            copy_for_another_core(to, address_of(&source[1..]), len).unwrap();
-            assert_eq!(target[lead..lead + len], source[1..=len]);
+            copy_for_another_core(to, address_of(&source[8..]), len).unwrap();
+            assert_eq!(target[lead..lead + len], source[8..8 + len]);
             assert!(target[lead + len..].iter().all(|&byte| byte == 0));
         }
         let start = three_pages();

@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::event::eventfd;
 use rustix::fs;
 
-use crate::descriptor_set::DescriptorSet;
+use crate::descriptors::{OURS, Set};
 
-static DESCRIPTORS: DescriptorSet = DescriptorSet::new();
+static DESCRIPTORS: Set = Set::new();
 /// The device number that eventfds show, or 0 before the first is made.
 static DEVICE: AtomicU64 = AtomicU64::new(0);
 
@@ -39,9 +39,13 @@ pub fn could_be_ours(fd: RawFd) -> bool {
 }
 
 extern "C" fn in_child() {
-    for fd in DESCRIPTORS.drain().filter(|fd| could_be_ours(*fd)) {
-        // A child that has no descriptor to spare keeps the parent's, and its calls still fail.
-        let _ = replace(fd);
+    for fd in DESCRIPTORS.iter() {
+        DESCRIPTORS.remove(fd);
+        OURS.remove(fd);
+        if could_be_ours(fd) {
+            // A child that has no descriptor to spare keeps the parent's, and its calls still fail.
+            let _ = replace(fd);
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 pub(crate) use self::withdrawal::can_read_without_waiting;
 pub use self::withdrawal::may_keep;
+use crate::descriptors;
 
 const FLAGS: EventfdFlags = EventfdFlags::CLOEXEC.union(EventfdFlags::SEMAPHORE);
 
@@ -24,7 +25,7 @@ pub struct Tokens(OwnedFd);
 
 impl Tokens {
     pub fn new() -> io::Result<Self> {
-        Self::own(eventfd(0, FLAGS)?)
+        Self::own(descriptors::move_aside(eventfd(0, FLAGS)?))
     }
 
     /// Takes over the descriptor of a parent's value, so that its number and flags go on serving
@@ -43,6 +44,7 @@ impl Tokens {
 
     fn own(fd: OwnedFd) -> io::Result<Self> {
         inherited::replace_in_children(fd.as_fd())?;
+        descriptors::protect(fd.as_fd());
         Ok(Self(fd))
     }
 
@@ -64,6 +66,7 @@ impl Tokens {
 impl Drop for Tokens {
     fn drop(&mut self) {
         inherited::forget(self.0.as_fd());
+        descriptors::OURS.remove(self.fd());
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Access, Key, Memory, PdId, Region, Sge};
+use crate::{Access, Key, Loss, Memory, PdId, Region, Sge};
 
 /// An access that has failed. Its text ends with the region, so that an owner can follow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,6 +12,7 @@ pub struct Miss {
     pd: PdId,
     needed: Access,
     is_remote: bool,
+    loss: Option<Loss>,
 }
 
 enum Reason {
@@ -24,7 +25,17 @@ enum Reason {
 
 impl Miss {
     pub fn new(named: Sge, region: Option<Region>, pd: PdId, needed: Access) -> Self {
-        Self { named, region, pd, needed, is_remote: false }
+        Self { named, region, pd, needed, is_remote: false, loss: None }
+    }
+
+    pub(crate) fn with_loss(self, memory: &impl Memory) -> Self {
+        let Sge { iova, len, key } = self.named;
+        let at = self.region.and_then(|it| it.resolve(self.pd, self.needed, iova, len));
+        Self { loss: at.and_then(|at| memory.loss(key, (at, len))), ..self }
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.loss.is_some()
     }
 
     pub(crate) fn remote(self) -> Self {
@@ -65,6 +76,10 @@ impl Miss {
             Some(Reason::OtherPd) => "a key works only with QPs of its own PD",
             Some(Reason::Rights) => "add that flag where the key is made",
             Some(Reason::Before(_) | Reason::Past(_)) => "check the address and the length",
+            Some(Reason::Unmapped) if self.is_lost() => {
+                "a key keeps the old pages, so deregister memory before giving it up, and register \
+                 the new"
+            }
             Some(Reason::Unmapped) => "deregister memory before freeing or protecting it",
         }
     }
@@ -89,7 +104,13 @@ impl fmt::Display for Miss {
                 write!(f, "it starts {bytes} byte{} before ", plural(bytes.into()))
             }
             Reason::Past(bytes) => write!(f, "it ends {bytes} byte{} past ", plural(bytes)),
-            Reason::Unmapped => write!(f, "memory has been unmapped or protected inside "),
+            Reason::Unmapped => f.write_str(match self.loss {
+                Some(Loss::Unmapped) => "munmap, free or the like has unmapped memory of ",
+                Some(Loss::Replaced) => "a new mapping has replaced memory of ",
+                Some(Loss::Moved) => "mremap or realloc has moved memory of ",
+                Some(Loss::Discarded) => "madvise, free or the like has discarded memory of ",
+                None => "memory has been unmapped or protected inside ",
+            }),
         }?;
         let (kind, number) = Key::window(key).map_or(("mr", key.place()), |number| ("mw", number));
         write!(f, "{kind} {number} ({} bytes at {:#x})", region.len, region.iova)

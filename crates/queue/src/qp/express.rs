@@ -6,8 +6,8 @@
 use super::Receives;
 use super::responder::Arrival;
 use crate::{
-    Access, Address, Completion, Ending, Inbound, Memory, Opcode, Outcome, QueuePair, SendFlags,
-    Sge, Side, Status, limits,
+    Access, Address, Completion, Ending, Fault, Inbound, Key, Memory, Opcode, Outcome, QueuePair,
+    SendFlags, Sge, Side, Status, limits,
 };
 
 impl QueuePair {
@@ -23,13 +23,23 @@ impl QueuePair {
         self.sends.post_single(wr_id, sge, flags, memory);
     }
 
-    /// Where the bytes of a SEND that is being posted are.
+    /// Has `copy` take the bytes of a SEND that is being posted from where they are.
     #[inline(always)]
-    pub fn locate(&self, sge: Sge, flags: SendFlags, memory: &impl Memory) -> Option<Address> {
-        if flags.contains(SendFlags::INLINE) {
-            return Some(Address(sge.iova));
-        }
-        memory.region(sge.key)?.resolve(self.config.pd, Access::empty(), sge.iova, sge.len)
+    pub fn read_express(
+        &self,
+        sge: Sge,
+        flags: SendFlags,
+        memory: &impl Memory,
+        copy: impl FnOnce(Address) -> Result<(), Fault>,
+    ) -> Option<()> {
+        let (key, from) = match flags.contains(SendFlags::INLINE) {
+            true => (Key::NULL, Address(sge.iova)),
+            false => {
+                let region = memory.region(sge.key)?;
+                (sge.key, region.resolve(self.config.pd, Access::empty(), sge.iova, sge.len)?)
+            }
+        };
+        memory.access(key, (from, sge.len), || copy(from)).ok()
     }
 
     /// Like [`Self::finish_send`].
@@ -59,7 +69,9 @@ impl QueuePair {
         let (wr_id, sge) = queue.next_if_single()?;
         let (region, len) = (memory.region(sge.key)?, payload.size());
         let to = region.resolve(self.config.pd, Access::LOCAL_WRITE, sge.iova, sge.len)?;
-        if len > sge.len || payload.copy_to(0, len, to, memory).is_err() {
+        if len > sge.len
+            || memory.access(sge.key, (to, len), || payload.copy_to(0, len, to, memory)).is_err()
+        {
             return None;
         }
         queue.pass();

@@ -9,7 +9,7 @@ mod responder;
 use std::sync::Arc;
 
 pub use gauge::{Gauge, Traffic, Troubles};
-pub use remote::Rights;
+pub use remote::{ReadSource, Rights};
 pub use responder::{Ending, Refusal};
 use wire::Qpn;
 

@@ -35,6 +35,22 @@ impl Rights {
     }
 }
 
+/// The bytes that answer a READ.
+pub struct ReadSource<'a, M> {
+    memory: &'a M,
+    key: Key,
+    address: Address,
+    pub len: u32,
+}
+
+impl<M: Memory> ReadSource<'_, M> {
+    #[inline]
+    pub fn visit(&self, visitor: impl FnOnce(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
+        let Self { memory, key, address, len } = *self;
+        memory.access(key, (address, len), || visitor(Piece::Memory { address, len }))
+    }
+}
+
 impl QueuePair {
     #[inline]
     pub fn rights(&self) -> Rights {
@@ -47,36 +63,36 @@ impl QueuePair {
 
     /// The first `len` bytes of a READ of `extent` bytes. If they then cannot be read, the caller
     /// calls [`Self::refuse_read`].
-    pub fn begin_read(
+    pub fn begin_read<'a, M: Memory>(
         &mut self,
         remote: Remote,
         len: u32,
         extent: u32,
-        memory: &impl Memory,
-    ) -> Result<Piece<'static>, Refusal> {
+        memory: &'a M,
+    ) -> Result<ReadSource<'a, M>, Refusal> {
         let extent = extent.max(len);
         let address = self.resolve(remote, Access::REMOTE_READ, extent, memory);
         let address = address.ok_or_else(|| self.refuse_read(remote, extent, memory))?;
-        Ok(Piece::Memory { address, len })
+        Ok(ReadSource { memory, key: remote.key, address, len })
     }
 
     /// The bytes for a READ that has been served before, if the peer may still have them. A miss is
     /// no fault of the connection: the network may have delayed this copy of the request until
     /// after the READ completed, and its region was deregistered.
-    pub fn repeat_read(
+    pub fn repeat_read<'a, M: Memory>(
         &self,
         srq: Option<u32>,
         remote: Remote,
         len: u32,
-        memory: &impl Memory,
-    ) -> Option<Piece<'static>> {
+        memory: &'a M,
+    ) -> Option<ReadSource<'a, M>> {
         let mut rights = self.rights();
         if let (Some(number), Receives::Domain(domain, _)) = (srq, &self.receives) {
             rights.pd = domain.find(number)?.pd();
         }
         let region = self.reach(remote.key, memory);
         let address = rights.resolve(region, Access::REMOTE_READ, remote.iova, len)?;
-        Some(Piece::Memory { address, len })
+        Some(ReadSource { memory, key: remote.key, address, len })
     }
 
     #[cold]
@@ -119,7 +135,9 @@ impl QueuePair {
         if !remote.iova.is_multiple_of(Atomic::LEN.into()) {
             return Err(self.refuse(Ground::Misaligned(remote.iova)));
         }
-        let done = self.resolve(remote, needed, Atomic::LEN, memory).and_then(|at| work(at).ok());
+        let done = self
+            .resolve(remote, needed, Atomic::LEN, memory)
+            .and_then(|at| memory.access(remote.key, (at, Atomic::LEN), || work(at)).ok());
         done.ok_or_else(|| self.refuse(self.diagnose(remote, needed, Atomic::LEN, memory)))
     }
 
@@ -134,6 +152,7 @@ impl QueuePair {
         };
         let persists = needed.contains(Access::FLUSH_PERSISTENT) && len > 0;
         let start = self.resolve(remote, needed, checked, memory);
+        let start = start.filter(|&start| memory.loss(remote.key, (start, checked)).is_none());
         let done = start.filter(|&start| !persists || memory.persist(start, len).is_ok());
         done.map(drop).ok_or_else(|| self.refuse(self.diagnose(remote, needed, checked, memory)))
     }
@@ -179,7 +198,7 @@ impl QueuePair {
         } else {
             let miss =
                 Miss::new(Sge { iova, len, key }, self.reach(key, memory), self.config.pd, needed);
-            Ground::Memory(miss.remote())
+            Ground::Memory(miss.with_loss(memory).remote())
         }
     }
 }

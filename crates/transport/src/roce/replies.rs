@@ -9,7 +9,7 @@ use wire::{Mtu, Psn};
 
 use super::{Pace, PacketLink};
 use crate::requester::load;
-use crate::{Ask, Clock, Nak, Reply, Request, Response, ResponseLink};
+use crate::{Ask, Clock, Nak, Outbound, Reply, Request, Response, ResponseLink};
 
 /// A READ up to this long is answered at once: its requester sets the pace by asking.
 const UNPACED: u32 = 64 << 10;
@@ -49,7 +49,11 @@ impl ResponseLink for Replies {
         limits::MAX_MESSAGE
     }
 
-    fn respond(&mut self, Response { psn, reply }: Response, _: Piece) -> Result<(), Fault> {
+    fn respond(
+        &mut self,
+        Response { psn, reply }: Response,
+        _: &impl Outbound,
+    ) -> Result<(), Fault> {
         let ack = Ack { msn: self.msn, ..Ack::default() };
         let bare = |syndrome| Pending::Bare(psn, Body::Ack(Ack { syndrome, ..ack }));
         let next = match reply {

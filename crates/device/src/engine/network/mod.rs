@@ -32,12 +32,11 @@ pub(crate) struct Network {
     socket: OnceLock<Private<OwnedFd>>,
     /// Whether packets have come lately, so that polls should look for more.
     active: AtomicBool,
-    /// Keys of arriving requests are checked and used under this lock.
     inbox: Lock<Inbox>,
     /// By IP version and the destination's slot. Packets for different processes must come from
     /// different ports, or the receiving kernel would coalesce them and deliver all to one.
     outlets: Box<[OnceLock<Arc<Outlet>>]>,
-    opened: Mutex<Vec<Arc<Outlet>>>,
+    opening: Mutex<()>,
     windows: Mutex<HashMap<Gid, Weak<Lock<Window>>>>,
 }
 
@@ -48,7 +47,7 @@ impl Default for Network {
             active: AtomicBool::new(false),
             inbox: Lock::default(),
             outlets: (0..2 * Slot::COUNT).map(|_| OnceLock::new()).collect(),
-            opened: Mutex::default(),
+            opening: Mutex::default(),
             windows: Mutex::default(),
         }
     }
@@ -95,12 +94,6 @@ impl Network {
             window
         })
     }
-
-    /// Returns once no thread is using a key that has been revoked.
-    pub fn recall(&self) {
-        drop(self.inbox.lock());
-        lock(&self.opened).iter().for_each(|outlet| outlet.finish_batch());
-    }
 }
 
 impl Engine {
@@ -119,7 +112,7 @@ impl Engine {
     }
 
     pub(super) fn open_outlet(&self, path: &Path, qpn: Qpn) -> Result<Arc<Outlet>> {
-        let (mut opened, place) = (lock(&self.network.opened), self.network.place(path, qpn));
+        let (_alone, place) = (lock(&self.network.opening), self.network.place(path, qpn));
         if let Some(outlet) = place.get() {
             return Ok(outlet.clone());
         }
@@ -128,7 +121,6 @@ impl Engine {
             self.echoes_multicast(),
             self.capture.clone(),
         )?);
-        opened.push(outlet.clone());
         Ok(place.get_or_init(|| outlet).clone())
     }
 

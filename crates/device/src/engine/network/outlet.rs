@@ -21,7 +21,6 @@ use crate::say;
 /// A sending socket, and the buffer in which its packets are put together.
 pub(crate) struct Outlet {
     port: u16,
-    /// Keys are checked and their memory is read under this lock, which a [`Batch`] holds.
     stage: Lock<Stage>,
 }
 
@@ -83,10 +82,6 @@ impl Outlet {
         let recent =
             stage.bounces.iter().find(|(to, _, when)| *to == host && when.elapsed() <= period);
         recent.map(|&(_, errno, _)| errno)
-    }
-
-    pub(super) fn finish_batch(&self) {
-        drop(self.stage.lock());
     }
 }
 

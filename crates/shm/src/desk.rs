@@ -1,0 +1,89 @@
+//! Where peers announce their direct copies, so that the owner of the memory can call them off.
+//!
+//! A process has a desk for each slot, in the file of its doorbell. The second half of that file
+//! holds only the ranges that the kernel reads. The broker zeroes it when the process ends, so a
+//! copier that was stopped just before its system call cannot reach whoever has the thread id next.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use os::lock::Backoff;
+use os::thread::Tid;
+use os::thread_state::{Copying, is_copying};
+use queue::Key;
+use wire::{Qpn, Slot};
+
+use crate::bell::Bell;
+
+/// A cache line, so that peers do not slow each other.
+const LINE_WORDS: usize = 8;
+/// The doorbell, and then each desk's first line.
+const HALF_WORDS: usize = 2 * Slot::COUNT * LINE_WORDS;
+const FIRST_DESK: usize = HALF_WORDS / 2;
+const _: () = assert!(Bell::WORDS <= FIRST_DESK);
+
+/// Of the whole file.
+pub(crate) const WORDS: usize = 2 * HALF_WORDS;
+
+/// No chunk takes this long, unless the peer has scribbled on its desk.
+const LONGEST_CHUNK: Duration = Duration::from_secs(10);
+
+/// What an owner has taken back.
+#[derive(Clone, Copy, Debug)]
+pub enum Revoked {
+    Region(Key),
+    Qp(Qpn),
+    /// Pages of any number of regions.
+    Pages,
+}
+
+/// Where one peer announces the chunk that it is copying.
+#[derive(Clone, Copy)]
+pub(crate) struct Desk<'a> {
+    /// Address and length, as `struct iovec`.
+    pub range: &'a [AtomicU64; 2],
+    /// The QPN and the rkey.
+    pub subject: &'a AtomicU64,
+    /// A serial number and the copying thread; zero between chunks.
+    pub copier: &'a AtomicU64,
+}
+
+impl<'a> Desk<'a> {
+    #[inline]
+    pub fn new(words: &'a [AtomicU64; WORDS], copier: Slot) -> Self {
+        let [first, second] =
+            [FIRST_DESK, HALF_WORDS].map(|at| &words[at + copier.index() * LINE_WORDS..]);
+        Self { range: &second.as_chunks().0[0], subject: &first[0], copier: &first[1] }
+    }
+
+    /// Calls off a chunk that uses what was revoked, or waits until it can no longer be copying.
+    /// A fence must lie between the revocation and this. It does not allocate.
+    pub fn quiesce(self, revoked: Revoked) {
+        let copier = self.copier.load(Acquire);
+        let subject = self.subject.load(Acquire);
+        let is_affected = match revoked {
+            Revoked::Region(key) => subject as u32 == key.0,
+            Revoked::Qp(qpn) => subject >> 32 == qpn.get().into(),
+            Revoked::Pages => true,
+        };
+        if copier == 0 || !is_affected {
+            return;
+        }
+        self.range[1].store(0, SeqCst);
+        let (mut backoff, mut deadline) = (Backoff::default(), Instant::now() + LONGEST_CHUNK);
+        while self.copier.load(Acquire) == copier {
+            match if backoff.is_spinning() {
+                Copying::Perhaps
+            } else {
+                is_copying(Tid(copier as u32))
+            } {
+                Copying::Yes => deadline = Instant::now() + LONGEST_CHUNK,
+                Copying::Perhaps if Instant::now() < deadline => {}
+                // Its length is zero, so nobody needs to wait for this chunk again.
+                _ => drop(self.copier.compare_exchange(copier, 0, Relaxed, Relaxed)),
+            }
+            backoff.pause();
+        }
+    }
+}
