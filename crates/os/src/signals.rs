@@ -1,12 +1,47 @@
-//! Signal handling for a single-threaded parent that stands in for its child.
+//! Signal handling for a single-threaded parent that stands in for its child, and keeping the
+//! program's handlers out of our critical sections.
 
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Pid, Signal};
+
+/// Has signals wait until `work` is done, for a lock that a handler may need too. A handler may also
+/// park its thread, as a garbage collector's does, while another thread waits for the lock.
+pub fn deferring<T>(work: impl FnOnce() -> T) -> T {
+    // By number, so that neither the preloaded object nor a sanitizer takes it for the program's.
+    let change = |how: i32, set: u64| {
+        let mut before = 0u64;
+        // SAFETY: both sets have the size that is given.
+        unsafe {
+            libc::syscall(libc::SYS_rt_sigprocmask, how, &set, &mut before, size_of::<u64>())
+        };
+        before
+    };
+    // A seccomp filter's SIGSYS, like a fault, kills the process if it is blocked.
+    let urgent = crate::memory::FAULTS.into_iter().chain([libc::SIGSYS]);
+    let before = change(libc::SIG_BLOCK, urgent.fold(!0, |set, signal| set & !(1 << (signal - 1))));
+    let result = work();
+    change(libc::SIG_SETMASK, before);
+    result
+}
+
+static WAS_PIPE_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust's runtime ignores SIGPIPE before `main`, so only a constructor sees what we have inherited.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = note_pipe_action;
+
+extern "C" fn note_pipe_action() {
+    let handler = crate::memory::current_action(libc::SIGPIPE).sa_sigaction;
+    WAS_PIPE_IGNORED.store(handler == libc::SIG_IGN, Relaxed);
+}
 
 /// Takes every signal that can be blocked, as data.
 pub struct Signals {
@@ -51,8 +86,11 @@ impl Signals {
             if rustix::process::getppid() != Some(parent) {
                 return Err(io::ErrorKind::Interrupted.into());
             }
-            // SAFETY: the action survived an `exec`, so it is no handler; the set is valid.
+            let on_pipe =
+                if WAS_PIPE_IGNORED.load(Relaxed) { libc::SIG_IGN } else { libc::SIG_DFL };
+            // SAFETY: the actions survived an `exec`, so they are no handlers; the set is valid.
             unsafe {
+                libc::signal(libc::SIGPIPE, on_pipe);
                 libc::signal(libc::SIGCHLD, inherited_child_action);
                 libc::sigprocmask(libc::SIG_SETMASK, &inherited_mask, std::ptr::null_mut());
             }

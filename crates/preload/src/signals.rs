@@ -12,7 +12,7 @@ unsafe extern "C" {
 
 wrappers! {
     set_action, None => sigaction;
-    set_handler, None => signal bsd_signal ssignal sysv_signal __sysv_signal;
+    set_handler, None => signal bsd_signal ssignal sysv_signal __sysv_signal sigset sigignore;
     change_mask, None => sigprocmask pthread_sigmask;
 }
 

@@ -54,6 +54,7 @@ CASE(low_numbers_are_the_programs_and_ours_are_not_replaced, ALONE)
             refused++;
             if (errno != EBUSY || fd < 32)
                 FAIL("dup2 failed with %s", strerror(errno));
+            CHECK_FAILS(syscall(SYS_dup3, STDERR_FILENO, fd, 0), -1, EBUSY);
         }
     }
     CHECK(refused > 0);

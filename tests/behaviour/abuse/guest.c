@@ -6,6 +6,9 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -66,6 +69,18 @@ CASE(fork_under_load, ALONE)
     for (size_t i = 0; i < COUNT(load); i++)
         finish_background(load[i]);
     CHECK(rounds > 0);
+}
+
+/* It runs no fork handlers, so its calls come before ours, as do those of an earlier handler. */
+CASE(bare_child_unmaps_only_its_own_pages, ALONE)
+{
+    struct end *e = connect_ends(s, OPTIONS());
+    check_traffic(e);
+    pid_t child = syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+    if (!child)
+        _exit(munmap(e->exposed, e->options.size));
+    check_succeeds(child);
+    check_traffic(e);
 }
 
 static int poll_for_ever(void *end)
@@ -152,6 +167,9 @@ static void *work_while_cancelled(void *s)
     struct side alone = alone_like(s);
     pthread_cancel(pthread_self());
     connect_and_send(&alone);
+    int id = shmget(IPC_PRIVATE, 1, 0600);
+    void *segment = shmat(id, NULL, 0);
+    CHECK(!shmctl(id, IPC_RMID, NULL) && !shmdt(segment));
     ((struct side *)s)->cleanups = alone.cleanups;
     return NULL;
 }

@@ -5,6 +5,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 static void check_bad_buffer_is_an_error(struct side *s, void (*meddle)(void), bool after_traffic)
 {
@@ -69,4 +70,43 @@ CASE(handler_installed_later_and_removed_again, ALONE)
     if (sigsetjmp(after_fault, true))
         FAIL("the handler was not removed");
     check_bad_buffer_is_an_error(s, remove_handler, true);
+}
+
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+static void set_as_system_v(void) { CHECK(sigset(SIGSEGV, SIG_DFL) == SIG_DFL); }
+static void ignore_as_system_v(void) { CHECK_EQ(sigignore(SIGSEGV), 0); }
+
+CASE(action_set_by_the_calls_of_system_v, ALONE)
+{
+    check_bad_buffer_is_an_error(s, set_as_system_v, true);
+    check_bad_buffer_is_an_error(s, ignore_as_system_v, true);
+    CHECK(signal(SIGSEGV, SIG_DFL) == SIG_IGN);
+}
+
+static void map_and_unmap(void)
+{
+    munmap(mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1);
+}
+
+static volatile sig_atomic_t interruptions;
+
+static void on_timer(int)
+{
+    map_and_unmap();
+    interruptions++;
+}
+
+CASE(handler_can_unmap_while_its_thread_does, ALONE)
+{
+    timer_t timer;
+    struct sigevent event = {
+        .sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGUSR1, ._sigev_un._tid = gettid()};
+    struct timespec period = {.tv_nsec = 200000};
+    open_end(s, OPTIONS());
+    signal(SIGUSR1, on_timer);
+    CHECK_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
+    CHECK_EQ(timer_settime(timer, 0, &(struct itimerspec){period, period}, NULL), 0);
+    while (interruptions < 5000)
+        map_and_unmap();
+    CHECK_EQ(timer_delete(timer), 0);
 }

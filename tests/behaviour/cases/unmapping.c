@@ -233,6 +233,18 @@ CASE(pages_that_remain_go_on_working, PAIRS)
         CHECK_FILLED(buffer + MIDDLE, PAGE, 1);
 }
 
+CASE(discard_that_fails_halfway_takes_the_first_pages, PAIRS, PINNED)
+{
+    struct end *e = connect_ends(s, OPTIONS());
+    uint8_t *buffer = mapped();
+    expose(e, buffer, MIDDLE, 0);
+    CHECK_EQ(mlock(buffer + MIDDLE, PAGE), 0);
+    CHECK_FAILS(madvise(buffer, SIZE, MADV_DONTNEED), -1, EINVAL);
+    check_request(e, request(e, IBV_WR_RDMA_WRITE, 1, 8), IBV_WC_SUCCESS);
+    e->peer.address -= PAGE;
+    check_request(e, request(e, IBV_WR_RDMA_WRITE, 1, 8), IBV_WC_REM_ACCESS_ERR);
+}
+
 CASE(shared_file_keeps_its_pages, PAIRS)
 {
     struct end *e = connect_ends(s, OPTIONS());

@@ -11,10 +11,17 @@ use os::memory::unmapping::{self, Arguments};
 
 type Perform = unsafe extern "C" fn(context: *const c_void, arguments: &Arguments) -> isize;
 
+const DUPS: &[c_long] = &[
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_dup2,
+    libc::SYS_dup3,
+];
+
 #[unsafe(no_mangle)]
 extern "C" fn softverbs_intercepts(number: c_long) -> bool {
     unmapping::SYSTEM_CALLS.contains(&number)
         || [libc::SYS_close, libc::SYS_close_range].contains(&number)
+        || DUPS.contains(&number)
 }
 
 #[unsafe(no_mangle)]
@@ -30,6 +37,10 @@ unsafe extern "C" fn softverbs_intercept(
     match number {
         libc::SYS_close if descriptors::is_ours(first as c_int) => {
             crate::edge::set_errno(libc::EBADF);
+            -1
+        }
+        _ if DUPS.contains(&number) && softverbs_refuses_dup(arguments[1] as c_int) => {
+            crate::edge::set_errno(libc::EBUSY);
             -1
         }
         libc::SYS_close_range => close_range(first as c_uint, last as c_uint, |first, last| {

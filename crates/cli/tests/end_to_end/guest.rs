@@ -41,6 +41,14 @@ fn a_librarys_constructor_can_use_rdma() {
 }
 
 #[test]
+fn any_thread_can_free_registered_memory_after_dlopen() {
+    let rig = Rig::new(HOST);
+    rig.compile("frees-after-loading", &["-ldl", "-pthread"]);
+    let script = r#"path=${LD_PRELOAD%%:*}; unset LD_PRELOAD; exec frees-after-loading "$path""#;
+    rig.run_script(script).start().finish_within(Duration::from_secs(30)).success();
+}
+
+#[test]
 fn a_process_ends_with_its_last_thread() {
     let rig = Rig::new(HOST);
     rig.compile("last-thread", &["-libverbs", "-pthread"]);

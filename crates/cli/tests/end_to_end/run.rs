@@ -52,7 +52,7 @@ fn arguments_pass_through_with_or_without_the_separator() {
 #[test]
 fn the_program_inherits_only_what_run_did() {
     let rig = Rig::new(HOST);
-    let inherit = "env --ignore-signal=HUP,CHLD --block-signal=USR2";
+    let inherit = "env --ignore-signal=HUP,CHLD,PIPE --block-signal=USR2";
     for probe in ["grep -E ^Sig(Blk|Ign) /proc/self/status", "ls /proc/self/fd"] {
         let plain = rig.command(&format!("{inherit} {probe}")).finish().success();
         let run = rig.command(&format!("{inherit} softverbs run -- {probe}")).finish().success();

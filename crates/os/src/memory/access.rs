@@ -2,15 +2,16 @@
 //!
 //! A thread announces an [`Access`], checks that its key is still good, and copies. Whoever takes
 //! the memory away marks the key and calls [`wait_for_accesses`]. Either the check sees the mark, or
-//! the wait sees the access. Neither side allocates after a thread's first access, so the wait is
-//! safe inside `free`.
+//! the wait sees the access. The wait is safe inside `free`, because it never allocates. That
+//! rules out thread-locals, which the loader may allocate on their first use after a `dlopen`.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
+use std::sync::atomic::{AtomicU64, AtomicUsize, compiler_fence, fence};
 
+use crate::arch::this_thread;
 use crate::barrier;
 use crate::lock::Backoff;
 
@@ -19,7 +20,8 @@ use crate::lock::Backoff;
 struct Entry {
     /// Odd during an access, and higher after each. Only its thread writes it.
     count: AtomicU64,
-    taken: AtomicBool,
+    /// 0 while it is free.
+    thread: AtomicUsize,
     next: OnceLock<&'static Entry>,
 }
 
@@ -32,14 +34,14 @@ thread_local! {
 
 impl Entry {
     const fn new() -> Self {
-        Self { count: AtomicU64::new(0), taken: AtomicBool::new(false), next: OnceLock::new() }
+        Self { count: AtomicU64::new(0), thread: AtomicUsize::new(0), next: OnceLock::new() }
     }
 
     #[cold]
     fn take() -> &'static Self {
         super::recovery::unblock_faults();
         let mut entry = &FIRST;
-        while entry.taken.swap(true, Acquire) {
+        while entry.thread.compare_exchange(0, this_thread(), Acquire, Relaxed).is_err() {
             entry = entry.next.get().copied().unwrap_or_else(|| entry.append());
         }
         // A thread that calls us from a later destructor of its own keeps the entry for good.
@@ -56,7 +58,7 @@ impl Entry {
 
     fn of_other_threads() -> impl Iterator<Item = &'static Self> {
         let all = std::iter::successors(Some(&FIRST), |entry| entry.next.get().copied());
-        all.filter(|entry| !OWN.get().is_some_and(|own| std::ptr::eq(own, *entry)))
+        all.filter(|entry| entry.thread.load(Relaxed) != this_thread())
     }
 }
 
@@ -64,7 +66,7 @@ struct GiveBack;
 
 impl Drop for GiveBack {
     fn drop(&mut self) {
-        OWN.take().inspect(|entry| entry.taken.store(false, Release));
+        OWN.take().inspect(|entry| entry.thread.store(0, Release));
     }
 }
 
@@ -107,7 +109,9 @@ impl Drop for Access {
 /// Returns once every access that may have missed this thread's stores so far has ended.
 pub fn wait_for_accesses() {
     fence(SeqCst);
-    if barrier::is_enabled() && Entry::of_other_threads().any(|entry| entry.taken.load(Relaxed)) {
+    if barrier::is_enabled()
+        && Entry::of_other_threads().any(|entry| entry.thread.load(Relaxed) != 0)
+    {
         barrier::across_threads();
     }
     for entry in Entry::of_other_threads() {
@@ -122,12 +126,14 @@ pub fn wait_for_accesses() {
 pub(crate) fn forget_other_threads() {
     for entry in Entry::of_other_threads() {
         entry.count.store(0, Relaxed);
-        entry.taken.store(false, Relaxed);
+        entry.thread.store(0, Relaxed);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+
     use super::*;
 
     #[test]

@@ -18,7 +18,7 @@ pub use handover::copy_for_another_core;
 pub use maps::{SharedPages, inspect};
 pub(crate) use pages::can_populate;
 pub use pages::{persist, populate};
-pub(crate) use recovery::FAULTS;
+pub(crate) use recovery::{FAULTS, current_action};
 pub use recovery::{after_action_change, change_mask, recover_from_faults};
 
 use crate::arch;

@@ -43,7 +43,7 @@ fn wanted(signal: c_int) -> Option<&'static Wanted> {
     FAULTS.iter().position(|fault| *fault == signal).map(|index| &WANTED[index])
 }
 
-fn current_action(signal: c_int) -> libc::sigaction {
+pub(crate) fn current_action(signal: c_int) -> libc::sigaction {
     // SAFETY: all zeros is a valid action, and a null new action only queries.
     unsafe {
         let mut current = mem::zeroed();

@@ -11,6 +11,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
 
 use super::maps::{self, SharedPages};
+use crate::fork;
+use crate::signals::deferring;
+use crate::thread::NoCancel;
 
 /// What a call does to the pages that were at an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,11 +30,11 @@ pub enum Change {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ChangeId(pub u64);
 
-/// Who is told. All ranges are whole pages, and no call may allocate.
+/// Who is told, with signals deferred. All ranges are whole pages, and no call may allocate.
 pub trait Observer: Sync {
     /// The change goes ahead once this returns.
     fn before_change(&self, pages: Range<u64>, change: Change) -> ChangeId;
-    /// The kernel has refused the change, so the pages are as they were.
+    /// The kernel has refused the change for these of its pages, so they are as they were.
     fn after_refusal(&self, pages: Range<u64>, id: ChangeId);
     fn after_mapping(&self, pages: &SharedPages);
 }
@@ -72,7 +75,8 @@ pub fn intercept(
     arguments: Arguments,
     perform: impl Fn(Arguments) -> isize,
 ) -> isize {
-    match OBSERVER.get() {
+    // A child has its own pages, and until our fork handler has run it would use its parent's state.
+    match OBSERVER.get().filter(|_| !fork::is_unannounced_child()) {
         Some(&observer) => Call { observer, arguments, perform: &perform }.run(number),
         None => perform(arguments),
     }
@@ -120,23 +124,45 @@ impl Call<'_> {
         if pages.is_empty() {
             return call();
         }
-        let id = self.observer.before_change(pages.clone(), change);
+        let id = deferring(|| self.observer.before_change(pages.clone(), change));
         let result = call();
         if result == FAILED {
-            self.observer.after_refusal(pages, id);
+            deferring(|| self.observer.after_refusal(pages, id));
         }
         result
     }
 
     fn madvise(&self, change: Change) -> isize {
-        let (range, result) =
-            (pages(self.arguments[0], self.arguments[1]), std::cell::Cell::new(0));
-        self.announced(range, change, || {
-            result.set(self.unchanged());
-            // A range with a hole in it gives ENOMEM, and the rest is discarded all the same.
-            if errno() == libc::ENOMEM { 0 } else { result.get() }
-        });
-        result.get()
+        let range = pages(self.arguments[0], self.arguments[1]);
+        if range.is_empty() {
+            return self.unchanged();
+        }
+        let id = deferring(|| self.observer.before_change(range.clone(), change));
+        let result = self.unchanged();
+        if was_advice_refused(result) {
+            let cause = errno();
+            let kept = self.first_refused_page(range.clone())..range.end;
+            deferring(|| self.observer.after_refusal(kept, id));
+            set_errno(cause);
+        }
+        result
+    }
+
+    /// The kernel has discarded all before the mapping that it refused, such as a locked one. So it
+    /// does no harm to discard that again, in pieces that show where it ends.
+    fn first_refused_page(&self, mut suspects: Range<u64>) -> u64 {
+        let page = page_size() as u64;
+        // Mostly it is the very first.
+        let mut len = page;
+        while suspects.end - suspects.start > page {
+            let piece = [suspects.start as usize, len as usize, self.arguments[2], 0, 0, 0];
+            match was_advice_refused((self.perform)(piece)) {
+                true => suspects.end = suspects.start + len,
+                false => suspects.start += len,
+            }
+            len = (suspects.end - suspects.start) / page / 2 * page;
+        }
+        suspects.start
     }
 
     fn mmap(&self) -> isize {
@@ -157,7 +183,8 @@ impl Call<'_> {
     }
 
     fn mapped(&self, range: Range<u64>, inode: u64, offset: usize) {
-        self.observer.after_mapping(&SharedPages { range, inode, offset: offset as u64 });
+        let pages = SharedPages { range, inode, offset: offset as u64 };
+        deferring(|| self.observer.after_mapping(&pages));
     }
 
     fn mremap(&self) -> isize {
@@ -211,9 +238,14 @@ impl Call<'_> {
     }
 
     fn shmdt(&self) -> isize {
-        let start = self.arguments[0] as u64;
+        let (start, _no_cancel) = (self.arguments[0] as u64, NoCancel::begin());
         self.changing(start..maps::end_of_file_mapping(start).unwrap_or(start), Change::Unmap)
     }
+}
+
+/// A range with a hole in it gives ENOMEM, and the rest is discarded all the same.
+fn was_advice_refused(result: isize) -> bool {
+    result == FAILED && errno() != libc::ENOMEM
 }
 
 fn page_size() -> usize {
