@@ -102,11 +102,13 @@ CASE(handler_can_unmap_while_its_thread_does, ALONE)
     struct sigevent event = {
         .sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGUSR1, ._sigev_un._tid = gettid()};
     struct timespec period = {.tv_nsec = 200000};
-    open_end(s, OPTIONS());
+    struct end *e = open_end(s, OPTIONS());
     signal(SIGUSR1, on_timer);
     CHECK_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
     CHECK_EQ(timer_settime(timer, 0, &(struct itimerspec){period, period}, NULL), 0);
     while (interruptions < 5000)
         map_and_unmap();
+    while (interruptions < 10000)
+        CHECK_EQ(ibv_dereg_mr(ibv_reg_mr(e->pd, e->local, 1, 0)), 0);
     CHECK_EQ(timer_delete(timer), 0);
 }

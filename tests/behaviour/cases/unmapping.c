@@ -265,6 +265,29 @@ CASE(shared_file_keeps_its_pages, PAIRS)
     close(file);
 }
 
+static uint8_t *map_new_file(void *address)
+{
+    char name[] = "/var/tmp/unmapping-XXXXXX";
+    int file = mkstemp(name);
+    CHECK(file >= 0 && !unlink(name) && !ftruncate(file, SIZE));
+    uint8_t *buffer =
+        mmap(address, SIZE, READ_WRITE, MAP_SHARED | (address ? MAP_FIXED : 0), file, 0);
+    CHECK(buffer != MAP_FAILED && !close(file));
+    return buffer;
+}
+
+CASE(deleted_file_is_not_taken_for_the_next, PROCESSES, .rxe_differs = "writes to the pinned pages")
+{
+    struct end *e = connect_ends(s, OPTIONS());
+    uint8_t *buffer = map_new_file(NULL);
+    expose(e, buffer, MIDDLE, 0);
+    map_over(buffer);
+    map_new_file(buffer);
+    fill(e->local, 8, 1);
+    check_request(e, request(e, IBV_WR_RDMA_WRITE, 1, 8), IBV_WC_REM_ACCESS_ERR);
+    CHECK(is_zero(buffer, SIZE));
+}
+
 CASE(on_demand_region_follows_new_pages, PAIRS, .rxe_differs = "has no on-demand paging")
 {
     struct end *e = connect_ends(s, OPTIONS());

@@ -73,24 +73,29 @@ pub(crate) fn publish(
         return endpoint.grants.publish_region(key, region, true);
     };
     let mut spare = Some(Arc::new(endpoint.clone()));
-    let watch = &mut *WATCH.get().lock();
-    watch.endpoint = watch.endpoint.take().or_else(|| spare.take());
-    endpoint.grants.publish_region(key, region, pages.value.are_whole());
-    watch.regions.insert(pages);
+    with_watch(|watch| {
+        watch.endpoint = watch.endpoint.take().or_else(|| spare.take());
+        endpoint.grants.publish_region(key, region, pages.value.are_whole());
+        watch.regions.insert(pages);
+    });
+}
+
+/// A signal handler may unmap memory, and would wait for ever for a lock that its thread holds.
+fn with_watch<T>(work: impl FnOnce(&mut Watch) -> T) -> T {
+    let watch = WATCH.get();
+    os::signals::deferring(|| work(&mut watch.lock()))
 }
 
 /// Returns once no thread of any process is using `key`.
 pub(crate) fn withdraw(endpoint: &Endpoint, key: Key) -> Option<WatchedPages> {
     let start = page_start(endpoint.grants.region(key)?.start.0);
-    let mut watch = WATCH.get().lock();
-    endpoint.grants.revoke_region(key);
-    drop(watch);
+    with_watch(|_| endpoint.grants.revoke_region(key));
     endpoint.quiesce(Revoked::Region(key));
 
-    watch = WATCH.get().lock();
-    let pages = watch.regions.remove(start, key.0);
-    let unused = watch.regions.is_empty().then(|| watch.endpoint.take()).flatten();
-    drop(watch);
+    let (pages, unused) = with_watch(|watch| {
+        let pages = watch.regions.remove(start, key.0);
+        (pages, watch.regions.is_empty().then(|| watch.endpoint.take()).flatten())
+    });
     // A thread inside `free` may still hold a reference, and must not be left with the last.
     let mut backoff = Backoff::default();
     while unused.as_ref().is_some_and(|it| Arc::strong_count(it) > 1) {
@@ -102,7 +107,8 @@ pub(crate) fn withdraw(endpoint: &Endpoint, key: Key) -> Option<WatchedPages> {
 /// What has happened to `bytes` of the `region` that has `key`, if any of them is lost.
 #[cold]
 pub(crate) fn loss(key: Key, region: &Region, bytes: Range<u64>) -> Option<Loss> {
-    WATCH.existing()?.lock().regions.get(page_start(region.start.0), key.0)?.loss_in(bytes)
+    WATCH.existing()?;
+    with_watch(|watch| watch.regions.get(page_start(region.start.0), key.0)?.loss_in(bytes))
 }
 
 impl Watch {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use os::memory::SharedPages;
 use os::memory::unmapping::{Change, ChangeId};
+use os::memory::{FileHold, SharedPages};
 use queue::{Key, Loss};
 
 /// Only [`Self::new`] allocates.
@@ -11,6 +11,8 @@ pub(super) struct Pages {
     pub key: Key,
     pub range: Range<u64>,
     shared: Vec<SharedPages>,
+    /// For each of those, from when it first loses a page.
+    holds: Vec<Option<FileHold>>,
     /// A bit for each page.
     lost: Vec<u64>,
     lost_count: u64,
@@ -18,6 +20,9 @@ pub(super) struct Pages {
     /// The change that has taken all the lost pages, if there was only one.
     only_change: Option<ChangeId>,
 }
+
+/// Matches no later mapping.
+const NO_FILE: u64 = u64::MAX;
 
 fn page_size() -> u64 {
     rustix::param::page_size() as u64
@@ -38,7 +43,8 @@ impl Pages {
         // `vec!` leaves a large bitmap untouched until it is needed, but cannot fail cleanly.
         Vec::<u64>::new().try_reserve_exact(words)?;
         let (lost, latest_loss) = (vec![0; words], Loss::Unmapped);
-        Ok(Self { key, range, shared, lost, lost_count: 0, latest_loss, only_change: None })
+        let holds = shared.iter().map(|_| None).collect();
+        Ok(Self { key, range, shared, holds, lost, lost_count: 0, latest_loss, only_change: None })
     }
 
     pub fn are_whole(&self) -> bool {
@@ -52,6 +58,9 @@ impl Pages {
 
     /// Returns whether any page has been lost that was not before.
     pub fn lose(&mut self, pages: &Range<u64>, change: Change, id: ChangeId) -> bool {
+        if matches!(change, Change::Unmap | Change::Replace | Change::Move) {
+            self.hold_files(pages);
+        }
         let (before, mut next) = (self.lost_count, pages.start);
         for index in (0..self.shared.len()).filter(|_| change == Change::DiscardPrivate) {
             let kept = self.shared[index].range.clone();
@@ -72,9 +81,21 @@ impl Pages {
             // The file has new pages there, so mapping it again brings nothing back.
             let punched =
                 |it: &&mut SharedPages| it.range.start < pages.end && pages.start < it.range.end;
-            self.shared.iter_mut().filter(punched).for_each(|it| it.inode = u64::MAX);
+            self.shared.iter_mut().filter(punched).for_each(|it| it.inode = NO_FILE);
         }
         self.lost_count > before
+    }
+
+    /// A file is known by its inode number, which ext4 gives to the next new file once this one goes.
+    fn hold_files(&mut self, pages: &Range<u64>) {
+        for (shared, hold) in self.shared.iter_mut().zip(&mut self.holds) {
+            let start = shared.range.start.max(pages.start).max(self.range.start);
+            let end = shared.range.end.min(pages.end).min(self.range.end);
+            if start < end && hold.is_none() && shared.inode != NO_FILE {
+                *hold = FileHold::new(start);
+                shared.inode = if hold.is_some() { shared.inode } else { NO_FILE };
+            }
+        }
     }
 
     /// Where other changes have taken pages too, we no longer know which took which, and all stay lost.

@@ -5,6 +5,7 @@
 //! the caller holds exclusively: Rust cannot check that, any more than for `/proc/self/mem`.
 
 mod access;
+mod file_hold;
 mod handover;
 pub mod libc_calls;
 mod maps;
@@ -14,6 +15,7 @@ pub mod unmapping;
 
 pub(crate) use access::forget_other_threads;
 pub use access::{Access, wait_for_accesses};
+pub use file_hold::FileHold;
 pub use handover::copy_for_another_core;
 pub use maps::{SharedPages, inspect};
 pub(crate) use pages::can_populate;
