@@ -113,7 +113,7 @@ def summarise(values: list[float]) -> str:
 
 
 def print_line(*cells: str) -> None:
-    widths = (16, 5, 20, 16, 20, 6, 7, 0)
+    widths = (18, 5, 20, 16, 20, 6, 7, 0)
     line = " ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
     print(line.rstrip(), flush=True)
 

@@ -78,13 +78,13 @@ def in_guest(program: Program, on_rxe: bool) -> Program:
     return replace(program, name="rxe (emulated)", server=[], client=client, in_guest=True)
 
 
-def scale(test: str, count: int, figure: str) -> Program:
-    """One figure of `scale.c`."""
+def scale(test: str, count: int, figure: str, *options: str, program: str = "scale") -> Program:
+    """One figure of `scale.c` or `load.c`, with these options of `softverbs run`."""
 
     def read(output: str) -> float:
         return float(re.findall(f"^{figure}=(.*)", output, re.MULTILINE)[0])
 
-    client = ["softverbs", "run", "-q", "--", "scale", test, str(count)]
+    client = ["softverbs", "run", "-q", *options, "--", program, test, str(count)]
     return Program(f"{count:,} of them", [], client, None, read)
 
 

@@ -115,6 +115,28 @@ def one_core(name: str, wire: Wire | None) -> Row:
     return Row(name, replace(program, shares_core=True), None, MICROSECONDS, 100)
 
 
+def under_load(prefix: str, window: int, *link: str) -> list[Row]:
+    """`window` is the most payload that the link has in flight."""
+
+    def load(test: str, count: int, figure: str, *options: str) -> Program:
+        return scale(test, count, figure, *link, *options, program="load")
+
+    gigabytes, few = Unit("GB/s", 1e-9), load("busy-qps", 10, "rate")
+    starved, alone = (load("beside-starved", count, "latency") for count in (100, 0))
+    polling, absent = (load("slow-poller", pause, "rate") for pause in (500, 0))
+    far = load("one-stream", 64, "rate", "--fault", "delay=15ms")
+    rows = [
+        Row("busy-1k", load("busy-qps", 1_000, "rate"), few, gigabytes, 0.7),
+        Row("busy-10k", load("busy-qps", 10_000, "rate"), few, gigabytes, 0.7),
+        Row("incast", load("incast", 256, "fairness"), None, Unit("least"), 0.5),
+        Row("starved", starved, alone, MICROSECONDS, 2),
+        Row("bulk", load("beside-bulk", 1, "latency"), None, MICROSECONDS, 2000),
+        Row("poller", polling, replace(absent, name="no polls"), gigabytes, 0.8),
+        Row("far", far, None, Unit("share", 0.03 / window), 0.7),
+    ]
+    return [replace(row, name=prefix + row.name) for row in rows]
+
+
 ROWS = [
     local("ib_send_lat", "tag_lat", 8, 500_000, 1.25),
     local("ib_send_bw", "tag_bw", 8, 5_000_000, 1),
@@ -177,6 +199,15 @@ ROWS = [
     huge_messages("huge-wire", "ib_write_bw", Wire(9000)),
     one_core("one-core", None),
     one_core("one-core-wire", Wire()),
+    *under_load("load-", 512 * KIB),
+    *under_load("load-udp-", MIB, "--link", "udp"),
+    Row(
+        "load-memory",
+        scale("all-to-all", 64, "memory", program="load"),
+        None,
+        Unit("MiB", lower_is_better=True),
+        512,
+    ),
     Row("crowd", scale("crowd", 8, "trip"), None, MICROSECONDS, 200),
     Row("idle", scale("idle", 2, "time"), None, Unit("%", lower_is_better=True), 0.1),
     Row("start-up", start_up(), None, Unit("ms", lower_is_better=True), 20),

@@ -2,50 +2,15 @@
  * scale TEST COUNT: does one thing at that size, and prints its figures as NAME=VALUE.
  * Times are in microseconds and memory in KiB, each for one object, link or round trip.
  */
-#define _GNU_SOURCE
-#include "../examples/loopback.h"
+#include "ranks.h"
 
-#include <pthread.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
-#include <time.h>
-#include <unistd.h>
-
-#define MOST_QPS 10001
-#define MOST_PROCESSES 80
 #define QUEUE_DEPTH 128
 #define SEND_ID 1
 
-static struct {
-    pthread_barrier_t barrier;
-    uint32_t qpns[MOST_PROCESSES][MOST_QPS];
-    double figures[MOST_PROCESSES][3];
-} * shared;
-
-static int rank, ranks;
 static struct ibv_pd *pd;
 static struct end ends[MOST_QPS];
 
-static double microseconds(clockid_t clock)
-{
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
-}
-
-static double now(void) { return microseconds(CLOCK_MONOTONIC); }
-static void meet(void) { pthread_barrier_wait(&shared->barrier); }
-
-/* Shared pages count in part. */
-static double resident(void)
-{
-    char text[2000] = "";
-    FILE *file = fopen("/proc/self/smaps_rollup", "r");
-    NEED(file && fread(text, 1, sizeof text - 1, file) && !fclose(file));
-    return atof(strstr(text, "Pss:") + 4);
-}
+static double resident(void) { return memory_figure("Pss:"); }
 
 /* All QPs of a process share the first end's CQ and buffer. */
 static void open_device(void)
@@ -114,13 +79,7 @@ static void pair_up(int first, int end)
 /* Each of the idle QPs has carried a message each way. */
 static void qps(int count, double *figures)
 {
-    cpu_set_t cores, own;
-    sched_getaffinity(0, sizeof cores, &cores);
-    CPU_ZERO(&own);
-    for (int core = 0, seen = 0; !CPU_COUNT(&own); core++)
-        if (CPU_ISSET(core, &cores) && seen++ == rank)
-            CPU_SET(core, &own);
-    NEED(!sched_setaffinity(0, sizeof own, &own));
+    keep_to_own_core();
     pair_up(0, 1);
     ping_pong(2000);
     double memory = resident(), start = now();
@@ -183,44 +142,18 @@ static void idle(int seconds, double *figures)
     figures[0] = (microseconds(CLOCK_PROCESS_CPUTIME_ID) - used) / seconds / 1e4;
 }
 
+static void prepare(void)
+{
+    memset(ends, 0, sizeof ends);
+    open_device();
+}
+
 int main(int argc, char **argv)
 {
-    const struct test {
-        const char *name;
-        void (*run)(int, double *);
-        int ranks; /* 0 means COUNT */
-    } tests[] = {{"qps", qps, 2},  {"regions", regions, 1}, {"mesh", mesh},
-                 {"crowd", crowd}, {"idle", idle, 2},       {0}},
-      *test = tests;
-    NEED(argc == 3);
-    while (strcmp(test->name, argv[1]))
-        NEED((++test)->name);
-    int count = atoi(argv[2]), status;
-    ranks = test->ranks ?: count;
-    NEED(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));
-
-    pthread_barrierattr_t across;
-    pthread_barrierattr_init(&across);
-    pthread_barrierattr_setpshared(&across, PTHREAD_PROCESS_SHARED);
-    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    pthread_barrier_init(&shared->barrier, &across, ranks);
-    for (rank = 0; rank < ranks; rank++)
-        if (!fork()) {
-            alarm(50);
-            memset(ends, 0, sizeof ends);
-            open_device();
-            test->run(count, shared->figures[rank]);
-            meet();
-            exit(0);
-        }
-    while (wait(&status) > 0)
-        NEED(status == 0);
-
+    const struct test tests[] = {{"qps", qps, 2},  {"regions", regions, 1}, {"mesh", mesh},
+                                 {"crowd", crowd}, {"idle", idle, 2},       {0}};
+    run_ranks(argc, argv, tests, prepare);
     const char *names[] = {"time", "memory", "trip"};
-    for (int figure = 0; figure < 3; figure++) {
-        double sum = 0;
-        for (rank = 0; rank < ranks; rank++)
-            sum += shared->figures[rank][figure];
-        printf("%s=%g\n", names[figure], sum / ranks);
-    }
+    for (int figure = 0; figure < 3; figure++)
+        printf("%s=%g\n", names[figure], sum_of(figure) / ranks);
 }

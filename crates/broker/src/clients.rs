@@ -193,7 +193,12 @@ impl Clients {
         let process = self.processes.remove(&slot)?;
         process.card.fds.first().map(zero_second_half);
         for peer in process.peers {
-            self.processes.get_mut(&peer).map(|peer| peer.peers.remove(&slot));
+            let Some(Process { client, peers, .. }) = self.processes.get_mut(&peer) else {
+                continue;
+            };
+            peers.remove(&slot);
+            let client = *client;
+            self.send(client, &FromBroker::PeerLeft(slot), &[], Delivery::Reliable);
         }
         Some((slot, process.reach))
     }

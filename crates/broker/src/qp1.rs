@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use control::Host;
 use control::protocol::{Discard, PortStatus, Refusal};
+use control::{Host, records};
 use os::udp::{self, Addressing, Received, Sender};
 use rustix::io::Errno;
 use wire::cm::{Datagram, Mad, Message};
@@ -62,15 +63,32 @@ impl Qp1 {
         *self.discards.entry(discard).or_default() += 1;
     }
 
+    fn sender(&mut self, source: IpAddr) -> io::Result<&mut Sender> {
+        Ok(match &mut self.senders[usize::from(source.is_ipv6())] {
+            Some(sender) => sender,
+            place => place.insert(Sender::open(source)?),
+        })
+    }
+
+    /// A NIC would have acknowledged what a process had received before it ended. An ACK that
+    /// cannot be sent counts as lost on the way.
+    pub fn send_owed_acks(&mut self, ledger: impl AsFd) {
+        let acks = self.group.as_ref().and_then(|_| records::owed_acks(ledger).ok());
+        for (way, header) in acks.into_iter().flatten() {
+            let Ok(sender) = self.sender(way.source) else { continue };
+            let bytes =
+                header.to_packet(&[], &Carrier::new(way.source, sender.port(), way.destination));
+            let _ = sender.send(&way, packet::PORT, &bytes, bytes.len());
+        }
+    }
+
     /// An error means that no packet can go this way. One that is lost on the way is none.
     pub fn send(&mut self, datagram: &Datagram, to: Origin) -> io::Result<()> {
         let (source, destination) = (datagram.source.ip(), datagram.destination.ip());
-        let sender = match &mut self.senders[usize::from(source.is_ipv6())] {
-            Some(sender) => sender,
-            place => place.insert(Sender::open(source)?),
-        };
+        let watermark = self.watermark;
+        let sender = self.sender(source)?;
         // Nobody checks the PSN of a datagram.
-        let psn = if to == Origin::ThisHost { self.watermark } else { Psn::new(0) };
+        let psn = if to == Origin::ThisHost { watermark } else { Psn::new(0) };
         let carrier = Carrier::new(source, sender.port(), destination);
         let bytes = datagram.to_packet(psn, &carrier);
         let way = Addressing {
@@ -151,8 +169,6 @@ fn is_candid(datagram: &Datagram) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::net::IpAddr;
-
     use os::netlink::Link;
     use wire::cm::{IpHeader, Path, Req};
 

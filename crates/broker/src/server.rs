@@ -221,6 +221,9 @@ impl Broker {
     }
 
     fn remove(&mut self, id: ClientId) {
+        if let Some(ledger) = self.clients.members.get(&id).and_then(|it| it.ledger.as_ref()) {
+            self.switchboard.qp1.send_owed_acks(ledger);
+        }
         self.leave_run(id);
         if let Some((slot, reach)) = self.clients.remove(id) {
             self.slots.release(slot, Instant::now());

@@ -14,6 +14,9 @@ use wire::Slot;
 
 /// Long enough for what was sent to a dead process's QPs to have timed out, at usual settings.
 const REST: Duration = Duration::from_secs(5);
+/// Each slot up to the highest costs a socket on the wire, so a burst of short processes must not
+/// use up all the numbers.
+const MOST_RESTING: usize = 128;
 
 pub struct Slots {
     settings: Settings,
@@ -48,6 +51,10 @@ impl Slots {
 
     pub fn release(&mut self, slot: Slot, now: Instant) {
         self.released.insert(slot, now);
+        let oldest = self.released.iter().min_by_key(|(_, since)| **since).map(|(slot, _)| *slot);
+        oldest
+            .filter(|_| self.released.len() > MOST_RESTING)
+            .map(|slot| self.released.remove(&slot));
     }
 
     /// Whether some process holds the lease, from this broker or an earlier one.
@@ -78,6 +85,16 @@ mod tests {
         slots.release(first, start);
         assert_eq!(slots.lease(start + REST / 2, |_| false).unwrap().0.index(), 2);
         assert_eq!(slots.lease(start + REST, |_| false).unwrap().0, first);
+    }
+
+    #[test]
+    fn short_processes_keep_to_low_slots() {
+        let (mut slots, start) = (slots("short"), Instant::now());
+        for now in (0..300).map(|tick| start + Duration::from_micros(tick)) {
+            let (slot, _lease) = slots.lease(now, |_| false).unwrap();
+            assert!(slot.index() <= MOST_RESTING + 1);
+            slots.release(slot, now);
+        }
     }
 
     #[test]

@@ -145,6 +145,20 @@ impl Host {
 }
 
 impl Interface {
+    /// Says so if the interface is an RDMA NIC, whose hardware takes RoCE packets before any socket.
+    pub fn explain_nic(&self) -> Option<String> {
+        let name = &self.name;
+        let device = std::fs::read_dir(format!("/sys/class/net/{name}/device/infiniband"))
+            .ok()?
+            .next()?
+            .ok()?;
+        Some(format!(
+            "{name} is the RDMA NIC {}, which keeps UDP port 4791 for itself while RoCE is enabled on it; \
+             use another interface, or turn that off",
+            device.file_name().display()
+        ))
+    }
+
     /// The modified EUI-64 of the MAC address, read as a big-endian number. It is never zero.
     pub fn guid(&self) -> u64 {
         let [a, b, c, d, e, f] = self.mac;

@@ -60,3 +60,6 @@ pub fn choose<T: Copy>(
         format!("expected one of: {}", names.join(", "))
     })
 }
+
+/// Follows any mention of a wrong ICRC, which covers addresses and ports.
+pub const NAT_ADVICE: &str = "; NAT or a port mapping between the hosts spoils every ICRC";

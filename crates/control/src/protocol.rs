@@ -31,7 +31,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 8, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 9, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -147,6 +147,7 @@ pub enum FromBroker {
         datagram: Box<Datagram>,
         listener: Option<PortHolder>,
     },
+    PeerLeft(Slot),
     Survivors(Vec<Slot>),
     GroupsChanged,
     Fault(Injection),

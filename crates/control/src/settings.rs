@@ -21,6 +21,7 @@ const QUIET: &str = "SOFTVERBS_QUIET";
 const LINK: &str = "SOFTVERBS_LINK";
 const LOCAL: &str = "SOFTVERBS_LOCAL";
 const BACKTRACE: &str = "SOFTVERBS_BACKTRACE";
+const NO_FAST_PATHS: &str = "SOFTVERBS_NO_FAST_PATHS";
 const PROFILE: &str = "SOFTVERBS_PROFILE";
 const SYSFS: &str = "SOFTVERBS_SYSFS";
 const FAULTS: &str = "SOFTVERBS_FAULTS";
@@ -54,6 +55,8 @@ pub struct Settings {
     pub local: bool,
     /// Records where each object is created, for a run to show.
     pub backtrace: bool,
+    /// Sends every request the general way.
+    pub no_fast_paths: bool,
     /// Those that each process starts with.
     pub faults: Vec<FaultSpec>,
     pub seed: Option<u64>,
@@ -67,9 +70,24 @@ pub struct Settings {
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 16] = [
-        INSTANCE, RUN, OUTER_RUNS, AUDITED, DEVICES, PROFILE, SYSFS, QUIET, LINK, LOCAL, BACKTRACE,
-        FAULTS, SEED, CAPTURE, CALL_LOG, EXECUTABLE,
+    pub const VARIABLES: [&str; 17] = [
+        INSTANCE,
+        RUN,
+        OUTER_RUNS,
+        AUDITED,
+        DEVICES,
+        PROFILE,
+        SYSFS,
+        QUIET,
+        LINK,
+        LOCAL,
+        BACKTRACE,
+        NO_FAST_PATHS,
+        FAULTS,
+        SEED,
+        CAPTURE,
+        CALL_LOG,
+        EXECUTABLE,
     ];
 
     pub fn from_env() -> Result<Self> {
@@ -155,6 +173,7 @@ impl Settings {
             (self.link == LinkChoice::Udp).then(|| "udp".into()),
             self.local.then(|| "1".into()),
             self.backtrace.then(|| "1".into()),
+            self.no_fast_paths.then(|| "1".into()),
             (!faults.is_empty()).then(|| faults.join(";").into()),
             self.seed.map(|seed| seed.to_string().into()),
             self.capture.clone().map(OsString::from),
@@ -196,6 +215,7 @@ impl Settings {
             link: parse(LINK, get(LINK), str::parse)?.unwrap_or_default(),
             local: switch(LOCAL),
             backtrace: switch(BACKTRACE),
+            no_fast_paths: switch(NO_FAST_PATHS),
             faults: parse(FAULTS, get(FAULTS), parse_faults)?.unwrap_or_default(),
             seed: parse(SEED, get(SEED), |text| text.parse().or(Err("expected a number".into())))?,
             capture: get(CAPTURE).map(PathBuf::from),
@@ -346,6 +366,7 @@ mod tests {
             link: LinkChoice::Udp,
             local: true,
             backtrace: true,
+            no_fast_paths: true,
             faults: parse_faults("loss=1%@1.5s; ibv_reg_mr@2,process=1").unwrap(),
             seed: Some(7),
             capture: Some("/tmp/a".into()),

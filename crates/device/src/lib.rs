@@ -6,53 +6,55 @@
 
 #![forbid(unsafe_code)]
 
-mod ah;
-pub mod cm;
-mod context;
-mod cq;
-mod device;
-mod dm;
-mod engine;
+// Each module uses only those above it, which `tests/layers.rs` checks.
 mod error;
-mod events;
-mod faults;
+
+mod host;
+
+mod diag;
+
+mod schedule;
+
+mod inject;
+
 mod memory;
-mod misuse;
-mod mr;
-mod mw;
-mod numbers;
-mod pd;
+
+mod services;
+
+mod completions;
+
+mod link;
+
 mod qp;
-mod records;
-mod regions;
-mod report;
-mod srq;
+
+mod cm_agent;
+
+mod engine;
+
+mod objects;
+
+pub mod cm;
+
 pub mod sysfs;
-mod xrcd;
+
+mod calls;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use ah::Ah;
-pub use context::Context;
+pub use calls::{admit_call, admit_post, explain_failure};
+pub use completions::{AsyncEvent, Cookie};
 pub use control::records::Kind;
 pub use control::{GidKind, Limit};
-pub use cq::{Channel, Cq, CqSetup};
-pub use device::{Device, Identity, Port};
-pub use dm::{Dm, MAX_DEVICE_MEMORY};
-pub use engine::multicast::{MAX_GROUPS, MAX_QPS_PER_GROUP};
+pub use diag::{for_library, say};
+pub use engine::limit;
 pub use error::{Error, Result};
-pub use events::{AsyncEvent, Cookie};
-pub use faults::{admit_call, admit_post, tightest};
-pub use misuse::explain_failure;
-pub use mr::{Advice, Extent, Mr};
-pub use mw::Mw;
-pub use numbers::{Labelled, limit};
-pub use pd::{Pd, Td};
-pub use qp::{Draft, Qp, QpSetup, ReceiveBatch, SendBatch};
-pub use records::for_library;
-pub use report::say;
-pub use srq::{Srq, SrqSetup};
-pub use xrcd::Xrcd;
+pub use host::Port;
+pub use inject::faults::tightest;
+pub use link::{MAX_GROUPS, MAX_QPS_PER_GROUP};
+pub use objects::{
+    Advice, Ah, Channel, Context, Cq, CqSetup, Device, Dm, Draft, Extent, Identity, Labelled,
+    MAX_DEVICE_MEMORY, Mr, Mw, Pd, Qp, QpSetup, ReceiveBatch, SendBatch, Srq, SrqSetup, Td, Xrcd,
+};
 
 /// A panic is reported as an error by the call that it hit, and later calls go on.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -154,8 +154,7 @@ pub fn ring(input: &[u8]) {
                 }
             }
         }
-        let mut waiting = None;
-        let sender = &mut end.link.sender(&end.envelope, &mut waiting, memory);
+        let sender = &mut end.link.sender(&end.envelope, memory);
         end.transport.requester.transmit(&mut end.qp, sender, memory, &now);
     }
     let mut guards = memory.0[..WORDS].iter().chain(&memory.0[2 * WORDS..]);

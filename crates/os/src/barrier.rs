@@ -3,8 +3,8 @@
 //! Two threads that each store and then load need a fence each. If one of them runs a barrier of
 //! this module instead, the kernel fences the other, which then only has to restrain its compiler.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand as Command, membarrier};
@@ -22,6 +22,12 @@ pub fn enable() {
 #[inline]
 pub fn is_enabled() -> bool {
     ENABLED.load(Relaxed)
+}
+
+/// What the frequent side does between its store and its load, while barriers are enabled.
+#[inline(always)]
+pub fn light() {
+    compiler_fence(SeqCst);
 }
 
 /// Fences every thread of this process.

@@ -62,9 +62,11 @@ pub fn exit_as_last_thread() -> io::Result<()> {
     std::thread::Builder::new().spawn(exit).map(drop)
 }
 
-/// Has the preloaded object look up the libc functions that it stands before. That takes the
+/// Has the preloaded object and rustix look up the libc functions that they call. That takes the
 /// loader's lock, which our own thread must never wait for: a library's constructor holds it.
-pub fn bind_preloaded_wrappers() {
+pub fn bind_late_symbols() {
+    crate::clock::timestamp();
+    rustix::param::page_size();
     // SAFETY: the name is a C string, and the function of that name takes and returns nothing.
     unsafe {
         let bind = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_bind_wrappers".as_ptr());

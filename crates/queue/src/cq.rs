@@ -36,17 +36,37 @@ struct Entry {
     timestamp: u64,
 }
 
+/// A work queue that completes into the CQ.
+struct Member {
+    /// `None` once it has gone.
+    queue: Option<Arc<Occupancy>>,
+    /// Its completions that are still to be polled, and the slots that they free.
+    waiting: u32,
+    frees: u32,
+    /// Its oldest entries, which polls skip.
+    purged: u32,
+}
+
 #[derive(Default)]
 pub struct CompletionQueue {
     entries: VecDeque<Entry>,
+    /// Removing a queue's entries at once would make destroying many QPs take quadratic time.
+    purged: usize,
     capacity: u32,
-    seats: Slab<Arc<Occupancy>>,
+    seats: Slab<Member>,
     armed: Option<Arm>,
     broken: bool,
     /// Read for each completion, if the application wants timestamps.
     pub clock: Option<fn() -> u64>,
     /// A completion that does not fit then replaces the oldest.
     pub ignores_overrun: bool,
+}
+
+impl Member {
+    #[inline(always)]
+    fn free(&self, slots: u32) {
+        self.queue.iter().for_each(|queue| queue.free(slots));
+    }
 }
 
 impl CompletionQueue {
@@ -58,6 +78,7 @@ impl CompletionQueue {
 
     pub fn resize(&mut self, wanted: u32) -> Result<(), Error> {
         Error::check_range("cqe", wanted, 1, limits::MAX_CQE)?;
+        self.compact();
         let (capacity, waiting) = ((wanted + 1).next_power_of_two() - 1, self.entries.len());
         if waiting > wanted as usize {
             return Err(Error::SmallerThanContent { wanted, waiting });
@@ -74,7 +95,7 @@ impl CompletionQueue {
 
     #[inline]
     pub fn waiting(&self) -> usize {
-        self.entries.len()
+        self.entries.len() - self.purged
     }
 
     pub fn armed(&self) -> Option<Arm> {
@@ -86,23 +107,51 @@ impl CompletionQueue {
     }
 
     pub fn attach(&mut self, queue: Arc<Occupancy>) -> Seat {
-        Seat(self.seats.insert(queue) as u32)
+        Seat(self.seats.insert(Member { queue: Some(queue), waiting: 0, frees: 0, purged: 0 })
+            as u32)
     }
 
     /// Removes a work queue's unpolled completions, as RESET and destroy do on a NIC.
     pub fn purge(&mut self, seat: Seat) {
-        let queue = &self.seats[seat.0 as usize];
-        self.entries.retain(|entry| {
-            if entry.seat == seat {
-                queue.free(entry.frees);
-            }
-            entry.seat != seat
-        });
+        let member = &mut self.seats[seat.0 as usize];
+        let (count, frees) =
+            (std::mem::take(&mut member.waiting), std::mem::take(&mut member.frees));
+        member.free(frees);
+        member.purged += count;
+        self.purged += count as usize;
     }
 
     pub fn detach(&mut self, seat: Seat) {
         self.purge(seat);
-        self.seats.remove(seat.0 as usize);
+        self.seats[seat.0 as usize].queue = None;
+        self.remove_if_gone(seat);
+    }
+
+    fn remove_if_gone(&mut self, seat: Seat) {
+        if let Member { queue: None, purged: 0, .. } = self.seats[seat.0 as usize] {
+            self.seats.remove(seat.0 as usize);
+        }
+    }
+
+    /// For the oldest entry that a work queue has left.
+    #[cold]
+    fn forget_if_purged(&mut self, seat: Seat) -> bool {
+        let member = &mut self.seats[seat.0 as usize];
+        let Some(left) = member.purged.checked_sub(1) else { return false };
+        (member.purged, self.purged) = (left, self.purged - 1);
+        self.remove_if_gone(seat);
+        true
+    }
+
+    /// Removes the purged entries, and returns whether there were any.
+    fn compact(&mut self) -> bool {
+        let has_any = self.purged > 0;
+        if has_any {
+            let mut entries = std::mem::take(&mut self.entries);
+            entries.retain(|entry| !self.forget_if_purged(entry.seat));
+            self.entries = entries;
+        }
+        has_any
     }
 
     /// A wider request replaces a narrower one, but not the reverse.
@@ -118,6 +167,8 @@ impl CompletionQueue {
             return if was_broken { Pushed::Lost } else { Pushed::Overrun };
         }
         let Outcome { completion, solicited, frees, .. } = *outcome;
+        let member = &mut self.seats[seat.0 as usize];
+        (member.waiting, member.frees) = (member.waiting + 1, member.frees.wrapping_add(frees));
         let timestamp = self.clock.map_or(0, |now| now());
         self.entries.push_back(Entry { completion, seat, frees, timestamp });
         let urgent = solicited || completion.status != Status::Success;
@@ -129,14 +180,20 @@ impl CompletionQueue {
 
     #[cold]
     fn make_room(&mut self) -> bool {
-        self.ignores_overrun && self.pop().is_some()
+        self.compact() || self.ignores_overrun && self.pop().is_some()
     }
 
     /// The oldest completion, and its timestamp.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<(Completion, u64)> {
-        let entry = self.entries.pop_front()?;
-        self.seats[entry.seat.0 as usize].free(entry.frees);
+        let mut entry = self.entries.pop_front()?;
+        while self.purged > 0 && self.forget_if_purged(entry.seat) {
+            entry = self.entries.pop_front()?;
+        }
+        let member = &mut self.seats[entry.seat.0 as usize];
+        (member.waiting, member.frees) =
+            (member.waiting - 1, member.frees.wrapping_sub(entry.frees));
+        member.free(entry.frees);
         if self.entries.is_empty() {
             // Starts again at the front, so that a large CQ stays in a few cache lines.
             self.entries.clear();
@@ -171,6 +228,23 @@ mod tests {
         cq.arm(Arm::Any);
         cq.arm(Arm::Solicited);
         assert_eq!(cq.push(seat, &plain), Pushed::Notify);
+    }
+
+    #[test]
+    fn purged_completions_are_never_polled_and_take_no_room() {
+        let mut cq = CompletionQueue::new(3).unwrap();
+        let [gone, reset] = [(); 2].map(|()| cq.attach(Arc::default()));
+        let [old, new] = [Status::Flushed, Status::Success].map(|status| outcome(status, false));
+        for pushes_after in [1, 3] {
+            let gone = if pushes_after == 1 { gone } else { cq.attach(Arc::default()) };
+            [gone, reset].into_iter().for_each(|seat| _ = cq.push(seat, &old));
+            cq.detach(gone);
+            cq.purge(reset);
+            (0..pushes_after).for_each(|_| assert_eq!(cq.push(reset, &new), Pushed::Quietly));
+            assert_eq!(cq.waiting(), pushes_after);
+            let polled: Vec<_> = std::iter::from_fn(|| cq.pop()).map(|(it, _)| it.status).collect();
+            assert_eq!((polled, cq.seats.len()), (vec![Status::Success; pushes_after], 1));
+        }
     }
 
     #[test]

@@ -3,13 +3,11 @@
 //! A busy peer only reads these words. It writes when it has been dismissed as quiet, or when the
 //! owner is asleep.
 
-use os::barrier;
 use wire::Slot;
-
-use std::sync::atomic::compiler_fence;
 
 use crate::atomic::Ordering::{Relaxed, SeqCst};
 use crate::atomic::{AtomicU64, fence};
+use crate::barrier;
 
 const STATE: usize = 0;
 const ACTIVE: usize = 1;
@@ -18,6 +16,8 @@ const AWAKE: u64 = 0;
 const ASLEEP: u64 = 1;
 /// Awake, and bound to run a barrier before it stops watching, so peers need no fence of their own.
 const POLLING: u64 = 2;
+/// The bits above the state count the owner's requests to be woken.
+const REQUEST: u64 = 4;
 
 /// Starts as all zeros: awake, with no peer active.
 #[derive(Clone, Copy)]
@@ -36,30 +36,34 @@ impl<'a> Bell<'a> {
         (&self.0[ACTIVE + peer.index() / 64], 1 << (peer.index() % 64))
     }
 
-    /// For a peer that has just given the owner work. If this returns true, it must wake the owner.
+    /// For a peer that has just given the owner work. It calls `wake` if the owner is asleep.
     #[inline(always)]
-    #[must_use]
-    pub fn ring(self, from: Slot) -> bool {
+    pub fn ring(self, from: Slot, wake: impl FnOnce()) {
         // Either the owner's look after its own fence sees the work, or we see what it stored.
         let (active, bit) = self.bit(from);
-        compiler_fence(SeqCst);
+        barrier::light();
         let is_watched = barrier::is_enabled()
-            && self.0[STATE].load(Relaxed) == POLLING
+            && self.0[STATE].load(Relaxed) % REQUEST == POLLING
             && active.load(Relaxed) & bit != 0;
-        !is_watched && self.ring_with_fence(from)
+        if !is_watched {
+            self.ring_with_fence(from, wake);
+        }
     }
 
     #[inline(never)]
-    fn ring_with_fence(self, from: Slot) -> bool {
+    fn ring_with_fence(self, from: Slot, wake: impl FnOnce()) {
         let (active, bit) = self.bit(from);
         fence(SeqCst);
         if active.load(Relaxed) & bit == 0 {
             active.fetch_or(bit, Relaxed);
             fence(SeqCst);
         }
-        let state = &self.0[STATE];
-        state.load(Relaxed) == ASLEEP
-            && state.compare_exchange(ASLEEP, AWAKE, Relaxed, Relaxed).is_ok()
+        let seen = self.0[STATE].load(Relaxed);
+        if seen % REQUEST == ASLEEP {
+            // In this order, a peer that is stopped halfway has not told the others to stay quiet.
+            wake();
+            let _ = self.0[STATE].compare_exchange(seen, seen - ASLEEP + AWAKE, Relaxed, Relaxed);
+        }
     }
 
     /// The peers that may have work, among slots up to about `highest`.
@@ -84,8 +88,9 @@ impl<'a> Bell<'a> {
     /// The thread that sleeps says whether it has `announced_polling` since it last asked.
     #[inline]
     pub fn ask_for_wake_up(self, announced_polling: bool) {
-        let was_polling = self.0[STATE].swap(ASLEEP, Relaxed) == POLLING;
-        fence_with_peers(announced_polling || was_polling);
+        let before =
+            self.change(|word| Some((word - word % REQUEST + ASLEEP).wrapping_add(REQUEST)));
+        fence_with_peers(announced_polling || before % REQUEST == POLLING);
     }
 
     /// Spares the peers their wake-up calls, while somebody is sure to look for work.
@@ -102,18 +107,30 @@ impl<'a> Bell<'a> {
     }
 
     fn set(self, state: u64) {
-        if self.0[STATE].load(Relaxed) != state {
-            self.0[STATE].store(state, Relaxed);
-        }
+        self.change(|word| (word % REQUEST != state).then(|| word - word % REQUEST + state));
     }
 
-    /// Stops watching a peer, unless it `has_work` after all. Only the thread that sleeps may call
-    /// this, or it could miss the peer in its last look.
-    pub fn dismiss(self, peer: Slot, announced_polling: bool, has_work: impl FnOnce() -> bool) {
-        let (active, bit) = self.bit(peer);
-        active.fetch_and(!bit, Relaxed);
+    /// Returns the word as it was.
+    fn change(self, next: impl Fn(u64) -> Option<u64>) -> u64 {
+        let mut word = self.0[STATE].load(Relaxed);
+        while let Some(Err(now)) =
+            next(word).map(|next| self.0[STATE].compare_exchange(word, next, Relaxed, Relaxed))
+        {
+            word = now;
+        }
+        word
+    }
+
+    /// Stops watching each of `peers`, unless it `has_work` after all. Only the thread that sleeps
+    /// may call this, or it could miss a peer in its last look.
+    pub fn dismiss(self, peers: &[Slot], announced_polling: bool, has_work: impl Fn(Slot) -> bool) {
+        for (active, bit) in peers.iter().map(|peer| self.bit(*peer)) {
+            active.fetch_and(!bit, Relaxed);
+        }
         fence_with_peers(announced_polling);
-        if has_work() {
+        for (active, bit) in
+            peers.iter().filter(|peer| has_work(**peer)).map(|peer| self.bit(*peer))
+        {
             active.fetch_or(bit, Relaxed);
         }
     }

@@ -4,16 +4,16 @@
 //! holds only the ranges that the kernel reads. The broker zeroes it when the process ends, so a
 //! copier that was stopped just before its system call cannot reach whoever has the thread id next.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use os::lock::Backoff;
 use os::thread::Tid;
 use os::thread_state::{Copying, is_copying};
-use queue::Key;
+use queue::{Address, Key};
 use wire::{Qpn, Slot};
 
+use crate::Backoff;
+use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::atomic::{AtomicU64, fence};
 use crate::bell::Bell;
 
 /// A cache line, so that peers do not slow each other.
@@ -38,6 +38,15 @@ pub enum Revoked {
     Pages,
 }
 
+pub(crate) struct Chunk {
+    pub start: Address,
+    pub len: u32,
+    pub qpn: Qpn,
+    pub key: Key,
+    pub serial: u32,
+    pub thread: Tid,
+}
+
 /// Where one peer announces the chunk that it is copying.
 #[derive(Clone, Copy)]
 pub(crate) struct Desk<'a> {
@@ -55,6 +64,19 @@ impl<'a> Desk<'a> {
         let [first, second] =
             [FIRST_DESK, HALF_WORDS].map(|at| &words[at + copier.index() * LINE_WORDS..]);
         Self { range: &second.as_chunks().0[0], subject: &first[0], copier: &first[1] }
+    }
+
+    /// `copy` must check the grants once more, and then have the kernel read [`Self::range`].
+    #[inline]
+    pub fn announce<T>(self, chunk: Chunk, copy: impl FnOnce() -> T) -> T {
+        self.range[0].store(chunk.start.0, Relaxed);
+        self.range[1].store(chunk.len.into(), Relaxed);
+        self.subject.store(u64::from(chunk.qpn.get()) << 32 | u64::from(chunk.key.0), Release);
+        self.copier.store(u64::from(chunk.serial) << 32 | u64::from(chunk.thread.0), Release);
+        fence(SeqCst);
+        let copied = copy();
+        self.copier.store(0, Release);
+        copied
     }
 
     /// Calls off a chunk that uses what was revoked, or waits until it can no longer be copying.

@@ -4,8 +4,8 @@
 //! kernel read the remote range from there. The owner revokes, then looks at the desks: either the
 //! copier sees the revocation, or the owner sees the chunk and zeroes its length.
 
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
 use os::lock::Lock;
@@ -14,12 +14,13 @@ use queue::{Access, Address, Fault, Memory, Operation, Posted, QueuePair, Remote
 use rustix::io::Errno;
 use transport::Outbound;
 
-use crate::desk::Desk;
+use crate::desk::{Chunk, Desk};
 use crate::record::start_of;
 use crate::{Envelope, Grants};
 
-/// Bounds how long a revocation waits.
-const CHUNK: u64 = 1 << 20;
+/// From this length on, a direct copy is worth waiting for.
+pub(crate) const WORTH_WAITING: u32 = 16 << 10;
+const CHUNK: u64 = progress::tuning::BYTES_PER_TURN as u64;
 const WORD: u64 = 8;
 
 /// Our means of copying to and from one peer.
@@ -57,39 +58,43 @@ impl Copier {
             .then_some(served)
     }
 
-    /// Copies the QP's oldest request. After a failure some of it may have been copied, but never
-    /// its last byte, so that it can be sent through the ring as if nothing had happened.
+    /// Copies a chunk of the QP's oldest request, and returns its length. After a failure some of the
+    /// request may have been copied, but never its last byte, so that it can be sent through the
+    /// ring as if nothing had happened.
     #[inline]
-    pub fn copy(&self, desk: Desk, qp: &QueuePair, to: &Envelope, memory: &impl Memory) -> bool {
-        let Some(send) = qp.send(qp.oldest_send()) else { return false };
-        let Some((direction, remote)) = self.serves(send) else { return false };
-        let job = Job { qp, envelope: to, direction, remote, len: send.len };
-        let mut offset = 0;
-        while offset < job.len {
-            let Some(len) = self.copy_chunk(desk, &job, offset, memory) else { return false };
-            offset += len;
-        }
-        true
+    pub fn copy(
+        &self,
+        desk: Desk,
+        (qp, offset): (&QueuePair, u32),
+        to: &Envelope,
+        memory: &impl Memory,
+    ) -> Option<u32> {
+        let send = qp.send(qp.oldest_send())?;
+        let (direction, remote) = self.serves(send)?;
+        self.copy_chunk(
+            desk,
+            &Job { qp, envelope: to, direction, remote, len: send.len },
+            offset,
+            memory,
+        )
     }
 
-    /// Returns the chunk's length.
     fn copy_chunk(&self, desk: Desk, job: &Job, offset: u32, memory: &impl Memory) -> Option<u32> {
         let target = self.granted(job, offset)?;
         let len = chunk_len(target, job.len - offset);
-        let mut serial = self.serial.lock();
+        // A short request is quicker through the ring than behind another thread's chunk.
+        let mut serial =
+            if job.len < WORTH_WAITING { self.serial.try_lock()? } else { self.serial.lock() };
         let _local_keys_stay = os::memory::Access::begin();
         let local = local_spans(job.qp, (offset, len), target, memory)?;
 
         *serial = serial.wrapping_add(1);
-        desk.range[0].store(target.0, Relaxed);
-        desk.range[1].store(len.into(), Relaxed);
-        let qpn = job.envelope.destination.get();
-        desk.subject.store(u64::from(qpn) << 32 | u64::from(job.remote.key.0), Release);
-        desk.copier.store(u64::from(*serial) << 32 | u64::from(Tid::current().0), Release);
-        fence(SeqCst);
-        let copied = (self.granted(job, offset) == Some(target))
-            .then(|| self.target.copy(job.direction, &local, desk.range));
-        desk.copier.store(0, Release);
+        let (qpn, key) = (job.envelope.destination, job.remote.key);
+        let chunk = Chunk { start: target, len, qpn, key, serial: *serial, thread: Tid::current() };
+        let copied = desk.announce(chunk, || {
+            let is_granted = self.granted(job, offset) == Some(target);
+            is_granted.then(|| self.target.copy(job.direction, &local, desk.range))
+        });
 
         match copied? {
             Ok(moved) => (moved == len as usize).then_some(len),

@@ -56,6 +56,11 @@ impl<'a> WholeSend<'a> {
         record::destination(self.0.header)
     }
 
+    #[inline(always)]
+    pub fn size(&self) -> u32 {
+        self.0.len
+    }
+
     /// Its PSN, ending and payload, if it is of the connection that `mould` stands for.
     #[inline(always)]
     pub fn open(&self, mould: &Mould) -> Option<(Psn, Ending, Payload<'a>)> {

@@ -4,7 +4,7 @@
 //! read. Each pair of processes has a [`Link`]: a request ring and a response ring each way.
 //! Everything that is read from shared memory is input, and is checked.
 //!
-//! With `--cfg loom` only the two lock-free parts are built, for the model checker.
+//! With `--cfg loom` only the lock-free parts are built, for the model checker.
 
 #![forbid(unsafe_code)]
 
@@ -12,9 +12,12 @@ pub mod bell;
 pub mod ring;
 
 #[cfg(loom)]
-use loom::sync::atomic;
+use {
+    loom::sync::atomic,
+    stand_ins::{Backoff, barrier},
+};
 #[cfg(not(loom))]
-use std::sync::atomic;
+use {os::barrier, os::lock::Backoff, std::sync::atomic};
 
 #[cfg(not(loom))]
 pub use self::{
@@ -29,7 +32,7 @@ pub use self::{
     sender::Sender,
 };
 
-#[cfg(not(loom))]
+#[cfg_attr(loom, allow(dead_code))]
 mod desk;
 #[cfg(not(loom))]
 mod direct;
@@ -51,3 +54,6 @@ mod receiver;
 mod record;
 #[cfg(not(loom))]
 mod sender;
+#[cfg(loom)]
+#[path = "../../os/tests/models/stand_ins.rs"]
+mod stand_ins;

@@ -1,16 +1,17 @@
 //! What two processes share, as one of them sees it.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use os::fork::Private;
 use os::lock::Lock;
 use os::mapping::{Mapping, View};
 use os::thread::Tid;
+use progress::RunQueue;
+use progress::tuning::RING_BYTES_PER_PROCESS;
 use rustix::net::{self, SendFlags};
 use wire::{Qpn, Slot};
 
@@ -23,7 +24,8 @@ use crate::ring::{Count, Producer};
 /// How many records a ring holds.
 pub const RING_SLOTS: u32 = 512;
 
-pub(crate) type Ring<'a> = crate::ring::Ring<'a, RING_SLOTS, { 512 << 10 }>;
+pub(crate) type Ring<'a> = crate::ring::Ring<'a, RING_SLOTS, BULK>;
+const BULK: u32 = 512 << 10;
 
 /// Short enough that the consumer copies one fragment while the producer copies the next.
 pub(crate) const FRAGMENT: u32 = 32 << 10;
@@ -60,7 +62,9 @@ pub(crate) enum Role {
 pub(crate) struct Outbox {
     pub producer: Producer,
     /// The QPs that found no room, in turn.
-    pub waiting: VecDeque<Qpn>,
+    pub waiting: RunQueue<Qpn>,
+    /// The QP that the latest unreliable message was for.
+    pub last_unreliable: Option<Qpn>,
     /// Where the peer was seen to have stopped, and how often.
     standstill: (Option<Count>, u32),
     /// Where the peer was when a datagram first found no room, and when.
@@ -78,6 +82,7 @@ pub struct Link {
     socket: Private<OwnedFd>,
     pub(crate) copier: Option<Copier>,
     pub(crate) outbox: Lock<Outbox>,
+    bulk_limit: AtomicU32,
     closed: AtomicBool,
     corrupt: AtomicBool,
 }
@@ -112,6 +117,7 @@ impl Link {
             copier: peer_thread.map(|thread| Copier::new(thread, peer_grants.clone())),
             peer_grants,
             outbox,
+            bulk_limit: BULK.into(),
             closed,
             corrupt: false.into(),
         }
@@ -137,10 +143,28 @@ impl Link {
         Desk::new(self.peer_bell.words(), self.own_slot)
     }
 
+    /// Keeps the memory that a process fills with payloads from growing with its peers.
+    pub fn share_memory_with(&self, links: usize) {
+        let limit = (RING_BYTES_PER_PROCESS / links.next_power_of_two())
+            .clamp(FRAGMENT as usize, BULK as usize);
+        if self.bulk_limit.swap(limit as u32, Relaxed) != limit as u32 {
+            self.outbox.lock().producer.bulk_limit = self.bulk_limit();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn bulk_limit(&self) -> Option<u32> {
+        Some(self.bulk_limit.load(Relaxed)).filter(|limit| *limit < BULK)
+    }
+
     /// The kernel may know this before our background thread has closed the link.
     #[inline]
     pub fn peer_has_ended(&self) -> bool {
         self.is_closed() || self.peer_grants.liveness().has_ended()
+    }
+
+    pub fn peer_is_alive(&self) -> bool {
+        self.peer_grants.liveness().is_alive()
     }
 
     /// The number that the peer's next request will have, or an earlier one.
@@ -151,13 +175,11 @@ impl Link {
     /// Tells the peer that there is work for it.
     #[inline(always)]
     pub(crate) fn ring_bell(&self) {
-        if Bell::new(self.peer_bell.words()).ring(self.own_slot) {
-            self.wake_peer();
-        }
+        Bell::new(self.peer_bell.words()).ring(self.own_slot, || self.wake_peer());
     }
 
     #[cold]
-    pub fn wake_peer(&self) {
+    fn wake_peer(&self) {
         // A full socket is a wake-up already, and our background thread finds a closed one.
         let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
@@ -201,7 +223,7 @@ impl Link {
     pub fn next_waiting(&self) -> Option<Qpn> {
         let mut outbox = self.outbox.lock();
         self.ours().requests().stop_waiting();
-        outbox.waiting.pop_front()
+        outbox.waiting.pop()
     }
 
     /// From now on nothing is sent, and a peer that still lives sees the link end.

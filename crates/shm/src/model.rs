@@ -1,4 +1,4 @@
-//! The ring and the doorbell under every interleaving that loom finds. A lost wake-up shows as a
+//! The ring, the doorbell and revocation under every interleaving that loom finds. A lost wake-up shows as a
 //! deadlock, and a missing ordering as a stale value.
 
 use std::sync::Arc;
@@ -7,10 +7,14 @@ use loom::sync::atomic::Ordering::{Relaxed, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
-use wire::Slot;
+use os::thread::Tid;
+use queue::{Address, Key};
+use wire::{Qpn, Slot};
 
 use crate::bell::Bell;
+use crate::desk::{Chunk, Desk, Revoked};
 use crate::ring::{HEADER_WORDS, Position, Producer, Ring};
+use crate::stand_ins::explore;
 
 /// Holds two records, or two bulk payloads.
 type Tiny<'a> = Ring<'a, 2, 256>;
@@ -38,10 +42,10 @@ impl Process {
     }
 
     fn ring(&self) {
-        if self.bell().ring(PEER) {
+        self.bell().ring(PEER, || {
             *self.woken.lock().unwrap() = true;
             self.changed.notify_one();
-        }
+        });
     }
 
     /// What the background thread does, until the peer is active and `has_work`.
@@ -72,12 +76,6 @@ fn try_receive(ring: Tiny, consumer: &mut Position, serial: u64) -> bool {
     assert_eq!(record.payload[0].load(Relaxed), serial);
     ring.consume(consumer, &record);
     true
-}
-
-fn explore(test: impl Fn() + Send + Sync + 'static) {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
-    model.check(test);
 }
 
 #[test]
@@ -114,7 +112,7 @@ fn a_consumer_that_dismisses_its_peer_and_sleeps_is_woken() {
         });
         let (ring, process, mut consumer) = (Tiny::new(&shared.0), &shared.1, Position::default());
         for serial in 1..=2 {
-            process.bell().dismiss(PEER, false, || ring.has_record(consumer));
+            process.bell().dismiss(&[PEER], false, |_| ring.has_record(consumer));
             process.sleep_until(|| ring.has_record(consumer));
             assert!(try_receive(ring, &mut consumer, serial));
         }
@@ -142,5 +140,57 @@ fn a_producer_that_waits_for_room_is_woken() {
             ring.stop_waiting();
         }
         receiver.join().unwrap();
+    });
+}
+
+/// Peers ring without a fence while polls are announced. Arming a CQ or the end of the lease must
+/// not miss such a ring.
+#[test]
+fn work_that_came_during_a_lease_is_seen_before_sleeping() {
+    for dismisses in [false, true] {
+        explore(move || {
+            let shared = Arc::new((words(Tiny::WORDS), Process::new()));
+            let (ring, process, consumer) = (Tiny::new(&shared.0), &shared.1, Position::default());
+            process.ring();
+            assert!(process.bell().announce_polling());
+            let theirs = shared.clone();
+            let sender = thread::spawn(move || {
+                assert!(try_send(Tiny::new(&theirs.0), &mut Producer::default(), 1, 8));
+                theirs.1.ring();
+            });
+            if dismisses {
+                process.bell().dismiss(&[PEER], true, |_| ring.has_record(consumer));
+            }
+            process.sleep_until(|| ring.has_record(consumer));
+            sender.join().unwrap();
+        });
+    }
+}
+
+#[test]
+fn no_direct_copy_lands_after_its_revocation() {
+    const KEY: Key = Key(7);
+    fn desk(words: &[AtomicU64]) -> Desk<'_> {
+        Desk { range: words.first_chunk().unwrap(), subject: &words[2], copier: &words[3] }
+    }
+    explore(|| {
+        let shared = Arc::new((words(4), AtomicU64::new(1), AtomicU64::new(0)));
+        let theirs = shared.clone();
+        let copier = thread::spawn(move || {
+            let (desk, is_granted, memory) = (desk(&theirs.0), &theirs.1, &theirs.2);
+            let (start, qpn, thread) = (Address(8), Qpn::new(2), Tid(3));
+            desk.announce(Chunk { start, len: 8, qpn, key: KEY, serial: 1, thread }, || {
+                if is_granted.load(Relaxed) != 0 && desk.range[1].load(Relaxed) != 0 {
+                    memory.store(1, Relaxed);
+                }
+            });
+        });
+        let (is_granted, memory) = (&shared.1, &shared.2);
+        is_granted.store(0, Relaxed);
+        fence(SeqCst);
+        desk(&shared.0).quiesce(Revoked::Region(KEY));
+        memory.store(2, Relaxed);
+        copier.join().unwrap();
+        assert_eq!(memory.load(Relaxed), 2);
     });
 }

@@ -12,8 +12,9 @@ use arrayvec::ArrayString;
 use os::clock::Ticks;
 use queue::{Fault, Objection, Piece};
 use transport::{Outbound, Reply, Request, Response, ResponseLink};
+use wire::Qpn;
 
-use crate::link::{FRAGMENT, Ring};
+use crate::link::{FRAGMENT, RING_SLOTS, Ring};
 use crate::ring::{Corrupt, Count, Position, Producer, Record};
 use crate::{Acknowledged, Envelope, Incoming, Link, Outcome, Payload, WholeSend, record};
 
@@ -52,6 +53,8 @@ pub struct Receiver {
     batch: Option<(Count, Ticks)>,
     requests_taken: u32,
     took_responses: bool,
+    /// Up to where all the requests that wait are known to be for one QP.
+    scanned: Option<(Qpn, Position)>,
 }
 
 impl Receiver {
@@ -166,8 +169,26 @@ impl Receiver {
         if answers.producer_waits() {
             answers.stop_waiting();
         }
+        self.answers.bulk_limit = link.bulk_limit();
         // A peer that has gone needs no answers, but what it sent before is still delivered.
         (answers.has_room(&mut self.answers, FRAGMENT) || link.is_closed()).then_some(request)
+    }
+
+    /// Whether no request waits that is for another QP than `qpn`.
+    pub fn all_are_for(&mut self, link: &Link, qpn: Qpn) -> bool {
+        let (ring, start) = (link.theirs().requests(), self.requests);
+        let is_ahead = |at: &Position| at.count().0.wrapping_sub(start.count().0) <= RING_SLOTS;
+        self.scanned.take_if(|(scanned_for, at)| *scanned_for != qpn || !is_ahead(at));
+        let (_, at) = self.scanned.get_or_insert((qpn, start));
+        while is_ahead(at)
+            && let Ok(Some(record)) = ring.peek(*at)
+        {
+            if record::destination(record.header) != qpn {
+                return false;
+            }
+            *at = record.after;
+        }
+        !ring.is_contended()
     }
 
     /// The number of the request that is being handled, or else of the next.
@@ -314,7 +335,7 @@ impl ResponseLink for Responses<'_> {
     fn respond(&mut self, response: Response, payload: &impl Outbound) -> Result<(), Fault> {
         let (ring, receiver) = (self.link.ours().responses(), &mut *self.receiver);
         // Room was checked before the request was handed over, unless the peer has gone.
-        let Some(vacancy) = ring.reserve(&mut receiver.answers, payload.size()) else {
+        let Some(vacancy) = ring.reserve_promised(&receiver.answers, payload.size()) else {
             return Ok(());
         };
         record::fill(vacancy.payload, payload)?;

@@ -250,6 +250,7 @@ pub(crate) fn response_header(to: &Envelope, request: Count, response: Response)
 
 /// A record of the request ring that has been checked, and not yet passed. It is taken apart only
 /// where its parts are used, since moving them about would cost more than the message.
+#[derive(Clone, Copy)]
 pub struct Incoming<'a>(pub(crate) Record<'a>);
 
 impl<'a> Incoming<'a> {
@@ -286,6 +287,13 @@ impl<'a> Incoming<'a> {
         fields.kind == SEND && fields.has(FIRST)
             || fields.kind == WRITE && fields.has(IMMEDIATE)
             || fields.kind == DATAGRAM
+    }
+
+    /// Its payload, or what it asks to read.
+    #[inline]
+    pub fn bytes_to_move(&self) -> u32 {
+        let fields = self.fields();
+        if fields.kind == READ { fields.immediate } else { self.0.len }
     }
 
     /// Whether handling it takes much longer than acknowledging it.

@@ -2,7 +2,7 @@
 //!
 //! A record is a slot, which the consumer polls by the stamp in its first word, so a small message
 //! costs one cache line. A payload too long for its slot goes to a bulk area, where both sides
-//! work out its place from the lengths alone. Slots never hold old payload where a stamp is read.
+//! work out its place from the stamps alone. Slots never hold old payload where a stamp is read.
 
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU64, fence};
@@ -20,11 +20,15 @@ const TAIL: usize = 0;
 /// Written by the producer: while it waits for room, `WAITING` and the slots consumed until then.
 const STALL: usize = SLOT_WORDS;
 const WAITING: u64 = 1 << 32;
+const CONTENDED: u64 = 1 << 33;
 /// Written by a reader that goes ahead of the consumer, if there is one: its [`Count`].
 const READ: usize = 2 * SLOT_WORDS;
 /// Written by the producer, if it likes: its [`Count`], which may lag.
 const WRITTEN: usize = 3 * SLOT_WORDS;
 const FIRST_SLOT: usize = 4 * SLOT_WORDS;
+
+/// In a stamp: the payload is at the start of the bulk area, although it would have fitted before the end.
+const RESTART: u64 = 1 << 63;
 
 /// The other side wrote a length that no record has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +83,8 @@ pub struct Producer {
     head: Position,
     /// The consumer's position when last read. It is read again only for lack of room.
     tail: Position,
+    /// It keeps to about this much of the bulk area, so that the rest takes up no memory.
+    pub bulk_limit: Option<u32>,
 }
 
 /// Room for one record. Dropping it instead of publishing it leaves the ring as it was.
@@ -86,6 +92,7 @@ pub struct Vacancy<'a> {
     slot: &'a [AtomicU64; SLOT_WORDS],
     pub payload: &'a [AtomicU64],
     len: u32,
+    restarts: bool,
     after: Position,
 }
 
@@ -119,15 +126,23 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
 
     /// Where the payload of a record at `at` lies, and where the next record is.
     #[inline(always)]
-    fn place(self, at: Position, len: u32) -> (&'a [AtomicU64], Position) {
+    fn place(self, at: Position, len: u32, restarts: bool) -> (&'a [AtomicU64], Position) {
         let slots = at.slots.wrapping_add(1);
         if len <= INLINE_LEN {
             return (&self.slot(at.slots)[1 + HEADER_WORDS..], Position { slots, ..at });
         }
         let (size, until_end) = (len.next_multiple_of(LINE), BULK - at.bulk % BULK);
-        let start = at.bulk.wrapping_add(if size > until_end { until_end } else { 0 });
+        let start = at.bulk.wrapping_add(if size > until_end || restarts { until_end } else { 0 });
         let words = &self.0[Self::FIRST_BULK + (start % BULK) as usize / 8..][..size as usize / 8];
         (words, Position { slots, bulk: start.wrapping_add(size) })
+    }
+
+    /// A payload is never put where even an empty ring would have no room for it.
+    #[inline(always)]
+    fn should_restart(producer: &Producer, len: u32) -> bool {
+        let (offset, size) = (producer.head.bulk % BULK, len.next_multiple_of(LINE));
+        len > INLINE_LEN
+            && producer.bulk_limit.is_some_and(|limit| offset + size > limit && size <= offset)
     }
 
     /// Whether a record of `len` bytes fits. If not, the consumer is asked to
@@ -135,7 +150,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
     #[inline(always)]
     pub fn has_room(self, producer: &mut Producer, len: u32) -> bool {
         assert!(len <= Self::MAX_LEN);
-        let (_, end) = self.place(producer.head, len);
+        let (_, end) = self.place(producer.head, len, Self::should_restart(producer, len));
         Self::fits(end, producer.tail) || self.look_for_room(producer, end)
     }
 
@@ -171,10 +186,21 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
     /// Like [`Self::reserve`], without a look at the consumer.
     #[inline(always)]
     pub fn reserve_if_known(self, producer: &Producer, len: u32) -> Option<Vacancy<'a>> {
+        self.reserve_at(producer, len, Self::should_restart(producer, len))
+    }
+
+    /// Succeeds if [`Self::has_room`] has, for at least `len`.
+    #[inline(always)]
+    pub fn reserve_promised(self, producer: &Producer, len: u32) -> Option<Vacancy<'a>> {
+        self.reserve_if_known(producer, len).or_else(|| self.reserve_at(producer, len, false))
+    }
+
+    #[inline(always)]
+    fn reserve_at(self, producer: &Producer, len: u32, restarts: bool) -> Option<Vacancy<'a>> {
         assert!(len <= Self::MAX_LEN);
-        let (payload, after) = self.place(producer.head, len);
+        let (payload, after) = self.place(producer.head, len, restarts);
         let slot = self.slot(producer.head.slots);
-        Self::fits(after, producer.tail).then_some(Vacancy { slot, payload, len, after })
+        Self::fits(after, producer.tail).then_some(Vacancy { slot, payload, len, restarts, after })
     }
 
     /// The slot `ahead` records after the next one to be written, if it is known to be free.
@@ -230,6 +256,15 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
         stall != 0 && stall as u32 != self.tail().slots
     }
 
+    /// For a producer that waits: tells the consumer that this holds up more than one sender.
+    pub fn mark_contended(self) {
+        self.0[STALL].store(self.0[STALL].load(Relaxed) | CONTENDED, Relaxed);
+    }
+
+    pub fn is_contended(self) -> bool {
+        self.0[STALL].load(Relaxed) & CONTENDED != 0
+    }
+
     /// For the producer, before it tries again.
     pub fn stop_waiting(self) {
         self.0[STALL].store(0, Relaxed);
@@ -248,11 +283,11 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
         if stamp as u32 != consumer.slots.wrapping_add(1) {
             return Ok(None);
         }
-        let len = (stamp >> 32) as u32;
+        let len = ((stamp & !RESTART) >> 32) as u32;
         if len > Self::MAX_LEN {
             return Err(Corrupt);
         }
-        let (payload, after) = self.place(consumer, len);
+        let (payload, after) = self.place(consumer, len, stamp & RESTART != 0);
         let header = std::array::from_fn(|index| slot[1 + index].load(Relaxed));
         Ok(Some(Record { header, payload, len, after }))
     }
@@ -270,7 +305,9 @@ impl Vacancy<'_> {
         for (word, value) in self.slot[1..].iter().zip(header) {
             word.store(value, Relaxed);
         }
-        self.slot[0].store(u64::from(self.after.slots) | u64::from(self.len) << 32, Release);
+        let restart = if self.restarts { RESTART } else { 0 };
+        self.slot[0]
+            .store(u64::from(self.after.slots) | u64::from(self.len) << 32 | restart, Release);
         producer.head = self.after;
     }
 }
@@ -289,15 +326,25 @@ mod tests {
 
     #[test]
     fn records_of_any_length_come_out_whole_and_in_order() {
+        let is_touched = |memory: &[AtomicU64]| {
+            memory[Small::WORDS - 16..].iter().any(|it| it.load(Relaxed) != 0)
+        };
+        assert!(is_touched(&stream(513, None)) && is_touched(&stream(513, Some(256))));
+        assert!(is_touched(&stream(257, None)) && !is_touched(&stream(257, Some(256))));
+    }
+
+    /// Sends records shorter than `bound`, and returns the ring's memory.
+    fn stream(bound: u64, bulk_limit: Option<u32>) -> Vec<AtomicU64> {
         let memory = memory();
         let ring = Small::new(&memory);
         // Starts just before both counters wrap.
         let start = Position { slots: u32::MAX - 20, bulk: u32::MAX - 4095 };
         memory[TAIL].store(start.pack(), Relaxed);
-        let (mut producer, mut consumer) = (Producer { head: start, tail: start }, start);
+        let (mut producer, mut consumer) =
+            (Producer { head: start, tail: start, bulk_limit }, start);
         let mut waiting = VecDeque::new();
         for serial in 0..5000_u64 {
-            let len = (serial * serial * 31 % 513) as u32 >> (serial % 4);
+            let len = (serial * serial * 31 % bound) as u32 >> (serial % 4);
             let words = len.div_ceil(8) as usize;
             while !ring.has_room(&mut producer, len) {
                 assert!(ring.producer_waits() && !ring.has_new_room());
@@ -314,6 +361,7 @@ mod tests {
             vacancy.publish(&mut producer, [serial; HEADER_WORDS]);
             waiting.push_back((serial, len, words));
         }
+        memory
     }
 
     #[test]

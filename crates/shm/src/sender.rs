@@ -1,15 +1,15 @@
 //! Sending a QP's requests and datagrams over a link.
 
+use progress::Work;
 use queue::{Fault, Memory, Piece, Posted, QueuePair};
-use transport::{Datagram, Outbound, Request, RequestLink, Unsent};
-use wire::{Grh, Qpn, Slot};
+use transport::{Datagram, Outbound, Request, RequestLink, Shortcut, Unsent};
+use wire::{Grh, Qpn};
 
+use crate::direct::WORTH_WAITING;
 use crate::link::FRAGMENT;
 use crate::ring::{Header, Producer, Vacancy};
 use crate::{Envelope, Link, record};
 
-/// From this length on, a direct copy is worth waiting for until earlier requests have finished.
-const WORTH_WAITING: u32 = 16 << 10;
 /// In a stream, a WRITE up to this long is quicker through the ring.
 const SHORT_WRITE: u32 = 1 << 10;
 /// How many slots ahead the producer claims cache lines.
@@ -20,8 +20,8 @@ pub struct Sender<'a, M> {
     link: &'a Link,
     envelope: &'a Envelope,
     memory: &'a M,
-    /// The link on which the QP is among those that wait for room.
-    waiting: &'a mut Option<Slot>,
+    work: Work,
+    was_cut_short: bool,
     unannounced: bool,
     pub may_copy_directly: bool,
     /// Whether more requests are likely to follow at once.
@@ -30,17 +30,13 @@ pub struct Sender<'a, M> {
 
 impl Link {
     #[inline]
-    pub fn sender<'a, M>(
-        &'a self,
-        envelope: &'a Envelope,
-        waiting: &'a mut Option<Slot>,
-        memory: &'a M,
-    ) -> Sender<'a, M> {
+    pub fn sender<'a, M>(&'a self, envelope: &'a Envelope, memory: &'a M) -> Sender<'a, M> {
         Sender {
             link: self,
             envelope,
             memory,
-            waiting,
+            work: Work::NONE,
+            was_cut_short: false,
             unannounced: false,
             may_copy_directly: true,
             is_streaming: false,
@@ -53,7 +49,6 @@ impl Link {
         &self,
         datagram: &Datagram,
         payload: &impl Outbound,
-        waiting: &mut Option<Slot>,
     ) -> Result<(), Unsent> {
         let path = &datagram.destination.path;
         let grh = Grh {
@@ -65,7 +60,12 @@ impl Link {
             payload_len: Grh::datagram_len(payload.size(), datagram.ending.rider.is_some()),
         };
         let payload = Prefixed(&grh.encode(), payload);
-        match self.push(datagram.source, waiting, record::datagram_header(datagram), &payload) {
+        match self.push(
+            datagram.source,
+            Some(datagram.destination.qpn),
+            record::datagram_header(datagram),
+            &payload,
+        ) {
             Err(Unsent::Full) if self.is_stuck() => return Err(Unsent::Unreachable),
             pushed => pushed?,
         }
@@ -77,7 +77,7 @@ impl Link {
     fn push(
         &self,
         qpn: Qpn,
-        waiting: &mut Option<Slot>,
+        unreliable_to: Option<Qpn>,
         header: Header,
         payload: &impl Outbound,
     ) -> Result<(), Unsent> {
@@ -86,11 +86,14 @@ impl Link {
             return Err(Unsent::Unreachable);
         }
         let Some(vacancy) = ring.reserve(&mut outbox.producer, payload.size()) else {
-            if waiting.replace(self.peer_slot()) != Some(self.peer_slot()) {
-                outbox.waiting.push_back(qpn);
+            outbox.waiting.push(qpn);
+            // Unreliable messages may wait in the ring for a receive, but only if no other QP does too.
+            if unreliable_to != outbox.last_unreliable || outbox.waiting.len() > 1 {
+                ring.mark_contended();
             }
             return Err(Unsent::Full);
         };
+        outbox.last_unreliable = unreliable_to;
         record::fill(vacancy.payload, payload)?;
         self.publish(vacancy, &mut outbox.producer, header);
         Ok(())
@@ -107,6 +110,25 @@ impl Link {
     }
 }
 
+impl<M> Sender<'_, M> {
+    #[inline]
+    pub fn work(&self) -> Work {
+        self.work
+    }
+
+    /// Whether the QP's turn has ended before its requests did. The caller must give it another.
+    #[inline]
+    pub fn was_cut_short(&self) -> bool {
+        self.was_cut_short
+    }
+
+    #[inline]
+    fn ends_turn(&mut self) -> bool {
+        self.was_cut_short = self.work >= Work::TURN;
+        self.was_cut_short
+    }
+}
+
 impl<M: Memory> RequestLink for Sender<'_, M> {
     #[inline]
     fn fragment_limit(&self) -> u32 {
@@ -115,6 +137,10 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
 
     #[inline(always)]
     fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent> {
+        if self.ends_turn() {
+            return Err(Unsent::Full);
+        }
+        let unreliable_to = (!self.envelope.reliable).then_some(self.envelope.destination);
         let (qpn, header) = (
             self.envelope.source,
             record::request_header(
@@ -124,10 +150,11 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
             ),
         );
         if let Some(operands) = record::operands(&request.ask) {
-            self.link.push(qpn, self.waiting, header, &Piece::Bytes(&operands))?;
+            self.link.push(qpn, unreliable_to, header, &Piece::Bytes(&operands))?;
         } else {
-            self.link.push(qpn, self.waiting, header, payload)?;
+            self.link.push(qpn, unreliable_to, header, payload)?;
         }
+        self.work += Work::REQUEST + Work::copy(payload.size());
         // The peer should begin on a long message while we go on copying.
         self.unannounced = payload.size() < FRAGMENT;
         if !self.unannounced {
@@ -145,13 +172,22 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
     }
 
     #[inline]
-    fn take_shortcut(&mut self, qp: &QueuePair) -> bool {
-        let Some(copier) = &self.link.copier else { return false };
+    fn take_shortcut(&mut self, qp: &QueuePair, offset: u32) -> Shortcut {
         let is_short_write = |send: &Posted| send.len <= SHORT_WRITE && !send.operation.fetches();
-        self.may_copy_directly
+        let is_wanted = self.may_copy_directly
             && !(self.is_streaming && qp.send(qp.oldest_send()).is_some_and(is_short_write))
-            && !self.link.is_closed()
-            && copier.copy(self.link.own_desk(), qp, self.envelope, self.memory)
+            && !self.link.is_closed();
+        let Some(copier) = self.link.copier.as_ref().filter(|_| is_wanted) else {
+            return Shortcut::None;
+        };
+        if self.ends_turn() {
+            return Shortcut::Later;
+        }
+        let copied = copier.copy(self.link.own_desk(), (qp, offset), self.envelope, self.memory);
+        copied.map_or(Shortcut::None, |len| {
+            self.work += Work::SYSTEM_CALL + Work::copy(len);
+            Shortcut::Copied(len)
+        })
     }
 }
 

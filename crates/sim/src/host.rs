@@ -8,8 +8,8 @@ use queue::{
     Access, Address, Atomic, Attributes, Capacity, Config, Fault, Key, Mask, Memory, PdId, Piece,
     QpState, QpType, QueuePair, Region,
 };
-use transport::roce::{Connection, PacketLink, Surroundings, Window};
-use transport::{Outbound, Requester};
+use transport::roce::{Connection, PacketLink, RemoteHost, Surroundings};
+use transport::{Outbound, Requester, Unsent};
 use wire::packet::{self, Carrier, Header};
 use wire::{Mtu, Psn, Qpn};
 
@@ -99,7 +99,7 @@ pub struct Cable<'a> {
 }
 
 impl PacketLink for Cable<'_> {
-    fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Fault> {
+    fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Unsent> {
         let mut bytes = Vec::new();
         payload.pieces(|piece| {
             match piece {
@@ -120,7 +120,7 @@ pub type World<'a> = Surroundings<'a, Cable<'a>, Ram, Instant>;
 pub struct Host {
     pub ram: Ram,
     pub qps: Vec<(QueuePair, Connection)>,
-    pub window: Window,
+    pub peer: RemoteHost,
     /// Packets for the network to take.
     pub sent: Vec<Vec<u8>>,
     outward: Carrier,
@@ -144,7 +144,7 @@ impl Host {
         Self {
             ram: Ram::default(),
             qps,
-            window: Window::default(),
+            peer: RemoteHost::default(),
             sent: Vec::new(),
             outward,
             inward,
@@ -158,8 +158,9 @@ impl Host {
         now: Instant,
         work: impl FnOnce(&mut Connection, &mut QueuePair, &mut World),
     ) {
+        self.peer.on_timer(now);
         self.with_only(index, now, work);
-        while let Some(qpn) = self.window.next_turn() {
+        while let Some(qpn) = self.peer.next_turn() {
             self.with_only(index_of(qpn), now, |connection, qp, world| {
                 connection.take_turn(qp, world)
             });
@@ -177,7 +178,7 @@ impl Host {
         work(
             connection,
             qp,
-            &mut Surroundings { link, window: &mut self.window, memory: &self.ram, clock: &now },
+            &mut Surroundings { link, host: &mut self.peer, memory: &self.ram, clock: &now },
         );
     }
 
@@ -204,6 +205,7 @@ impl Host {
             .iter()
             .enumerate()
             .filter_map(|(index, (_, it))| Some((it.deadline()?, index)))
+            .chain(self.peer.deadline().map(|deadline| (deadline, 0)))
             .min()
     }
 }

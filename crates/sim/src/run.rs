@@ -77,7 +77,7 @@ pub fn run(seed: u64, trace: bool) -> Totals {
     }
     for side in 0..2 {
         run.flows[side].iter().for_each(|flow| flow.check_end(&run.hosts[1 - side].ram));
-        assert_eq!(run.hosts[side].window.used(), 0, "part of the window was never given back");
+        assert_eq!(run.hosts[side].peer.in_flight(), 0, "part of the window was never given back");
     }
     run.totals
 }

@@ -123,3 +123,30 @@ fn qps_to_one_host_share_its_window_evenly() {
     }
     assert!(sender.qps.iter().all(|(qp, _)| qp.outcomes.len() >= 9));
 }
+
+fn sent_bytes(host: &mut Host) -> usize {
+    host.sent.drain(..).map(|packet| packet.len()).sum()
+}
+
+#[test]
+fn a_cnp_shrinks_the_window() {
+    let first_burst = |is_notified| {
+        let (mut host, now) = (host(0, 1), Instant::now());
+        if is_notified {
+            give(&mut host, 0, Body::Cnp, now);
+        }
+        post_write(&mut host, 0, MIB, now);
+        sent_bytes(&mut host)
+    };
+    assert!(first_burst(true) < first_burst(false) * 3 / 4);
+}
+
+#[test]
+fn a_thousand_silent_qps_share_one_budget_of_probes() {
+    let (mut host, start) = (host(0, 1000), Instant::now());
+    (0..1000).for_each(|index| post_write(&mut host, index, 1024, start));
+    while run_timer(&mut host).unwrap() < start + Duration::from_secs(1) {}
+    host.sent.clear();
+    while run_timer(&mut host).unwrap() < start + Duration::from_secs(2) {}
+    assert!((100_000..400_000).contains(&sent_bytes(&mut host)));
+}

@@ -15,7 +15,7 @@ pub mod roce;
 mod timing;
 
 pub use datagram::{Datagram, DatagramLink, send_datagrams};
-pub use link::{Outbound, RequestLink, ResponseLink, Unsent};
+pub use link::{Outbound, RequestLink, ResponseLink, Shortcut, Unsent};
 pub use packet::{Ask, Nak, Reply, Request, Response};
 pub use requester::Requester;
 pub use responder::Responder;

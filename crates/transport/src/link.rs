@@ -75,6 +75,15 @@ impl From<Fault> for Unsent {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortcut {
+    /// The whole request must be sent as packets.
+    None,
+    /// As for [`Unsent::Full`].
+    Later,
+    Copied(u32),
+}
+
 /// The way from one QP to its peer.
 pub trait RequestLink {
     /// The most payload in one fragment, a multiple of the path MTU.
@@ -92,9 +101,9 @@ pub trait RequestLink {
         false
     }
 
-    /// Carries out the oldest request without packets, or returns false. Nothing is in flight.
-    fn take_shortcut(&mut self, _qp: &QueuePair) -> bool {
-        false
+    /// Carries out some of the oldest request without packets, from `offset` on. Nothing is in flight.
+    fn take_shortcut(&mut self, _qp: &QueuePair, _offset: u32) -> Shortcut {
+        Shortcut::None
     }
 }
 

@@ -92,6 +92,14 @@ impl Responder {
         Some(outcome)
     }
 
+    /// Asks for the rest of a message again, unless that has been done.
+    pub(crate) fn report_gap(&mut self, link: &mut impl ResponseLink) {
+        if self.latest_refused.is_none() {
+            self.latest_refused = Some(self.expected);
+            self.reply(link, self.expected, Reply::Nak(Nak::Sequence));
+        }
+    }
+
     /// For a link on which a request that gets no response counts as acknowledged.
     #[inline]
     pub fn waive_acknowledgement(&mut self) {

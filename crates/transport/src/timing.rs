@@ -14,9 +14,12 @@ impl Clock for Instant {
     }
 }
 
+/// Mellanox NICs raise a shorter timeout to 268 ms, so programs that ask for one work there.
+const SHORTEST_ACK_TIMEOUT: u8 = 16;
+
 /// How long a requester waits for an answer. Code 0 means forever.
 pub(crate) fn ack_timeout(code: u8) -> Option<Duration> {
-    (code != 0).then(|| Duration::from_nanos(4096 << (code & 31)))
+    (code != 0).then(|| Duration::from_nanos(4096 << (code & 31).max(SHORTEST_ACK_TIMEOUT)))
 }
 
 /// How long a requester waits after an RNR NAK: 10 µs times 1, 2, 3, 4, 6, 8, 12 and so on,
@@ -39,6 +42,9 @@ mod tests {
         let micros = [0, 1, 2, 3, 5, 12, 13, 30, 31].map(|code| rnr_delay(code).as_micros());
         assert_eq!(micros, [655_360, 10, 20, 30, 60, 640, 960, 327_680, 491_520]);
         assert_eq!(ack_timeout(0), None);
-        assert_eq!(ack_timeout(14), Some(Duration::from_nanos(67_108_864)));
+        assert_eq!(
+            [1, 14, 16, 17].map(|code| ack_timeout(code).unwrap().as_millis()),
+            [268, 268, 268, 536]
+        );
     }
 }

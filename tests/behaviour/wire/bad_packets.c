@@ -1,8 +1,10 @@
 /* The requester crafts packets, and only the responder uses the library. */
 #include "craft.h"
+#include "sockets.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 
 #define GUARD (4 * KiB)
@@ -370,4 +372,47 @@ CASE(from_another_host, PROCESSES)
         POST(t.end, request(t.end, IBV_WR_SEND, 2, 8));
         CHECK_EQ(EXPECT(t.end->recv_cq, 1, SUCCESS).byte_len, GRH_SIZE + 8);
     }
+}
+
+CASE(congestion_is_reported_both_ways, PROCESSES)
+{
+    const int congestion_experienced = 3;
+    struct target t = open_target(s, IBV_QPT_RC);
+    if (s->responder)
+        return;
+    struct crafter c = open_crafter(s, s->address);
+    struct packet cnp = start_packet(CNP, t.card.qpn, 0);
+    put(&cnp, 0, 8);
+    put(&cnp, 0, 8);
+    send_sealed(&c, cnp);
+    check_ignored(&c, &t, "a CNP");
+
+    CHECK_EQ(setsockopt(c.socket, IPPROTO_IP, IP_TOS, &congestion_experienced, sizeof(int)), 0);
+    send_sealed(&c, good_write(&t));
+    struct packet answer = next_packet(&c);
+    CHECK_EQ(answer.bytes[0], CNP);
+    CHECK_EQ(answer.size, BTH_SIZE + 16 + ICRC_SIZE);
+    CHECK_EQ(destination_of(&answer), t.card.qpn);
+    check_answer(next_packet(&c), ACK, t.card.psn);
+}
+
+CASE(the_lost_end_of_a_burst_gets_a_nak, PROCESSES)
+{
+    struct target t = open_target(s, IBV_QPT_RC);
+    if (s->responder)
+        limit_socket_buffers(1);
+    pid_t peer = trade_pids(s);
+    if (s->responder)
+        return;
+    struct crafter c = open_crafter(s, s->address);
+    stop_process(peer);
+    send_sealed(&c, rdma_packet(RC_WRITE_FIRST, &t.card, t.card.address, REGION, KiB));
+    for (int i = 1; i < 3; i++) {
+        struct packet middle = start_packet(RC_WRITE_MIDDLE, t.card.qpn, t.card.psn + i);
+        put_payload(&middle, KiB, i);
+        send_sealed(&c, middle);
+    }
+    CHECK_EQ(kill(peer, SIGCONT), 0);
+    while (next_packet(&c).bytes[BTH_SIZE] != NAK_SEQUENCE)
+        continue;
 }

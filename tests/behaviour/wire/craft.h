@@ -19,6 +19,7 @@ enum opcode {
     RC_FETCH_ADD = 0x14,
     UC_WRITE_ONLY = 0x2a,
     UD_SEND_ONLY = 0x64,
+    CNP = 0x81,
     XRC_WRITE_FIRST = 0xa6,
     XRC_WRITE_LAST_WITH_IMMEDIATE = 0xa9,
     XRC_ACKNOWLEDGE = 0xb1,

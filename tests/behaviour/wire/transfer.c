@@ -1,5 +1,6 @@
 /* Transfers over a network that the test makes lossy, narrow or dead. */
 #include "end.h"
+#include "sockets.h"
 
 #include <netinet/in.h>
 #include <stdio.h>
@@ -69,22 +70,6 @@ CASE(every_byte_arrives, PROCESSES)
         CHECK_EQ(*(uint64_t *)(e->exposed + slot_of(0, ADD)), rounds * GROUPS);
 }
 
-/* Gives the library's socket what it would get under Linux's default net.core.rmem_max. */
-static void shrink_receive_buffer(void)
-{
-    const int default_limit = 212992;
-    int found = 0;
-    for (int fd = 0; fd < 1024; fd++) {
-        struct sockaddr_in6 name = {0};
-        if (getsockname(fd, (struct sockaddr *)&name, &(socklen_t){sizeof name}) ||
-            name.sin6_family == AF_UNIX || ntohs(name.sin6_port) != 4791)
-            continue;
-        CHECK_EQ(setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &default_limit, sizeof default_limit), 0);
-        found++;
-    }
-    CHECK(found > 0);
-}
-
 CASE(burst_into_default_buffers, PROCESSES)
 {
     const size_t size = 4 * MiB;
@@ -93,7 +78,7 @@ CASE(burst_into_default_buffers, PROCESSES)
         ends[i] = connect_ends(s, OPTIONS(.size = 2 * size));
         fill(ends[i]->local, size, i);
     }
-    shrink_receive_buffer();
+    limit_socket_buffers(DEFAULT_BUFFER_LIMIT);
     meet(s);
     for (size_t i = 0; s->requester && i < COUNT(ends); i++) {
         struct request read_back = request(ends[i], IBV_WR_RDMA_READ, 2, size);

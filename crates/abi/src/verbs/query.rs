@@ -58,7 +58,7 @@ fn device_attributes(device: &Device) -> ibv_device_attr {
     let size = |limit, own: u32| device::tightest(limit, own.into()) as c_int;
     let most = |kind| Limit::on(kind).map_or(0, |limit| size(limit, device::limit(kind)));
     let max_sge = size(Limit::Sges, limits::MAX_SGE);
-    let reads = size(Limit::Reads, limits::MAX_RD_ATOMIC.into());
+    let reads = size(Limit::Reads, limits::STATED_RD_ATOMIC.into());
     let mut attributes = ibv_device_attr {
         node_guid: device.guid().to_be(),
         sys_image_guid: device.guid().to_be(),

@@ -56,6 +56,7 @@ pub fn examine(settings: Settings, program: Option<&OsStr>) -> Result<ExitCode> 
         let session = Session::start(settings)?;
         report.add("devices", devices(&session.settings))?;
         report.add("port", wire::port(&session.settings))?;
+        wire::nics(&session.settings)?.into_iter().try_for_each(|it| report.add("port", Ok(it)))?;
         if report.problems == 0 {
             report.add("transfers", transfers(&session))?;
         }

@@ -1,8 +1,8 @@
 //! Whether packets can reach this host's processes, and how many can wait for them.
 
 use anyhow::Result;
-use control::protocol::PortStatus;
-use control::{Client, Error, LinkChoice, Settings};
+use control::protocol::{Discard, PortStatus};
+use control::{Client, Error, Interface, LinkChoice, NAT_ADVICE, Settings};
 
 use super::Finding;
 
@@ -26,10 +26,20 @@ pub fn port(settings: &Settings) -> Result<Finding> {
         Err(error) => return Err(error.into()),
     };
     let counts: Vec<_> = discards.iter().map(|(cause, count)| format!("{count} {cause}")).collect();
+    let advice = if discards.contains_key(&Discard::Icrc) { NAT_ADVICE } else { "" };
     Ok(match counts.join("; ").as_str() {
         "" => Finding::Fine("UDP 4791 is open for this user's programs".into()),
-        counts => Finding::Note(format!("UDP 4791 is open, and the broker has dropped: {counts}")),
+        counts => {
+            Finding::Note(format!("UDP 4791 is open, and the broker has dropped: {counts}{advice}"))
+        }
     })
+}
+
+pub fn nics(settings: &Settings) -> Result<Vec<Finding>> {
+    let host = crate::session::host(settings)?;
+    let interfaces =
+        host.devices(settings)?.into_iter().filter_map(|it| host.interface(it.interface));
+    Ok(interfaces.filter_map(Interface::explain_nic).map(Finding::Note).collect())
 }
 
 pub fn buffers() -> Result<Finding> {

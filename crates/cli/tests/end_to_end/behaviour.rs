@@ -28,6 +28,18 @@ fn link_udp() {
     passes(LINK_UDP, "");
 }
 
+#[test]
+fn without_fast_paths() {
+    for setting in [HOST, LINK_UDP] {
+        let rig = Rig::new(setting);
+        rig.install(behaviour_suite());
+        let (wire, address) = (if setting.is_wire() { "--wire" } else { "" }, setting.address);
+        let suite = format!("behaviour {wire} --gid-index 1 --address {address} */processes");
+        let suite = rig.run(&format!("env SOFTVERBS_NO_FAST_PATHS=1 {suite}")).start();
+        suite.finish_within(Duration::from_secs(900)).success().prints(" 0 failed");
+    }
+}
+
 /// Only this topology has a responder that can be on another host.
 #[test]
 fn two_hosts() {

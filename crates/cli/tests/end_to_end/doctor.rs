@@ -96,3 +96,12 @@ fn a_script_is_judged_by_its_interpreter() {
         doctor(&rig, "./script").exits_with(code).prints(message);
     }
 }
+
+#[test]
+fn a_nic_that_takes_the_port_is_named() {
+    let rig = Rig::new(HOST);
+    let nic = "mount -t tmpfs none /sys && mkdir -p /sys/class/net/eth0/device/infiniband/mlx5_0";
+    let report =
+        rig.privileged(&format!("unshare --mount sh -c '{nic} && softverbs doctor'")).finish();
+    report.success().prints("eth0 is the RDMA NIC mlx5_0, which keeps UDP port 4791");
+}

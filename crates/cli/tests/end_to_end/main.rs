@@ -20,6 +20,7 @@ mod inspection;
 mod kernels;
 mod libraries;
 mod life_cycle;
+mod load;
 mod packages;
 mod port;
 mod remote_cm;

@@ -35,6 +35,8 @@ pub enum Notice {
     MissedPeer {
         slot: Slot,
     },
+    /// A process that we were introduced to has left the broker.
+    PeerLeft(Slot),
     /// The socket on which the packets for this process's QPs arrive.
     Wire(OwnedFd),
     /// A CM message. If it is a request, `listener` holds the port that it asks for.
@@ -166,6 +168,7 @@ impl Client {
                 state.rosters.outdate();
                 None
             }
+            FromBroker::PeerLeft(slot) => Some(Notice::PeerLeft(slot)),
             FromBroker::Survivors(slots) => Some(Notice::Survivors(slots)),
             FromBroker::Fault(injection) => {
                 if injection.run_wide {

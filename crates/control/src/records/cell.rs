@@ -1,6 +1,6 @@
 //! The layout of a ledger's file: a header, then a record in each cell that is in use.
 //!
-//! A cell's first word is zero if it is free, [`METER`] if it has counters, and otherwise a
+//! A cell's first word is zero if it is free, [`METER`] or [`OWED_ACK`] if it has plain words, and otherwise a
 //! checksum of the rest. So a reader needs no lock, and can tell a record that is being written
 //! from a whole one.
 
@@ -19,15 +19,16 @@ pub const MAX_CELLS: u32 = 1 << 22;
 pub const STAMP: usize = 0;
 pub const USED: usize = 1;
 
-/// No checksum has this value.
+/// No checksum has these values.
 pub const METER: u64 = 2 << 32;
+pub const OWED_ACK: u64 = 3 << 32;
 
 /// The cells in one read.
 const BATCH: u32 = 2048;
 
 pub enum Content {
     Free,
-    Meter,
+    Words,
     Whole(Record),
     Torn,
 }
@@ -43,7 +44,7 @@ pub fn encode(record: &Record) -> [u64; WORDS] {
 pub fn decode(bytes: &[u8; LEN]) -> Content {
     match word(bytes, 0) {
         0 => Content::Free,
-        METER => Content::Meter,
+        METER | OWED_ACK => Content::Words,
         sum if sum != checksum(bytes) => Content::Torn,
         _ => postcard::from_bytes(&bytes[8..]).map_or(Content::Torn, Content::Whole),
     }

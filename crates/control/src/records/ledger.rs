@@ -67,9 +67,12 @@ impl Ledger {
     }
 
     pub fn add(self: &Arc<Self>, record: &Record) -> io::Result<Entry> {
-        let place = self.take_cell(&mut self.lock())?;
-        place.write(record);
-        Ok(Entry { ledger: self.clone(), place })
+        self.take_entry().inspect(|entry| entry.place.write(record))
+    }
+
+    /// A cell that still reads as free.
+    pub(super) fn take_entry(self: &Arc<Self>) -> io::Result<Entry> {
+        Ok(Entry { ledger: self.clone(), place: self.take_cell(&mut self.lock())? })
     }
 
     /// The key for a device's name, whose record lasts as long as the ledger.
@@ -175,6 +178,7 @@ pub fn announce(ledger: impl AsFd, stamp: Stamp) -> io::Result<()> {
 }
 
 impl Place {
+    #[inline]
     fn words(&self) -> &[AtomicU64] {
         &self.chunk.words()[(self.number % CHUNK_CELLS) as usize * cell::WORDS..][..cell::WORDS]
     }
@@ -188,6 +192,11 @@ impl Place {
 }
 
 impl Entry {
+    #[inline]
+    pub(super) fn words(&self) -> &[AtomicU64] {
+        self.place.words()
+    }
+
     pub fn rewrite(&mut self, record: &Record) {
         self.place.write(record);
     }

@@ -7,6 +7,7 @@
 mod cell;
 mod ledger;
 mod meter;
+mod owed_ack;
 mod snapshot;
 
 use std::fmt;
@@ -17,6 +18,7 @@ use wire::cm::PortSpace;
 
 pub use self::ledger::{Entry, Ledger, announce};
 pub use self::meter::{Meter, add_counters};
+pub use self::owed_ack::{OwedAck, owed_acks};
 pub use self::snapshot::Snapshot;
 use crate::{GidEntry, Name};
 

@@ -44,7 +44,7 @@ impl Snapshot {
 
     fn add(&mut self, number: u32, content: Content) {
         match content {
-            Content::Free | Content::Meter => {}
+            Content::Free | Content::Words => {}
             Content::Torn => self.unreadable += 1,
             Content::Whole(Record::Object(object)) => self.objects.push(object),
             Content::Whole(Record::Hold(hold)) => self.holds.push(hold),

@@ -1,29 +1,22 @@
 //! Binding an id to an address and a port, and finding the way to a peer.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cm::{AddrFailure, IdOption, IdState, Port};
-use control::{CmAction, DeviceName, Host, Interface, LinkChoice, PortClaim, PortHolder};
+use cm::{AddrFailure, IdOption, IdState};
+use control::{CmAction, Host, LinkChoice, PortClaim, PortHolder};
 use os::route::Route;
 use rustix::thread::CapabilitySet;
 use wire::Gid;
 
 use super::id::Local;
 use super::{Id, Refusal, Service};
+use crate::cm_agent::locate;
 use crate::engine::Engine;
 use crate::{Error, Result, say};
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
-/// For peers on this host, and for answering a look-up.
-const DEFAULT_HOP_LIMIT: u8 = 64;
-
-/// The device and GID table entry that an id uses.
-#[derive(Clone, Debug)]
-pub struct Location {
-    pub device: DeviceName,
-    pub gid_index: u8,
-}
 
 /// A port that the broker has granted, or may yet grant. Dropping it frees the port.
 pub(super) struct Lease {
@@ -35,7 +28,7 @@ pub(super) struct Lease {
 impl Lease {
     /// Asks for `claim` in place of the current one, which stands if that is refused.
     fn claim(&mut self, claim: PortClaim) -> Result<()> {
-        self.claim = self.service.engine()?.client.claim_port(self.holder, claim)?;
+        self.claim = self.service.engine()?.services.client.claim_port(self.holder, claim)?;
         Ok(())
     }
 
@@ -48,7 +41,7 @@ impl Lease {
 
     fn tell_broker(&self, claim: Option<PortClaim>) {
         if let Ok(engine) = self.service.engine() {
-            engine.client.submit(&[CmAction::Port(self.holder, claim)]);
+            engine.services.client.submit(&[CmAction::Port(self.holder, claim)]);
         }
     }
 }
@@ -121,10 +114,10 @@ impl Id {
 
         let engine = self.service.engine()?;
         let chosen = (wanted.ip() != wildcard).then_some(wanted);
-        let (mut source, route) = find_way(&engine.host(), chosen, peer)?;
+        let (mut source, route) = find_way(&engine.services.host.get(), chosen, peer)?;
         source.set_port(wanted.port());
-        let ends = locate(engine, source).and_then(|mut port| {
-            if engine.is_cut_off(source.ip().into()) {
+        let ends = locate(&engine.services, source).and_then(|mut port| {
+            if engine.services.host.is_cut_off(source.ip().into()) {
                 return Err(Refusal::PortDown(source.ip()).into());
             }
             if let Some(Route { mtu, hop_limit, .. }) = route {
@@ -167,7 +160,9 @@ impl Id {
         })?;
         check_scope(address)?;
         let engine = self.service.engine()?;
-        let port = (!address.ip().is_unspecified()).then(|| locate(engine, address)).transpose()?;
+        let port = (!address.ip().is_unspecified())
+            .then(|| locate(&engine.services, address))
+            .transpose()?;
         let port = port.filter(|_| !means_any_device(engine, address));
         check_privilege(address.port())?;
 
@@ -197,18 +192,24 @@ fn means_any_device(engine: &Engine, address: SocketAddr) -> bool {
 }
 
 fn has_device_beyond_loopback(engine: &Engine) -> bool {
-    let host = engine.host();
-    engine.devices().iter().any(|it| host.interface(it.interface).is_some_and(|it| !it.loopback))
+    let host = engine.services.host.get();
+    engine
+        .services
+        .devices()
+        .iter()
+        .any(|it| host.interface(it.interface).is_some_and(|it| !it.loopback))
 }
 
 /// Opens the RoCEv2 port if packets may come for a listener. Local requests do not need it.
 fn open_port_for_listener(engine: &Engine, address: IpAddr) {
-    let is_public = !engine.settings.local
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+
+    let is_public = !engine.services.settings.local
         && !address.to_canonical().is_loopback()
         && has_device_beyond_loopback(engine);
-    if (is_public || engine.settings.link == LinkChoice::Udp)
-        && let Err(error) = engine.open_port()
-        && !engine.cm.warned_of_port.swap(true, Relaxed)
+    if (is_public || engine.services.settings.link == LinkChoice::Udp)
+        && let Err(error) = engine.links.udp.open_port()
+        && !HAS_WARNED.swap(true, Relaxed)
     {
         say(format_args!("rdma_listen: other hosts cannot connect: {error}"));
     }
@@ -236,62 +237,16 @@ fn find_way(
 
 fn peer_gid(engine: &Engine, peer: SocketAddr) -> Result<Gid> {
     if peer.ip().to_canonical().is_loopback() {
-        return Ok(locate(engine, peer)?.gid);
+        return Ok(locate(&engine.services, peer)?.gid);
     }
     let gid = Gid::from(peer.ip());
-    if engine.settings.local && !gid.is_multicast() && engine.host().owner(gid).is_none() {
+    if engine.services.settings.local
+        && !gid.is_multicast()
+        && engine.services.host.get().owner(gid).is_none()
+    {
         return Err(Refusal::NoLink(peer.ip()).into());
     }
     Ok(gid)
-}
-
-/// The device and GID for an address of this host.
-pub(super) fn locate(engine: &Engine, address: SocketAddr) -> Result<Port<Location>> {
-    let host = engine.host();
-    Ok(locate_among(&host, &engine.devices(), address)?)
-}
-
-fn locate_among(
-    host: &Host,
-    devices: &[DeviceName],
-    address: SocketAddr,
-) -> Result<Port<Location>, Refusal> {
-    let (ip, gid) = (address.ip().to_canonical(), Gid::from(address.ip()));
-    let owner = match address {
-        SocketAddr::V6(address)
-            if address.ip().is_unicast_link_local() && address.scope_id() != 0 =>
-        {
-            host.interface(address.scope_id()).filter(|scope| scope.gid_index(gid).is_some())
-        }
-        _ => host.owner(gid),
-    };
-    let owner = owner.ok_or(Refusal::NotLocal(address.ip()))?;
-    // Loopback addresses always work, on the first device that is up if loopback is not one.
-    let is_up = |it: &&DeviceName| host.interface(it.interface).is_some_and(|it| it.up);
-    let spare = devices.iter().find(is_up).or(devices.first());
-    let device = devices.iter().find(|device| device.interface == owner.index);
-    let device = device.or(spare.filter(|_| ip.is_loopback()));
-    let found = device.and_then(|device| {
-        let interface = host.interface(device.interface)?;
-        let index = interface.gid_index(gid).unwrap_or_else(|| stand_in(interface, ip));
-        Some(Port {
-            device: Location { device: device.clone(), gid_index: index.try_into().ok()? },
-            guid: interface.guid(),
-            gid: interface.gid(index)?,
-            interface_mtu: interface.mtu,
-            hop_limit: DEFAULT_HOP_LIMIT,
-        })
-    });
-    found.ok_or_else(|| Refusal::NoDevice { address: ip, interface: owner.name.as_str().into() })
-}
-
-/// The entry that serves a loopback address which the table lacks: the first of its family, or
-/// else of the other. The default GID comes last, because it may be unable to send packets.
-fn stand_in(interface: &Interface, address: IpAddr) -> usize {
-    let same_family = |gid: Gid| gid.ip().is_ipv4() == address.is_ipv4();
-    let addresses = interface.gids.iter().skip(1).flatten().copied();
-    let gid = addresses.min_by_key(|gid| !same_family(*gid)).or(interface.gid(0));
-    gid.and_then(|gid| interface.gid_index(gid)).unwrap_or(0)
 }
 
 fn check_scope(address: SocketAddr) -> Result<(), Refusal> {
@@ -313,44 +268,4 @@ fn check_privilege(port: u16) -> Result<(), Refusal> {
         return Err(Refusal::PrivilegedPort(port));
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use os::netlink::Link;
-    use rustix::io::Errno;
-
-    use super::*;
-
-    fn located(interfaces: &[u32], address: &str) -> Result<(u32, u8), Errno> {
-        let link = |index, addresses: [&str; 2]| Link {
-            index,
-            loopback: index == 1,
-            addresses: addresses.map(|address| address.parse().unwrap()).into(),
-            ..Link::default()
-        };
-        let host = Host::default()
-            .following(vec![link(1, ["127.0.0.1", "::1"]), link(2, ["10.0.0.1", "fe80::7"])]);
-        let device = |&interface| DeviceName { name: String::new(), interface };
-        let devices: Vec<_> = interfaces.iter().map(device).collect();
-        let port = locate_among(&host, &devices, address.parse().unwrap())
-            .map_err(|error| error.errno())?;
-        Ok((port.device.device.interface, port.device.gid_index))
-    }
-
-    #[test]
-    fn an_address_is_on_the_device_of_its_interface() {
-        assert_eq!(located(&[2, 1], "10.0.0.1:0"), Ok((2, 1)));
-        assert_eq!(located(&[2, 1], "[::1]:0"), Ok((1, 2)));
-        assert_eq!(located(&[2, 1], "[fe80::7%2]:0"), Ok((2, 2)));
-        assert_eq!(located(&[2, 1], "[fe80::7%1]:0"), Err(Errno::ADDRNOTAVAIL));
-        assert_eq!(located(&[1], "10.0.0.1:0"), Err(Errno::NODEV));
-    }
-
-    #[test]
-    fn loopback_addresses_always_have_a_device() {
-        assert_eq!(located(&[2, 1], "127.0.0.9:0"), Ok((1, 1)));
-        assert_eq!(located(&[2], "127.0.0.1:0"), Ok((2, 1)));
-        assert_eq!(located(&[2], "[::1]:0"), Ok((2, 2)));
-    }
 }

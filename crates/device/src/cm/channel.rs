@@ -6,22 +6,10 @@ use cm::{ChannelKey, Event, IdKey, Receipt};
 use control::{CmAction, PortHolder};
 use os::tokens::Tokens;
 
-use super::{Handle, Id, Service};
-use crate::numbers::Number;
+use super::{Handle, Id, Service, world};
+use crate::cm_agent::Descriptor;
+use crate::objects::Number;
 use crate::{Kind, Result};
-
-/// A channel's descriptor.
-pub(super) struct Descriptor(Tokens);
-
-impl cm::Tokens for Descriptor {
-    fn add(&self) {
-        self.0.add();
-    }
-
-    fn withdraw(&self) {
-        self.0.withdraw();
-    }
-}
 
 /// Dropping it destroys the ids on it, as closing its descriptor does on Linux.
 pub struct Channel {
@@ -65,7 +53,7 @@ impl Channel {
     /// The oldest unread event. There may be none even after a token, if it was withdrawn.
     pub fn fetch(&self) -> Result<Option<Fetched>> {
         let engine = self.service.engine()?;
-        let fetched = engine.cm.shared.fetch(engine, self.key);
+        let fetched = engine.cm.shared.fetch(&world(engine), self.key);
         Ok(fetched.map(|(handle, event, receipt)| Fetched {
             handle,
             request: event.listener.map(|_| Id::adopt(self.service.clone(), event.id)),
@@ -83,9 +71,9 @@ impl Drop for Channel {
         // In a forked child this fails, and leaves the parent's channel alone.
         let Ok(engine) = self.service.engine() else { return };
         engine.catch_up();
-        let ids = engine.cm.shared.destroy_channel(engine, self.key);
+        let ids = engine.cm.shared.destroy_channel(&world(engine), self.key);
         let release = |id: &IdKey| CmAction::Port(PortHolder(id.0), None);
-        engine.client.submit(&ids.iter().map(release).collect::<Vec<_>>());
+        engine.services.client.submit(&ids.iter().map(release).collect::<Vec<_>>());
     }
 }
 

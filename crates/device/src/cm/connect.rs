@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use cm::{ConnectionState, EventKind, IdState, Membership, PeerOffer, Proposal, QpType};
 use control::LinkChoice;
-use queue::limits::MAX_RD_ATOMIC;
+use queue::limits::{MAX_RD_ATOMIC, STATED_RD_ATOMIC};
 use queue::{Attributes, Mask, QpState};
 use wire::Qpn;
 use wire::cm::{Ece, Offer, RejectReason};
@@ -65,7 +65,7 @@ impl<'a> Parameters<'a> {
         let named = qp.map(|qp| (qp.number(), qp.has_srq())).or(self.own_qp);
         let (qpn, srq) =
             named.or((qp_type == QpType::Ud).then(Default::default)).ok_or(Refusal::NoQp)?;
-        let most = crate::tightest(crate::Limit::Reads, MAX_RD_ATOMIC.into()) as u8;
+        let most = crate::inject::faults::tightest(crate::Limit::Reads, MAX_RD_ATOMIC.into()) as u8;
         let depth = |name, given: Option<u8>, default: u8| match given {
             Some(depth) if depth > most && qp_type == QpType::Rc => {
                 Err(Refusal::TooDeep { name, depth, most })
@@ -92,12 +92,18 @@ impl Id {
             Ok(id.peer.ok_or(Refusal::Unbound)?.ip())
         })?;
         let engine = self.service.engine()?;
-        if engine.settings.link == LinkChoice::Udp || engine.host().owner(peer.into()).is_none() {
-            engine.open_port().map_err(|cause| Refusal::NoWire { peer, cause: cause.into() })?;
+        if engine.services.settings.link == LinkChoice::Udp
+            || engine.services.host.get().owner(peer.into()).is_none()
+        {
+            engine
+                .links
+                .udp
+                .open_port()
+                .map_err(|cause| Refusal::NoWire { peer, cause: cause.into() })?;
         }
         self.service.with(|state| {
             let qp_type = state.manager.id(self.key)?.qp_type;
-            let proposal = parameters.propose(qp_type, qp, (MAX_RD_ATOMIC, MAX_RD_ATOMIC))?;
+            let proposal = parameters.propose(qp_type, qp, (STATED_RD_ATOMIC, STATED_RD_ATOMIC))?;
             Ok(state.manager.connect(self.key, proposal, Instant::now())?)
         })
     }

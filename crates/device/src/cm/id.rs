@@ -8,7 +8,7 @@ use wire::Gid;
 use wire::cm::PortSpace;
 
 use super::address::Lease;
-use super::{Channel, Handle, Location, Service};
+use super::{Channel, Handle, Location, Service, world};
 use crate::{Result, lock};
 
 /// Dropping it [destroys](Self::destroy) it.
@@ -54,7 +54,9 @@ impl Lookup {
 impl Drop for Lookup {
     fn drop(&mut self) {
         if let Ok(engine) = self.service.engine() {
-            engine.cm.step(engine, |state| state.manager.end_lookup(self.key, self.outcome));
+            engine
+                .cm
+                .step(&engine.services, |state| state.manager.end_lookup(self.key, self.outcome));
         }
     }
 }
@@ -77,7 +79,7 @@ impl Id {
         self.service.with(|state| {
             state.handles.insert(self.key, handle);
             let engine = self.service.engine()?;
-            lock(&engine.cm.records).hand_over(engine, self.key)
+            engine.cm.hand_over(&engine.services, self.key)
         })
     }
 
@@ -101,7 +103,7 @@ impl Id {
     /// Queues an event of the application's own.
     pub fn write_event(&self, status: i32, argument: u64) -> Result<()> {
         let engine = self.service.engine()?;
-        Ok(engine.cm.shared.write_event(engine, self.key, status, argument)?)
+        Ok(engine.cm.shared.write_event(&world(engine), self.key, status, argument)?)
     }
 
     /// Whether the id, or its channel, is being destroyed.
@@ -114,8 +116,8 @@ impl Id {
     pub fn migrate(&self, to: &Channel, moved: impl FnOnce()) -> Result<()> {
         to.service.engine()?;
         let engine = self.service.engine()?;
-        let wait = engine.cm.shared.migrate(engine, self.key, to.key, moved)?;
-        engine.cm.shared.wait(engine, wait);
+        let wait = engine.cm.shared.migrate(&world(engine), self.key, to.key, moved)?;
+        engine.cm.shared.wait(&world(engine), wait);
         Ok(())
     }
 
@@ -143,10 +145,10 @@ impl Id {
         {
             self.service.catch_up();
         }
-        let wait = engine.cm.shared.destroy_id(engine, self.key);
+        let wait = engine.cm.shared.destroy_id(&world(engine), self.key);
         local.lease = None;
         drop(local);
-        engine.cm.shared.wait(engine, wait);
+        engine.cm.shared.wait(&world(engine), wait);
     }
 }
 

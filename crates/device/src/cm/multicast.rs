@@ -5,7 +5,7 @@ use queue::AddressVector;
 use queue::limits::PORT;
 use wire::Gid;
 
-use super::{Delivery, Id, ManagedQp, Refusal};
+use super::{Delivery, Id, ManagedQp, Refusal, world};
 use crate::Result;
 
 const HOP_LIMIT: u8 = 64;
@@ -19,13 +19,13 @@ impl Id {
     /// Detaches the QP, and waits until the event of the join is acknowledged, if it was fetched.
     pub fn leave(&self, group: Gid, qp: Option<&dyn ManagedQp>) -> Result<()> {
         let (engine, local) = (self.service.engine()?, self.lock()?);
-        let (membership, wait) = engine.cm.shared.leave(engine, self.key, group)?;
+        let (membership, wait) = engine.cm.shared.leave(&world(engine), self.key, group)?;
         if let Some(qp) = qp.filter(|_| !membership.send_only) {
             // It is not attached if the event was never fetched.
             let _ = qp.detach(group);
         }
         drop(local);
-        engine.cm.shared.wait(engine, wait);
+        engine.cm.shared.wait(&world(engine), wait);
         Ok(())
     }
 

@@ -1,11 +1,14 @@
 //! Telling the user why a QP's work has failed, with all that its link knows.
 
-use queue::{Cause, Failure, Ground, Key, Objection, Operation, Posted, QpType, Refusal, Silence};
+use control::Name;
+use queue::{
+    Cause, Failure, Ground, Key, Objection, Operation, Posted, QpType, QueuePair, Refusal,
+};
 
-use super::Live;
-use super::live::Route;
-use crate::engine::Engine;
-use crate::{Kind, say};
+use crate::Kind;
+use crate::diag::say;
+use crate::link::{Connection, QpPort, Route};
+use crate::services::Services;
 
 /// UCX's mark for a device that has no flush key, which some of its releases use as a key.
 const UCX_NO_FLUSH_KEY: Key = Key(0xff);
@@ -17,42 +20,57 @@ fn is_ucx_fence(send: &Posted) -> bool {
     remote.iova == 0 && remote.key == UCX_NO_FLUSH_KEY
 }
 
-impl Live {
+pub(super) struct Explainer<'a> {
+    pub services: &'a Services,
+    pub qp: &'a QueuePair,
+    pub route: Option<&'a Route>,
+    pub port: &'a QpPort,
+    pub device: &'a Name,
+}
+
+impl Explainer<'_> {
     #[cold]
-    pub(super) fn explain_failures(&mut self, engine: &Engine) {
-        for failure in std::mem::take(&mut self.qp.failures) {
-            let (line, is_misuse) = match failure {
-                Failure::Send { send, cause } => {
-                    let (request, status) = (self.name_request(&send), cause.status());
-                    let why = self.elaborate(&send, &cause).unwrap_or_else(|| cause.to_string());
-                    (format!("{request}: {status}: {why}"), cause.is_misuse())
-                }
-                Failure::Request { objection, receive } => {
-                    let what = match receive {
-                        Some((status, wr_id)) => format!("wr_id {wr_id} RECV: {status}"),
-                        None => self.name_refusal(&objection),
-                    };
-                    let (qpn, advice) = (self.qp.qpn(), objection.advice());
-                    (
-                        format!("qp {qpn} {what}: {objection}; {advice}"),
-                        objection.ground.is_misuse(),
-                    )
-                }
-                Failure::Stalled { send, seconds } => {
-                    let (request, peer) =
-                        (self.name_request(&send), self.qp.attributes().destination);
-                    let why = format!("the peer, qp {peer}, has no receive posted");
-                    (format!("{request} has been waiting for {seconds} s: {why}"), false)
-                }
-            };
-            match is_misuse {
-                true => engine.report_misuse(Some(self.device()), Kind::Qp, line),
-                false => say(line),
+    pub fn report(&self, failure: Failure) {
+        let (line, is_misuse) = match failure {
+            Failure::Send { send, cause } => {
+                let (request, status) = (self.name_request(&send), cause.status());
+                let why = self.elaborate(&send, &cause).unwrap_or_else(|| cause.to_string());
+                (format!("{request}: {status}: {why}"), cause.is_misuse())
             }
+            Failure::Request { objection, receive } => {
+                let what = match receive {
+                    Some((status, wr_id)) => format!("wr_id {wr_id} RECV: {status}"),
+                    None => self.name_refusal(&objection),
+                };
+                let (qpn, advice) = (self.qp.qpn(), objection.advice());
+                (format!("qp {qpn} {what}: {objection}; {advice}"), objection.ground.is_misuse())
+            }
+            Failure::Stalled { send, seconds } => {
+                let (request, peer) = (self.name_request(&send), self.qp.attributes().destination);
+                let why = format!("the peer, qp {peer}, has no receive posted");
+                (format!("{request} has been waiting for {seconds} s: {why}"), false)
+            }
+        };
+        match is_misuse {
+            true => self.report_misuse(line),
+            false => say(line),
         }
     }
 
-    pub(super) fn name_request(&self, send: &Posted) -> String {
+    pub fn report_changed_buffer(&self, send: &Posted) {
+        self.report_misuse(format!(
+            "{}: its buffer of {} bytes changed while it was outstanding; wait for its \
+             completion, or send it inline",
+            self.name_request(send),
+            send.len
+        ));
+    }
+
+    fn report_misuse(&self, line: String) {
+        self.services.reporter.report_misuse(Some(self.device), Kind::Qp, line);
+    }
+
+    fn name_request(&self, send: &Posted) -> String {
         format!("qp {} wr_id {} {}", self.qp.qpn(), send.wr_id, send.operation.opcode())
     }
 
@@ -70,41 +88,22 @@ impl Live {
 
     /// A better reason than the requester alone can give.
     fn elaborate(&self, send: &Posted, cause: &Cause) -> Option<String> {
-        match (cause, &self.route) {
-            (Cause::Refused(Refusal::NoReceive), _) => None,
-            (Cause::Refused(Refusal::Access), _) if is_ucx_fence(send) => Some(UCX_FENCE.into()),
-            (Cause::Refused(_), Route::Local(route)) => route.peer_says.clone(),
-            (Cause::Refused(Refusal::Access), _) => send.operation.remote().map(|remote| {
-                format!(
-                    "{} bytes at {:#x} with rkey {}: {cause}",
-                    send.len, remote.iova, remote.key
-                )
+        match cause {
+            Cause::Refused(Refusal::NoReceive) => None,
+            Cause::Refused(Refusal::Access) if is_ucx_fence(send) => Some(UCX_FENCE.into()),
+            Cause::Refused(refusal) => self.route?.explain_refusal(cause).or_else(|| {
+                let remote = send.operation.remote().filter(|_| *refusal == Refusal::Access)?;
+                let (len, iova, key) = (send.len, remote.iova, remote.key);
+                Some(format!("{len} bytes at {iova:#x} with rkey {key}: {cause}"))
             }),
-            (Cause::Silence(silence), _) => self.explain_silence(silence),
+            Cause::Silence(_) if self.services.host.is_partitioned() => {
+                Some("a partition was injected".into())
+            }
+            Cause::Silence(_) if !self.port.is_up => Some("the port is down".into()),
+            Cause::Silence(silence) => {
+                self.route?.explain_silence(self.services, self.qp, self.port, silence)
+            }
             _ => None,
-        }
-    }
-
-    fn explain_silence(&self, silence: &Silence) -> Option<String> {
-        let (peer, mtu) = (self.qp.attributes().destination, self.qp.attributes().mtu);
-        match &self.route {
-            _ if self.device().engine().is_partitioned() => Some("a partition was injected".into()),
-            _ if !self.port_up => Some("the port is down".into()),
-            Route::Local(route) if route.peer_has_ended => {
-                Some(format!("the process of the peer, qp {peer}, has ended"))
-            }
-            Route::Local(route) if route.link.is_none() => {
-                Some(format!("no process on this host has a qp {peer}; check dest_qp_num"))
-            }
-            _ if silence.psns.is_some() => None,
-            Route::Local(route) => route.peer_says.clone(),
-            Route::Wire(_) if mtu > self.port_mtu => Some(format!(
-                "path_mtu is {} bytes, but the port carries only {}; use the port's active_mtu",
-                mtu.bytes(),
-                self.port_mtu.bytes()
-            )),
-            Route::Wire(route) => route.bounce(silence.timeout * silence.tries.into()),
-            Route::None => None,
         }
     }
 }

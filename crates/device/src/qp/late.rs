@@ -1,16 +1,22 @@
 //! `--fault late`: a request does not begin until its thread waits, or its time is up. A buffer that
 //! was reused too early then shows, as it may on a NIC.
 
-use std::time::{Duration, Instant};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Mutex;
+use std::time::Instant;
 
 use os::thread::Tid;
-use queue::{Address, Memory, Piece, SendFlags, Ticket};
+use queue::{Address, Memory, Piece, Posted, QueuePair, SendFlags, Ticket};
+use wire::Qpn;
 
-use super::Live;
-use crate::engine::{Alarm, Engine};
-use crate::{Kind, lock};
+use super::QpTable;
+use crate::link::Links;
+use crate::lock;
+use crate::memory::AppMemory;
+use crate::schedule::Alarm;
+use crate::services::Services;
 
-pub(super) struct Held {
+struct Held {
     ticket: Ticket,
     /// Of what it would have sent when it was posted.
     checksum: Option<u32>,
@@ -18,75 +24,78 @@ pub(super) struct Held {
     due: Instant,
 }
 
-impl Live {
-    pub(super) fn hold_back(&mut self, engine: &Engine, ticket: Ticket, longest: Duration) {
+/// One QP's, oldest first.
+#[derive(Default)]
+pub(super) struct HeldSends(VecDeque<Held>);
+
+impl HeldSends {
+    pub fn hold(&mut self, services: &Services, qp: &mut QueuePair, ticket: Ticket, due: Instant) {
         // Inline data has been read already.
-        if self.qp.send(ticket).is_some_and(|send| !send.flags.contains(SendFlags::INLINE)) {
-            let (checksum, due) = (self.checksum(engine, ticket), Instant::now() + longest);
-            self.qp.hold_send(ticket, true);
-            self.held.push_back(Held { ticket, checksum, thread: Tid::current(), due });
-            lock(&engine.late_qps).insert(self.qp.qpn());
-            engine.timers.schedule(due, Alarm::Late(self.qp.qpn()));
+        if qp.send(ticket).is_some_and(|send| !send.flags.contains(SendFlags::INLINE)) {
+            let checksum = checksum(&services.memory, qp, ticket);
+            qp.hold_send(ticket, true);
+            self.0.push_back(Held { ticket, checksum, thread: Tid::current(), due });
+            services.timers.schedule(due, Alarm::Late(qp.qpn()));
         }
     }
 
     /// Lets the requests begin that `is_wanted`, given their thread and their time, and all before.
-    fn release_held(&mut self, engine: &Engine, is_wanted: impl Fn(Tid, Instant) -> bool) {
-        let last = self.held.iter().rposition(|held| is_wanted(held.thread, held.due));
-        let released: Vec<_> = self.held.drain(..last.map_or(0, |last| last + 1)).collect();
-        for Held { ticket, checksum, due, .. } in released {
-            engine.timers.cancel(due, Alarm::Late(self.qp.qpn()));
-            self.qp.hold_send(ticket, false);
-            if let (Some(send), Some(now)) = (self.qp.send(ticket), self.checksum(engine, ticket))
-                && checksum.is_some_and(|then| then != now)
-            {
-                let what = format_args!(
-                    "{}: its buffer of {} bytes changed while it was outstanding; wait for its \
-                     completion, or send it inline",
-                    self.name_request(send),
-                    send.len
-                );
-                engine.report_misuse(Some(self.device()), Kind::Qp, what);
-            }
-        }
-        self.advance(engine);
-    }
-
-    /// `None` if the request sends no data, or that cannot be read.
-    fn checksum(&self, engine: &Engine, ticket: Ticket) -> Option<u32> {
-        let send = self.qp.send(ticket).filter(|send| !send.operation.fetches())?;
-        let (mut sum, mut buffer) = (crc32fast::Hasher::new(), [0; 4096]);
-        let read = self.qp.visit(ticket, 0, send.len, engine, |piece| {
-            let Piece::Memory { address, len } = piece else { return Ok(()) };
-            (0..len).step_by(buffer.len()).try_for_each(|offset| {
-                let part = &mut buffer[..((len - offset) as usize).min(4096)];
-                engine.read(Address(address.0 + u64::from(offset)), part).map(|()| sum.update(part))
-            })
-        });
-        read.ok().map(|()| sum.finalize())
+    /// Returns those whose buffers have changed meanwhile.
+    fn release(
+        &mut self,
+        services: &Services,
+        qp: &mut QueuePair,
+        is_wanted: impl Fn(Tid, Instant) -> bool,
+    ) -> Vec<Posted> {
+        let last = self.0.iter().rposition(|held| is_wanted(held.thread, held.due));
+        let release_one = |Held { ticket, checksum: then, due, .. }| {
+            services.timers.cancel(due, Alarm::Late(qp.qpn()));
+            qp.hold_send(ticket, false);
+            (then? != checksum(&services.memory, qp, ticket)?).then_some(*qp.send(ticket)?)
+        };
+        self.0.drain(..last.map_or(0, |last| last + 1)).filter_map(release_one).collect()
     }
 }
 
-impl Engine {
-    pub(crate) fn release_late(&self, is_wanted: impl Fn(Tid, Instant) -> bool) {
-        let qpns = lock(&self.late_qps).clone();
-        for qpn in qpns {
-            let left = self.qps.with(qpn, |live| {
-                live.release_held(self, &is_wanted);
-                if live.held.is_empty() {
-                    lock(&self.late_qps).remove(&qpn);
-                }
-            });
-            if left.is_none() {
-                lock(&self.late_qps).remove(&qpn);
-            }
-        }
+/// `None` if the request sends no data, or that cannot be read.
+fn checksum(memory: &AppMemory, qp: &QueuePair, ticket: Ticket) -> Option<u32> {
+    let send = qp.send(ticket).filter(|send| !send.operation.fetches())?;
+    let (mut sum, mut buffer) = (crc32fast::Hasher::new(), [0; 4096]);
+    let read = qp.visit(ticket, 0, send.len, memory, |piece| {
+        let Piece::Memory { address, len } = piece else { return Ok(()) };
+        (0..len).step_by(buffer.len()).try_for_each(|offset| {
+            let part = &mut buffer[..((len - offset) as usize).min(4096)];
+            memory.read(Address(address.0 + u64::from(offset)), part).map(|()| sum.update(part))
+        })
+    });
+    read.ok().map(|()| sum.finalize())
+}
+
+/// The QPs that may have held requests.
+#[derive(Default)]
+pub(crate) struct LateQps(Mutex<BTreeSet<Qpn>>);
+
+impl LateQps {
+    /// The QP's lock is held.
+    pub fn insert(&self, qpn: Qpn) {
+        lock(&self.0).insert(qpn);
     }
 
-    /// For a thread that is waiting for completions.
-    pub(crate) fn release_own_late(&self) {
-        if crate::faults::watch_posts() {
-            self.release_late(|thread, _| thread == Tid::current());
+    pub fn release(&self, links: &Links, qps: &QpTable, is_wanted: impl Fn(Tid, Instant) -> bool) {
+        let qpns = lock(&self.0).clone();
+        for qpn in qpns {
+            let found = qps.with(qpn, |inner| {
+                for send in inner.held.release(&links.services, &mut inner.qp, &is_wanted) {
+                    inner.explainer(&links.services).report_changed_buffer(&send);
+                }
+                inner.transmit(links);
+                if inner.held.0.is_empty() {
+                    lock(&self.0).remove(&qpn);
+                }
+            });
+            if found.is_none() {
+                lock(&self.0).remove(&qpn);
+            }
         }
     }
 }

@@ -3,18 +3,20 @@
 use std::sync::{Arc, OnceLock};
 
 use os::lock::{Guard, Lock};
+use progress::Work;
 use wire::Qpn;
 
-use super::Live;
+use super::QpInner;
+use crate::link::{InRoute, Links, LockedQp, Qps, Then};
 
 /// Threads that work on neighbouring QPs do not share a cache line.
 #[derive(Default)]
 #[repr(align(64))]
-pub(crate) struct Cell(Lock<Option<Box<Live>>>);
+pub(crate) struct Cell(Lock<Option<Box<QpInner>>>);
 
 impl Cell {
     #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, Option<Box<Live>>> {
+    pub fn lock(&self) -> Guard<'_, Option<Box<QpInner>>> {
         self.0.lock()
     }
 }
@@ -39,17 +41,38 @@ impl QpTable {
 
     /// Locks the QP with this number for `work`, if there is one.
     #[inline(always)]
-    pub fn with<T>(&self, qpn: Qpn, work: impl FnOnce(&mut Live) -> T) -> Option<T> {
+    pub fn with<T>(&self, qpn: Qpn, work: impl FnOnce(&mut QpInner) -> T) -> Option<T> {
         let mut cell = self.0[qpn.index() / CHUNK].get()?[qpn.index() % CHUNK].lock();
         match cell.as_deref_mut() {
-            Some(live) if live.qp.qpn() == qpn => Some(work(live)),
+            Some(inner) if inner.qp.qpn() == qpn => Some(work(inner)),
             _ => None,
         }
     }
 
-    pub fn for_each(&self, mut work: impl FnMut(&mut Live)) {
+    pub fn for_each(&self, mut work: impl FnMut(&mut QpInner)) {
         for cell in self.0.iter().filter_map(OnceLock::get).flat_map(|chunk| chunk.iter()) {
             cell.lock().as_deref_mut().map(&mut work);
         }
+    }
+}
+
+/// The table as a link sees it.
+pub(crate) struct Dispatcher<'a> {
+    pub table: &'a QpTable,
+    pub links: &'a Links,
+}
+
+impl<C: InRoute> Qps<C> for Dispatcher<'_> {
+    #[inline(always)]
+    fn with(&self, qpn: Qpn, work: impl FnOnce(LockedQp<'_, C>) -> Then) -> Option<Work> {
+        self.table.with(
+            qpn,
+            #[inline(always)]
+            |inner| inner.lend(self.links, work),
+        )
+    }
+
+    fn for_each(&self, mut work: impl FnMut(LockedQp<'_, C>) -> Then) {
+        self.table.for_each(|inner| _ = inner.lend(self.links, &mut work));
     }
 }

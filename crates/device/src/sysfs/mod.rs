@@ -11,8 +11,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -21,21 +19,16 @@ use os::fork::PerProcess;
 
 use self::tree::Node;
 use crate::engine::{Attachment, Engine};
-use crate::{Result, lock};
+use crate::{Result, lock, objects};
 
 /// For so long a program such as `ls`, which has no device open, is spared attaching again.
 const FRESH: Duration = Duration::from_millis(100);
 
 static LATEST: PerProcess<Mutex<Option<(Instant, PathBuf)>>> = PerProcess::new();
-static ONLY_LOOPBACK: AtomicBool = AtomicBool::new(false);
 
 /// Whether this process has listed its devices, and found them all on loopback.
 pub fn needs_loopback() -> bool {
-    ONLY_LOOPBACK.load(Relaxed)
-}
-
-pub(crate) fn note_listing(only_loopback: bool) {
-    ONLY_LOOPBACK.store(only_loopback, Relaxed);
+    objects::has_listed_only_loopback()
 }
 
 /// Where an absolute `path` under one of our prefixes really is. `None` if it is to stay.
@@ -68,7 +61,7 @@ fn current_tree(folder: &Path) -> Result<PathBuf> {
 }
 
 fn tree_of(engine: &Engine, folder: &Path) -> Result<PathBuf> {
-    let (host, devices) = (engine.host(), engine.devices().into_iter());
+    let (host, devices) = (engine.services.host.get(), engine.services.devices().into_iter());
     let devices: Vec<_> = devices
         .filter_map(|it| host.interface(it.interface).map(|interface| (it, interface)))
         .collect();

@@ -6,7 +6,7 @@ use control::survey::{Counter, Counters};
 use control::{DeviceName, DeviceProfile, GidKind, Interface};
 
 use crate::Port;
-use crate::device::node_guid;
+use crate::objects::node_guid;
 
 #[derive(Hash)]
 pub(super) enum Node {

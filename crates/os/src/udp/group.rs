@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use rustix::io::Errno;
@@ -39,8 +39,11 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
     let (socket, ipv6) = open_for_both()?;
     sockopt::set_socket_reuseport(&socket, true)?;
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
-    report_marks(&socket, true)?;
-    let mut extras = vec![(SOL_UDP, libc::UDP_GRO)];
+    let mut extras = vec![
+        (SOL_UDP, libc::UDP_GRO),
+        (IPPROTO_IP, libc::IP_RECVTOS),
+        (IPPROTO_IP, libc::IP_RECVTTL),
+    ];
     if ipv6 {
         set(&socket, IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, &1)?;
         // Linux's own device sends no UDP checksum.
@@ -55,12 +58,17 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Chooses whether a member reports each IPv4 datagram's traffic class and hop limit, which makes a
-/// receive some 100 ns slower.
-pub fn report_marks(member: impl AsFd, on: bool) -> io::Result<()> {
-    [libc::IP_RECVTOS, libc::IP_RECVTTL]
-        .into_iter()
-        .try_for_each(|name| if_supported(set(&member, IPPROTO_IP, name, &c_int::from(on))))
+/// How many datagrams the socket has had no room for. It wraps. `SO_RXQ_OVFL` would tell only with
+/// the next datagram, which may never come.
+pub fn overflows(member: impl AsFd) -> Option<u32> {
+    const DROPS: usize = 8;
+    let mut memory = [0_u32; DROPS + 1];
+    let (fd, mut len) = (member.as_fd().as_raw_fd(), size_of_val(&memory) as _);
+    // SAFETY: `memory` is writable for the `len` bytes that the kernel is told of.
+    let status = unsafe {
+        libc::getsockopt(fd, SOL_SOCKET, libc::SO_MEMINFO, memory.as_mut_ptr().cast(), &mut len)
+    };
+    (status == 0).then_some(memory[DROPS])
 }
 
 /// Has the group give each datagram to the member whose number is the destination QPN shifted

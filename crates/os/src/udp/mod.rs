@@ -20,8 +20,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 pub(crate) use self::group::{can_coalesce, can_filter};
 pub use self::group::{
-    can_steer, check_unused, empty_foreign_datagrams, join_group, receive_buffer_limit,
-    report_marks, steer_by_qpn,
+    can_steer, check_unused, empty_foreign_datagrams, join_group, overflows, receive_buffer_limit,
+    steer_by_qpn,
 };
 pub use self::receive::{Received, receive};
 pub use self::relay::{Relay, open_relayed_member};
@@ -48,6 +48,12 @@ pub struct Addressing {
 }
 
 impl Addressing {
+    /// Whether the ECN field says that a switch on the way was congested.
+    #[inline]
+    pub fn has_met_congestion(&self) -> bool {
+        self.traffic_class & 3 == 3
+    }
+
     fn socket_address(&self, ip: IpAddr, port: u16) -> SocketAddr {
         match ip {
             IpAddr::V6(ip) if ip.is_unicast_link_local() => {

@@ -51,7 +51,7 @@ impl Requester {
             if let Some(outcome) = qp.finish_send_express() {
                 complete(qp, &outcome);
             }
-            (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+            self.on_progress();
         }
         self.oldest = oldest;
         oldest.psn == end

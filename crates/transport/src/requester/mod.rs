@@ -72,9 +72,12 @@ pub struct Requester {
     frontier: Cursor,
     /// The PSN after each unanswered READ or atomic request, oldest first.
     fetch_ends: VecDeque<Psn>,
+    /// How much of the oldest request has gone by a shortcut.
+    copied: u32,
     /// Timeouts and RNR NAKs since the last progress.
     retries: u8,
     rnr_retries: u8,
+    has_met_rnr: bool,
     /// A missing response has caused a resend, so those that follow it need none.
     recovering: bool,
     timer: Timer,
@@ -147,7 +150,7 @@ impl Requester {
 
     /// Whether every request that has begun has finished.
     pub fn is_idle(&self) -> bool {
-        self.in_flight() == 0 && self.frontier.offset == 0
+        self.in_flight() == 0 && self.frontier.offset == 0 && self.copied == 0
     }
 
     /// No answer will come for what is in flight, so its timeout begins to count.
@@ -183,6 +186,18 @@ impl Requester {
         self.next = self.oldest;
     }
 
+    /// For when it is the link that keeps us from sending. The next packet starts the timeout again.
+    pub(crate) fn suspend_timeout(&mut self) {
+        if matches!(self.timer, Timer::Answer(_)) {
+            self.timer = Timer::Off;
+        }
+    }
+
+    #[inline(always)]
+    fn on_progress(&mut self) {
+        (self.retries, self.rnr_retries, self.has_met_rnr, self.recovering) = (0, 0, false, false);
+    }
+
     /// Takes back a rewind that has turned out to be needless.
     pub(crate) fn skip_to_new(&mut self) {
         self.next = self.frontier;
@@ -191,6 +206,7 @@ impl Requester {
     #[cold]
     fn fail(&mut self, qp: &mut QueuePair, cause: Cause) {
         qp.fail_send(cause);
+        self.copied = 0;
         // A UC QP may return to RTS, and then goes on after the flushed requests.
         let end = Cursor { ticket: qp.oldest_send(), offset: 0, ..self.frontier };
         (self.oldest, self.next, self.frontier, self.timer) = (end, end, end, Timer::Off);

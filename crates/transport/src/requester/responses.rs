@@ -86,7 +86,7 @@ impl Requester {
         if self.next.psn.precedes(self.oldest.psn) {
             self.next = self.oldest;
         }
-        (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.on_progress();
         self.timer = Timer::Off;
     }
 
@@ -131,7 +131,7 @@ impl Requester {
             }
             self.rnr_retries += 1;
         }
-        (self.next, self.retries) = (self.oldest, 0);
+        (self.next, self.retries, self.has_met_rnr) = (self.oldest, 0, true);
         let now = clock.now();
         self.timer = Timer::NotReady(now + timing::rnr_delay(timer));
         self.watch_stall(qp, now);

@@ -7,7 +7,7 @@ use wire::Psn;
 
 use super::{Requester, Timer};
 use crate::link::Fragment;
-use crate::{Ask, Clock, Request, RequestLink, Unsent};
+use crate::{Ask, Clock, Request, RequestLink, Shortcut, Unsent};
 
 /// Leaves room below [`Psn::WINDOW`] for the fragment that crosses it.
 pub(super) const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
@@ -95,21 +95,38 @@ impl Requester {
             && self.fetch_ends.front().is_some_and(|&end| !self.next.psn.precedes(end));
         let is_new = self.next.psn == self.frontier.psn;
         let depth = usize::from(qp.attributes().max_rd_atomic.max(1));
+        // The rest would be dropped again if the peer is still not ready.
+        let is_probing = self.has_met_rnr && self.next.psn != self.oldest.psn;
         fenced
+            || is_probing
             || is_new
                 && (self.in_flight() >= MOST_IN_FLIGHT
                     || send.operation.fetches() && self.fetch_ends.len() >= depth
                     || !is_oldest && self.next.offset == 0 && link.awaits_shortcut(send))
     }
 
+    /// `None` if the request must be sent as packets.
     #[inline]
-    fn try_shortcut(&mut self, qp: &mut QueuePair, link: &mut impl RequestLink) -> bool {
-        let reliable = qp.config().qp_type == QpType::Rc;
-        let taken = reliable && self.next.offset == 0 && link.take_shortcut(qp);
-        if taken {
-            self.finish_without_packets(qp);
+    fn try_shortcut(
+        &mut self,
+        qp: &mut QueuePair,
+        send: &Posted,
+        link: &mut impl RequestLink,
+    ) -> Option<Result<(), Stop>> {
+        if qp.config().qp_type != QpType::Rc || self.in_flight() > 0 || self.next.offset > 0 {
+            return None;
         }
-        taken
+        let before = std::mem::take(&mut self.copied);
+        match link.take_shortcut(qp, before) {
+            Shortcut::None => return None,
+            Shortcut::Later => {
+                self.copied = before;
+                return Some(Err(Stop::Wait));
+            }
+            Shortcut::Copied(len) if before + len == send.len => self.finish_without_packets(qp),
+            Shortcut::Copied(len) => self.copied = before + len,
+        }
+        Some(Ok(()))
     }
 
     #[inline]
@@ -122,14 +139,17 @@ impl Requester {
     ) -> Result<(), Stop> {
         let send = *qp.send(self.next.ticket).ok_or(Stop::Wait)?;
         let is_oldest = self.next.ticket == qp.oldest_send();
-        let is_unbegun = self.next.offset == 0 && self.next.psn == self.frontier.psn;
+        let is_unbegun =
+            self.next.offset == 0 && self.copied == 0 && self.next.psn == self.frontier.psn;
         match send.defect {
             _ if qp.state() == QpState::Sqd && is_unbegun => Err(Stop::Wait),
             Some(Defect::Held) => Err(Stop::Wait),
             Some(defect) => Err(Stop::Defect(defect)),
             None if self.must_wait(qp, &send, is_oldest, link) => Err(Stop::Wait),
-            None if self.in_flight() == 0 && self.try_shortcut(qp, link) => Ok(()),
-            None => self.send_fragment(qp, &send, link, memory, clock),
+            None => match self.try_shortcut(qp, &send, link) {
+                Some(outcome) => outcome,
+                None => self.send_fragment(qp, &send, link, memory, clock),
+            },
         }
     }
 

@@ -2,23 +2,29 @@
 
 use std::time::{Duration, Instant};
 
-use queue::{Memory, QpType, QueuePair};
-use wire::packet::Header;
+use progress::tuning::FULL_SOCKET_PAUSE;
+use queue::{Memory, Piece, QpType, QueuePair};
+use wire::Psn;
+use wire::packet::{Body, Header};
 
+use super::remote_host::Need;
 use super::replies::{self, Replies};
 use super::requests::{self, Requests};
 use super::window::BATCH;
-use super::{DropCause, Pace, PacketLink, Window};
+use super::{DropCause, Pace, PacketLink, RemoteHost};
 use crate::{Ask, Clock, Requester, Responder, Response};
 
-const LONGEST_PROBE_DELAY: Duration = Duration::from_secs(1);
+/// DCQCN's interval: a QP sends at most one CNP in this time.
+const BETWEEN_CNPS: Duration = Duration::from_micros(50);
+/// Traffic that nothing acknowledges changes its pace at most this often.
+const BETWEEN_PACE_CHANGES: Duration = Duration::from_millis(2);
 /// The packets that one system call sends.
 const MOST_GATHERED: u64 = 64;
 
 /// What a connection works with, besides its QP.
 pub struct Surroundings<'a, L, M, C> {
     pub link: &'a mut L,
-    pub window: &'a mut Window,
+    pub host: &'a mut RemoteHost,
     pub memory: &'a M,
     pub clock: &'a C,
 }
@@ -31,14 +37,24 @@ enum Caution {
     NotReady,
 }
 
+/// What lets a QP send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Right {
+    Usual,
+    /// It has waited, and is now first.
+    Turn,
+    /// Its timeout has spent a retry, so that must really be sent.
+    Retry,
+}
+
 #[derive(Debug, Default)]
 pub struct Connection {
     pub requester: Requester,
     pub responder: Responder,
     replies: Replies,
-    /// Our part of the window's load, and whether we are among those who wait for it.
+    /// Our part of the window's load, and of the host's budget of probes.
     share: u64,
-    waiting: bool,
+    probe_share: u64,
     caution: Option<Caution>,
     /// When to resend the oldest packet, and how often that has been in vain.
     probe: Option<Instant>,
@@ -48,6 +64,9 @@ pub struct Connection {
     /// For UC, which has no acknowledgements to go by.
     pace: Pace,
     resumption: Option<Instant>,
+    /// When a CNP last changed the pace, or its absence did.
+    paced_at: Option<Instant>,
+    cnp_sent_at: Option<Instant>,
 }
 
 impl Connection {
@@ -64,8 +83,8 @@ impl Connection {
     }
 
     /// Gives the window back. Call it before dropping the connection.
-    pub fn leave(&mut self, window: &mut Window) {
-        window.hold(&mut self.share, 0);
+    pub fn leave(&mut self, host: &mut RemoteHost) {
+        host.window.hold(&mut self.share, 0);
     }
 
     /// Sends all that may be sent now. Call it after posting, after a change of state, and after
@@ -76,7 +95,7 @@ impl Connection {
         qp: &mut QueuePair,
         world: &mut Surroundings<L, M, C>,
     ) {
-        self.send(qp, world, false);
+        self.send(qp, world, Right::Usual);
     }
 
     /// Whether what has been posted may wait for company: one system call could take more, and
@@ -89,14 +108,13 @@ impl Connection {
         self.probe.is_some() && self.requester.unsent(qp).is_some_and(has_room)
     }
 
-    /// For the QP that [`Window::next_turn`] named.
+    /// For the QP that [`RemoteHost::next_turn`] named.
     pub fn take_turn<L: PacketLink, M: Memory, C: Clock>(
         &mut self,
         qp: &mut QueuePair,
         world: &mut Surroundings<L, M, C>,
     ) {
-        self.waiting = false;
-        self.send(qp, world, true);
+        self.send(qp, world, Right::Turn);
     }
 
     pub fn on_timer<L: PacketLink, M: Memory, C: Clock>(
@@ -115,7 +133,7 @@ impl Connection {
         }
         self.requester.on_timer(qp, now);
         self.replies.flush(qp, world.link, world.memory, world.clock);
-        self.transmit(qp, world);
+        self.send(qp, world, if timed_out { Right::Retry } else { Right::Usual });
     }
 
     /// Handles a packet whose addresses and CRC have been checked. The acknowledgement that it
@@ -131,6 +149,10 @@ impl Connection {
         let (mtu, qp_type) = (qp.attributes().mtu, qp.config().qp_type);
         if !qp.state().receives() {
             return Err(DropCause::NotReady);
+        }
+        if header.body == Body::Cnp {
+            self.on_cnp(world.host, world.clock.now());
+            return Ok(());
         }
         if header.srq.is_some() != qp_type.is_xrc() {
             return Err(DropCause::Opcode);
@@ -163,6 +185,55 @@ impl Connection {
         Ok(())
     }
 
+    #[cold]
+    fn on_cnp(&mut self, host: &mut RemoteHost, now: Instant) {
+        host.window.on_loss();
+        if self.may_change_pace(now) {
+            self.pace.slow_down();
+            self.replies.pace.slow_down();
+        }
+    }
+
+    fn may_change_pace(&mut self, now: Instant) -> bool {
+        let may = self.paced_at.is_none_or(|then| now - then >= BETWEEN_PACE_CHANGES);
+        self.paced_at = if may { Some(now) } else { self.paced_at };
+        may
+    }
+
+    /// For packets that a switch has marked as having met congestion.
+    #[cold]
+    pub fn on_congestion_mark<L: PacketLink, M, C: Clock>(
+        &mut self,
+        qp: &QueuePair,
+        world: &mut Surroundings<L, M, C>,
+    ) {
+        let now = world.clock.now();
+        if self.cnp_sent_at.is_none_or(|then| now - then >= BETWEEN_CNPS) {
+            self.cnp_sent_at = Some(now);
+            let cnp = Header::new(qp.attributes().destination, Psn::new(0), Body::Cnp);
+            // If the congestion lasts, the next mark causes another.
+            let _ = world.link.send(&cnp, &Piece::Bytes(&[]));
+        }
+    }
+
+    /// For when our socket has overflowed. No later packet may come to show the gap, and a NIC
+    /// would wait for its whole timeout. Call [`Self::acknowledge`] afterwards.
+    #[cold]
+    pub fn on_overflow(&mut self, qp: &QueuePair) {
+        if qp.config().qp_type.is_reliable()
+            && qp.state().receives()
+            && qp.arriving_write().is_some()
+        {
+            self.responder.report_gap(&mut self.replies);
+        }
+    }
+
+    /// The message sequence number that the next ACK carries.
+    #[inline]
+    pub fn msn(&self) -> u32 {
+        self.replies.msn
+    }
+
     /// Sends one acknowledgement for all requests so far, if any lacks one.
     #[inline]
     pub fn acknowledge<L: PacketLink, M: Memory, C: Clock>(
@@ -185,11 +256,14 @@ impl Connection {
         let [was_acknowledged, was_next, _] = self.requester.marks();
         self.requester.on_response(qp, response, payload, world.memory, world.clock);
         let [acknowledged, next, _] = self.requester.marks();
-        let (window, not_ready) = (&mut *world.window, self.requester.awaits_receive());
+        let (host, not_ready) = (&mut *world.host, self.requester.awaits_receive());
+        if self.probe_share > 0 {
+            host.on_probe_answered(std::mem::take(&mut self.probe_share));
+        }
         let mut lost = next < was_next && !not_ready;
 
         if acknowledged > was_acknowledged {
-            window.on_acknowledged(acknowledged - was_acknowledged);
+            host.window.on_acknowledged(acknowledged - was_acknowledged);
             (self.probe, self.probes) = (None, 0);
             match self.caution.take() {
                 // More has arrived than the probe carried, so the first sending was only late.
@@ -199,28 +273,29 @@ impl Connection {
                     self.requester.skip_to_new();
                 }
                 Some(Caution::Silence) => {
-                    (lost, self.timed) = (self.requester.in_flight() > 0, None)
+                    lost = host.round_trip.on_late_answer() && self.requester.in_flight() > 0;
+                    self.timed = None;
                 }
                 _ => {}
             }
             if let Some((_, sent)) = self.timed.take_if(|(load, _)| acknowledged >= *load) {
-                window.on_round_trip(world.clock.now().duration_since(sent));
+                host.round_trip.add_sample(world.clock.now().duration_since(sent));
             }
         }
         if not_ready {
             (self.caution, self.probe, self.timed) = (Some(Caution::NotReady), None, None);
         } else if lost {
-            window.on_loss();
+            host.window.on_loss();
             self.timed = None;
         }
-        self.hold_share(qp, window);
+        self.hold_share(qp, host);
     }
 
     #[inline]
-    fn hold_share(&mut self, qp: &QueuePair, window: &mut Window) {
+    fn hold_share(&mut self, qp: &QueuePair, host: &mut RemoteHost) {
         let [acknowledged, next, _] = self.requester.marks();
         let counts = qp.state().sends() && self.caution.is_none();
-        window.hold(&mut self.share, if counts { next - acknowledged } else { 0 });
+        host.window.hold(&mut self.share, if counts { next - acknowledged } else { 0 });
     }
 
     #[inline]
@@ -228,51 +303,68 @@ impl Connection {
         &mut self,
         qp: &mut QueuePair,
         world: &mut Surroundings<L, M, C>,
-        has_turn: bool,
+        right: Right,
     ) {
         if !qp.state().sends() || qp.send(qp.oldest_send()).is_none() {
             (self.probe, self.resumption) = (None, None);
-            return self.leave(world.window);
+            return self.leave(world.host);
         }
         let (reliable, now) = (qp.config().qp_type.is_reliable(), world.clock.now());
         let [acknowledged, next, frontier] = self.requester.marks();
-        let allowance = match self.caution {
+        let need = if self.caution.is_some() { Need::Probe } else { Need::Window };
+        let allowance = match need {
             _ if !reliable => self.pace.allowance(now),
-            Some(_) => (next == acknowledged).into(),
-            None => world.window.allowance(has_turn, qp.attributes().mtu),
+            Need::Probe if next > acknowledged => 0,
+            Need::Probe if right == Right::Retry => 1,
+            _ => world.host.allowance(need, right == Right::Turn, qp.attributes().mtu, now),
         };
         let mut link = Requests {
             link: world.link,
             destination: qp.attributes().destination,
             mtu: qp.attributes().mtu,
             reliable,
-            read_limit: world.window.read_limit(),
+            read_limit: if need == Need::Probe { 1 } else { world.host.window.read_limit() },
             allowance,
             spent: 0,
             refused: false,
+            socket_is_full: false,
         };
         self.requester.transmit(qp, &mut link, world.memory, world.clock);
-        let Requests { spent, refused, .. } = link;
+        let Requests { spent, refused, socket_is_full, .. } = link;
 
         if !reliable {
             self.pace.spend(spent, now);
-            self.resumption = refused.then(|| self.pace.resumption(now));
+            if self.paced_at.is_some_and(|then| now - then >= 2 * BETWEEN_PACE_CHANGES) {
+                self.paced_at = Some(now);
+                self.pace.speed_up();
+            }
+            let pause = socket_is_full.then_some(now + FULL_SOCKET_PAUSE);
+            self.resumption = pause.or(refused.then(|| self.pace.resumption(now)));
             return;
         }
-        if refused && self.caution.is_none() && !std::mem::replace(&mut self.waiting, true) {
-            world.window.wait(qp.qpn());
+        if socket_is_full {
+            world.host.on_full_socket(now);
+        }
+        if spent > 0 && need == Need::Probe {
+            self.probe_share = spent;
+            world.host.on_probe_sent(spent, now);
         }
         if spent > 0 && next == frontier {
             self.timed.get_or_insert((next + spent, now));
         }
-        self.hold_share(qp, world.window);
+        self.hold_share(qp, world.host);
         let [acknowledged, next, _] = self.requester.marks();
+        if refused && (need == Need::Window || next == acknowledged) {
+            world.host.wait(qp.qpn(), need);
+        }
         if next > acknowledged && qp.state().sends() {
             self.requester.expect_silence(qp, &now);
-            let delay = world.window.probe_delay().saturating_mul(1 << self.probes.min(10));
-            self.probe.get_or_insert(now + delay.min(LONGEST_PROBE_DELAY));
+            self.probe.get_or_insert_with(|| now + world.host.round_trip.probe_delay(self.probes));
         } else {
             self.probe = None;
+            if refused && need == Need::Window {
+                self.requester.suspend_timeout();
+            }
         }
     }
 }

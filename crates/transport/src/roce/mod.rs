@@ -1,28 +1,30 @@
 //! The transport on a network that may lose, repeat and reorder packets.
 //!
-//! A [`Connection`] speaks RoCEv2 for one QP. Beyond what the specification asks, it keeps to a
-//! congestion [`Window`], and resends its oldest packet after a round trip or two of silence
+//! A [`Connection`] speaks RoCEv2 for one QP. Beyond what the specification asks, it keeps to the
+//! congestion window of its [`RemoteHost`], and resends its oldest packet after a round trip or two of silence
 //! instead of after the QP's timeout. That timeout alone decides when the QP gives up.
 
 mod connection;
 mod pace;
+mod remote_host;
 mod replies;
 mod requests;
+mod round_trip;
 mod window;
 
 pub use connection::{Connection, Surroundings};
 pub use pace::Pace;
-use queue::{Ending, Fault};
-pub use window::Window;
+use queue::Ending;
+pub use remote_host::RemoteHost;
 use wire::Psn;
 use wire::packet::{Body, Header, Malformed};
 
 pub use crate::requester::load;
-use crate::{Datagram, Outbound};
+use crate::{Datagram, Outbound, Unsent};
 
 /// The way to one peer. A packet that it takes may still be lost.
 pub trait PacketLink {
-    fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Fault>;
+    fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Unsent>;
 }
 
 /// Why an arriving packet was dropped.

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use progress::tuning::FULL_SOCKET_PAUSE;
 use queue::{Fault, Memory, Piece, QueuePair, Remote, limits};
 use wire::packet::{Ack, Body, Header, Syndrome};
 use wire::{Mtu, Psn};
 
 use super::{Pace, PacketLink};
 use crate::requester::load;
-use crate::{Ask, Clock, Nak, Outbound, Reply, Request, Response, ResponseLink};
+use crate::{Ask, Clock, Nak, Outbound, Reply, Request, Response, ResponseLink, Unsent};
 
 /// A READ up to this long is answered at once: its requester sets the pace by asking.
 const UNPACED: u32 = 64 << 10;
@@ -39,8 +40,8 @@ pub(super) struct Replies {
     pending: VecDeque<Pending>,
     /// The READ request that is being handled. Its key is checked again for each packet.
     asked: Read,
-    msn: u32,
-    pace: Pace,
+    pub msn: u32,
+    pub pace: Pace,
     pub resumption: Option<Instant>,
 }
 
@@ -105,6 +106,11 @@ impl Replies {
         self.msn = self.msn.wrapping_add(1);
     }
 
+    fn pause(&mut self, unsent: Pending, until: Instant) {
+        self.resumption = Some(until);
+        self.pending.push_front(unsent);
+    }
+
     /// Sends as much as the pace allows.
     #[inline]
     pub fn flush(
@@ -119,7 +125,9 @@ impl Replies {
             let mut read = match pending {
                 Pending::Read(read) => read,
                 Pending::Bare(psn, body) => {
-                    let _ = link.send(&header(qp, psn, body), &Piece::Bytes(&[]));
+                    if link.send(&header(qp, psn, body), &Piece::Bytes(&[])) == Err(Unsent::Full) {
+                        return self.pause(pending, clock.now() + FULL_SOCKET_PAUSE);
+                    }
                     continue;
                 }
             };
@@ -134,13 +142,15 @@ impl Replies {
                 self.pace.spend(load(read.sent - before, mtu), now);
             }
             match outcome {
-                Ok(true) => {}
-                Ok(false) => {
-                    self.resumption = now.map(|now| self.pace.resumption(now));
-                    return self.pending.push_front(Pending::Read(read));
+                Ok(()) => {}
+                Err(Stop::Paced) => {
+                    return self.pause(Pending::Read(read), self.pace.resumption(clock.now()));
                 }
-                Err(_) if read.is_repeat => {}
-                Err(psn) => {
+                Err(Stop::FullSocket) => {
+                    return self.pause(Pending::Read(read), clock.now() + FULL_SOCKET_PAUSE);
+                }
+                Err(Stop::Unreadable(_)) if read.is_repeat => {}
+                Err(Stop::Unreadable(psn)) => {
                     let nak = Body::Ack(Ack { syndrome: Syndrome::Nak(Nak::Access), ..read.ack });
                     self.pending.clear();
                     self.pending.push_back(Pending::Bare(psn, nak));
@@ -150,15 +160,21 @@ impl Replies {
     }
 }
 
+/// Why not all of a READ's data has been sent.
+enum Stop {
+    Paced,
+    FullSocket,
+    Unreadable(Psn),
+}
+
 impl Read {
-    /// Returns whether all has been sent, or the PSN of a packet whose data cannot be read.
     fn send(
         &mut self,
         mut allowance: u64,
         qp: &mut QueuePair,
         link: &mut impl PacketLink,
         memory: &impl Memory,
-    ) -> Result<bool, Psn> {
+    ) -> Result<(), Stop> {
         let mtu = qp.attributes().mtu;
         while allowance > 0 {
             let (psn, left) = (self.psn + self.sent / mtu.bytes(), self.len - self.sent);
@@ -167,23 +183,29 @@ impl Read {
                 Body::ReadResponse { first: self.sent == 0, last: len == left, ack: self.ack };
             let remote = self.remote.advanced(self.sent);
             let header = header(qp, psn, body);
-            if self.is_repeat {
-                let data = qp.repeat_read(self.srq, remote, len, memory).ok_or(psn)?;
-                link.send(&header, &data).map_err(|Fault| psn)?;
+            let sent = if self.is_repeat {
+                qp.repeat_read(self.srq, remote, len, memory).map(|data| link.send(&header, &data))
             } else {
                 let sent = qp.as_if_for(self.srq, |qp| {
-                    let data = qp.begin_read(remote, len, len, memory)?;
-                    link.send(&header, &data).map_err(|Fault| qp.refuse_read(remote, len, memory))
+                    match link.send(&header, &qp.begin_read(remote, len, len, memory)?) {
+                        Err(Unsent::Fault) => Err(qp.refuse_read(remote, len, memory)),
+                        sent => Ok(sent),
+                    }
                 });
-                sent.map_err(|_| psn)?;
+                sent.ok()
+            };
+            match sent {
+                None | Some(Err(Unsent::Fault)) => return Err(Stop::Unreadable(psn)),
+                Some(Err(Unsent::Full)) => return Err(Stop::FullSocket),
+                Some(Ok(()) | Err(Unsent::Unreachable)) => {}
             }
             self.sent += len;
             if len == left {
-                return Ok(true);
+                return Ok(());
             }
             allowance = allowance.saturating_sub(load(len, mtu));
         }
-        Ok(false)
+        Err(Stop::Paced)
     }
 }
 

@@ -21,6 +21,7 @@ pub(super) struct Requests<'a, L> {
     pub allowance: u64,
     pub spent: u64,
     pub refused: bool,
+    pub socket_is_full: bool,
 }
 
 impl<L: PacketLink> RequestLink for Requests<'_, L> {
@@ -88,7 +89,11 @@ impl<L: PacketLink> RequestLink for Requests<'_, L> {
             srq: request.srq,
             ..Header::new(self.destination, request.psn, body)
         };
-        self.link.send(&header, payload)?;
+        let sent = self.link.send(&header, payload);
+        if sent == Err(Unsent::Full) {
+            (self.refused, self.socket_is_full) = (true, true);
+        }
+        sent?;
         self.spent = spent;
         Ok(())
     }
@@ -130,6 +135,7 @@ pub(super) fn parse(header: &Header, mtu: Mtu) -> Option<(Request, bool)> {
         Body::Unsupported(_) => (Ask::Send { first: true, ending: None }, 0, true),
         Body::ReadResponse { .. }
         | Body::Ack(_)
+        | Body::Cnp
         | Body::AtomicAck { .. }
         | Body::Datagram { .. } => return None,
     };

@@ -112,6 +112,7 @@ impl Reader<'_> {
                 let (qkey, source) = (self.u32()?, Qpn::new(self.u32()?));
                 Body::Datagram { qkey, source, end: self.end(operation)?.unwrap_or_default() }
             }
+            _ if code == opcode::CNP => self.take::<16>().map(|_reserved| Body::Cnp)?,
             _ => return Err(Malformed::Opcode),
         })
     }
@@ -142,6 +143,7 @@ pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
             | Body::AtomicWrite { .. }
             | Body::Flush { .. }
             | Body::Ack(_)
+            | Body::Cnp
             | Body::AtomicAck { .. }
     );
     if !padded.len().is_multiple_of(4) || is_bare && !padded.is_empty() {

@@ -2,6 +2,9 @@
 
 use super::{Ack, Body, Carrier, Header, ICRC_LEN, Rider, Syndrome, Target, opcode};
 
+/// Backward explicit congestion notification.
+const BECN: u8 = 0x40;
+
 struct Writer<'a> {
     buffer: &'a mut [u8],
     at: usize,
@@ -73,6 +76,7 @@ impl Body {
                 opcode::READ_RESPONSE + position(first, last, 3)
             }
             Self::Ack(_) => opcode::ACK,
+            Self::Cnp => opcode::CNP,
             Self::AtomicAck { .. } => opcode::ATOMIC_ACK,
             Self::Datagram { end, .. } => opcode::UD + opcode::ONLY + u8::from(end.is_some()),
         }
@@ -98,7 +102,7 @@ impl Header {
         let code = self.body.opcode() | self.srq.map_or(0, |_| opcode::XRC);
         out.put([code, u8::from(self.solicited) << 7 | (pad as u8) << 4]);
         out.put(self.pkey.to_be_bytes());
-        out.tagged(0, self.destination.get());
+        out.tagged(if self.body == Body::Cnp { BECN } else { 0 }, self.destination.get());
         out.tagged(u8::from(self.ack_request) << 7, self.psn.get());
         if let Some(srq) = self.srq.filter(|_| !self.body.is_response()) {
             out.tagged(0, srq);
@@ -109,6 +113,7 @@ impl Header {
                 target.into_iter().for_each(|target| out.target(target));
                 out.end(end);
             }
+            Body::Cnp => out.put([0; 16]),
             Body::Read(target) => out.target(target),
             Body::CompareSwap { address, rkey, compare, swap } => {
                 out.place(address, rkey);

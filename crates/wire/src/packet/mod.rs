@@ -46,6 +46,8 @@ mod opcode {
     pub const SEND_ONLY_INVALIDATE: u8 = 23;
     pub const FLUSH: u8 = 28;
     pub const ATOMIC_WRITE: u8 = 29;
+
+    pub const CNP: u8 = 0x81;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +128,8 @@ pub enum Body {
         source: Qpn,
         end: Rider,
     },
+    /// A congestion notification packet: the QP that gets it should slow down.
+    Cnp,
 }
 
 impl Body {

@@ -13,7 +13,7 @@ fn are_dropped_and_counted_by_cause() {
         said("dropped a packet from ").collect::<Vec<_>>(),
         [
             "10.99.0.2: truncated",
-            "10.99.0.2: with a wrong ICRC",
+            "10.99.0.2: with a wrong ICRC; NAT or a port mapping between the hosts spoils every ICRC",
             "10.99.0.2: with an unknown or unfitting opcode",
             "10.99.0.2: with a wrong P_Key",
             "10.99.0.3: with addresses that are not its QP's",
@@ -78,4 +78,15 @@ fn a_flood_leaves_memory_bounded_and_connections_working() {
     let rig = Rig::new(TWO_HOSTS.with_options("--link udp"));
     rig.privileged("ip address add 10.99.0.3/24 dev eth0").finish().success();
     passes(&rig, "flood.*");
+}
+
+#[test]
+fn a_cnp_is_obeyed_and_a_congestion_mark_gets_one() {
+    let case = passes(&Rig::new(TWO_HOSTS), "bad_packets.congestion_is_reported_both_ways");
+    assert_eq!(case.stderr, "");
+}
+
+#[test]
+fn an_overflow_of_the_socket_gets_a_nak_at_once() {
+    passes(&Rig::new(TWO_HOSTS), "bad_packets.the_lost_end_of_a_burst_gets_a_nak");
 }

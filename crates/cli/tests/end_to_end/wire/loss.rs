@@ -65,3 +65,16 @@ fn a_link_that_swallows_answers() {
 fn a_link_that_goes_down() {
     gives_up_in_time(|rig| drop(rig.privileged("ip link set eth0 down").finish().success()));
 }
+
+#[test]
+fn a_full_socket_is_no_loss() {
+    let rig = Rig::new(TWO_HOSTS);
+    let slow = "tc qdisc add dev eth0 root tbf rate 100mbit burst 128k limit 64m";
+    rig.privileged(slow).finish().success();
+    passes(&rig, "back_pressure.unreliable_messages_wait_for_a_slow_link");
+}
+
+#[test]
+fn dead_hosts_do_not_fail_a_live_one() {
+    passes(&Rig::new(TWO_HOSTS), "back_pressure.dead_hosts_leave_room_for_a_live_one");
+}

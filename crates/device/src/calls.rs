@@ -1,0 +1,67 @@
+//! What happens around each entry point: a fault may refuse it, and its failure is explained.
+
+use control::FallibleCall;
+use nix::errno::Errno;
+use os::thread::NoCancel;
+
+use crate::diag::say;
+use crate::engine::Attachment;
+use crate::inject::faults;
+use crate::{Error, Kind, Result};
+
+/// Like [`admit_call`], on the data path.
+#[inline(always)]
+pub fn admit_post(name: &str) -> Result<()> {
+    if faults::watch_posts() { admit_call(name) } else { Ok(()) }
+}
+
+/// Counts the entry point `name`, and refuses it if a fault strikes.
+#[cold]
+pub fn admit_call(name: &str) -> Result<()> {
+    let Some(call) = FallibleCall::named(name) else { return Ok(()) };
+    let _no_cancel = NoCancel::begin();
+    if faults::need_first_attachment() {
+        Attachment::acquire()?;
+    }
+    faults::count_call(call)
+}
+
+/// Explains why the entry point `call` has failed, unless correct programs meet that too.
+/// `about` names what it was called on.
+pub fn explain_failure(call: &str, about: impl FnOnce() -> Option<String>, error: &Error) {
+    // Correct programs, such as Open MPI, post until a queue is full.
+    let is_full = matches!(error, Error::Queue(queue::Error::QueueFull { .. }));
+    if error.is_routine() || is_full {
+        return;
+    }
+    let about = about().map(|about| format!("({about})")).unwrap_or_default();
+    let message = format_args!("{call}{about}: {:?}: {error}", Errno::from_raw(error.errno()));
+    match error.is_misuse().then(Attachment::current).flatten() {
+        Some(attached) => {
+            attached.engine.services.reporter.report_misuse(None, subject_of(call), message)
+        }
+        None => say(message),
+    }
+}
+
+/// The kind of object that an entry point is about.
+fn subject_of(call: &str) -> Kind {
+    let has = |word: &str| call.contains(&format!("_{word}"));
+    let named = Kind::ALL.into_iter().find(|kind| has(kind.name()));
+    named.unwrap_or(match () {
+        () if has("post") || has("wr") => Kind::Qp,
+        () if call.starts_with("rdma_") => Kind::CmId,
+        () => Kind::Context,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_is_about_the_object_that_it_names() {
+        let calls = ["ibv_dealloc_pd", "ibv_post_send", "ibv_post_srq_recv", "rdma_connect"];
+        assert_eq!(calls.map(subject_of), [Kind::Pd, Kind::Qp, Kind::Srq, Kind::CmId]);
+    }
+}

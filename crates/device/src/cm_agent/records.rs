@@ -1,0 +1,110 @@
+//! The record and the GID reference of each id, which follow the manager after each step.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
+
+use cm::{ConnectionState, IdKey, Manager, QpType};
+use control::GidEntry;
+use control::records::{CmIdDetail, Detail, Label, Origin};
+use control::survey::{Handshake, PendingEvents};
+
+use super::{Agent, Location};
+use crate::diag::{GidRef, Record, Reporter, for_library, say};
+use crate::services::Services;
+use crate::{Kind, Result};
+
+#[derive(Default)]
+pub(super) struct Records(HashMap<IdKey, Tracked>);
+
+/// The id alone holds its GID. Its events, read or not, have none to lose.
+struct Tracked {
+    source: Option<GidRef>,
+    record: Record,
+}
+
+impl Records {
+    pub fn follow(&mut self, reporter: &Reporter, manager: &mut Manager<Location>) {
+        while let Some((key, id)) = manager.next_change() {
+            match id.map(|id| self.update(reporter, key, id)) {
+                None => drop(self.0.remove(&key)),
+                Some(Ok(())) => {}
+                Some(Err(error)) => {
+                    say(format_args!("a CM id is destroyed, as it can have no record: {error}"));
+                    manager.destroy_id(key, Instant::now());
+                }
+            }
+        }
+    }
+
+    pub fn hand_over(&self, reporter: &Reporter, key: IdKey) -> Result<()> {
+        let Some(Tracked { record, .. }) = self.0.get(&key) else { return Ok(()) };
+        record.amend(|object| object.origin = Origin::Application);
+        record.trace(reporter)
+    }
+
+    fn update(&mut self, reporter: &Reporter, key: IdKey, id: &cm::Id<Location>) -> Result<()> {
+        let label = Label { kind: Kind::CmId, id: key.0 };
+        let tracked = match self.0.entry(key) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let record = for_library(|| Record::new(reporter, label, None, None))?;
+                entry.insert(Tracked { source: None, record })
+            }
+        };
+        let mut device = None;
+        if let Some(port) = &id.port {
+            let Location { device: place, gid_index: index } = &port.device;
+            let entry = GidEntry { interface: place.interface, index: *index, gid: port.gid };
+            if tracked.source.as_ref().is_none_or(|held| held.entry != entry) {
+                tracked.source = Some(GidRef::new(reporter, &place.name, entry, label)?);
+                device = Some(reporter.ledger.device(&place.name)?);
+            }
+        } else {
+            tracked.source = None;
+        }
+        tracked.record.amend(|object| {
+            object.device = device.or(object.device);
+            object.detail = Detail::CmId(CmIdDetail {
+                state: id.state.to_string(),
+                space: id.space,
+                qpn: id.qpn.map(|qpn| qpn.get()),
+                qp_type: if id.qp_type == QpType::Rc { "RC" } else { "UD" }.to_owned(),
+                source: id.local,
+                destination: id.peer,
+            });
+        });
+        Ok(())
+    }
+}
+
+impl Agent {
+    pub fn handshakes(&self, services: &Services) -> BTreeMap<u64, Handshake> {
+        use ConnectionState::*;
+        let handshake = |(IdKey(id), state)| match state {
+            ReqSent | SidrReqSent => Some((id, Handshake::AwaitsReply)),
+            ReqReceived | SidrReqReceived => Some((id, Handshake::MustAccept)),
+            RepReceived => Some((id, Handshake::MustEstablish)),
+            RepSent => Some((id, Handshake::AwaitsReadyToUse)),
+            Established | DreqSent | DreqReceived | Timewait | Idle => None,
+        };
+        self.step(services, |state| {
+            state.manager.connection_states().filter_map(handshake).collect()
+        })
+    }
+
+    pub fn pending_events(&self, services: &Services) -> Vec<PendingEvents> {
+        let mut counts = BTreeMap::<_, (u64, i64)>::new();
+        self.step(services, |state| {
+            for (id, event, fetched) in state.manager.pending_events() {
+                let (unread, unacknowledged) = counts.entry((id, event.name())).or_default();
+                if fetched { *unacknowledged += 1 } else { *unread += 1 }
+            }
+        });
+        let pending = |((IdKey(id), event), (unread, unacknowledged)): ((_, &str), _)| {
+            let object = Label { kind: Kind::CmId, id };
+            PendingEvents { object, event: event.into(), unread, unacknowledged }
+        };
+        counts.into_iter().map(pending).collect()
+    }
+}

@@ -1,0 +1,93 @@
+//! A CQ as its work queues see it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use control::Name;
+use control::records::{Kind, Label};
+use os::lock::Lock;
+use queue::{CompletionQueue, Occupancy, Outcome, Pushed, Seat};
+
+use super::{AsyncEvent, Cookie, CqEvent, EventQueue};
+use crate::diag::Reporter;
+
+pub(crate) struct SharedCq {
+    pub queue: Lock<CompletionQueue>,
+    /// The queue's length, which an empty poll reads without the lock.
+    pub waiting: AtomicUsize,
+    pub cookie: Cookie,
+    pub channel: Option<Arc<EventQueue<CqEvent>>>,
+    pub async_events: Arc<EventQueue<AsyncEvent>>,
+    pub reporter: Arc<Reporter>,
+    pub label: Label,
+    pub device: Name,
+}
+
+impl SharedCq {
+    #[inline(always)]
+    pub fn change<T>(&self, change: impl FnOnce(&mut CompletionQueue) -> T) -> T {
+        let mut queue = self.queue.lock();
+        let result = change(&mut queue);
+        self.waiting.store(queue.waiting(), Relaxed);
+        result
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} on {}", self.label, self.device)
+    }
+
+    fn on_overrun(&self) {
+        let (name, entries) = (self.name(), self.queue.lock().capacity());
+        let cause = format!(
+            "{name} has overrun: all {entries} entries were still to be polled; make it as large \
+             as all the queues that complete into it"
+        );
+        self.reporter.report_misuse(Some(&self.device), Kind::Cq, cause);
+        self.async_events.push(self.cookie, AsyncEvent::CqOverrun);
+    }
+}
+
+/// Where one work queue's completions go. Dropping it removes those that were not polled.
+pub(crate) struct CqProducer {
+    cq: Arc<SharedCq>,
+    seat: Seat,
+    /// The application's CQ, which this keeps busy.
+    _owner: Arc<dyn Send + Sync>,
+}
+
+impl CqProducer {
+    pub fn new(cq: &Arc<SharedCq>, queue: Arc<Occupancy>, _owner: Arc<dyn Send + Sync>) -> Self {
+        Self { cq: cq.clone(), seat: cq.queue.lock().attach(queue), _owner }
+    }
+
+    /// Returns false if the CQ is broken.
+    #[inline(always)]
+    pub fn deliver_one(&self, outcome: &Outcome) -> bool {
+        let pushed = self.cq.change(
+            #[inline(always)]
+            |queue| queue.push(self.seat, outcome),
+        );
+        pushed == Pushed::Quietly || self.announce(pushed)
+    }
+
+    #[cold]
+    fn announce(&self, pushed: Pushed) -> bool {
+        match (pushed, &self.cq.channel) {
+            (Pushed::Notify, Some(channel)) => channel.push(self.cq.cookie, CqEvent),
+            (Pushed::Overrun, _) => self.cq.on_overrun(),
+            _ => {}
+        }
+        pushed == Pushed::Notify
+    }
+
+    pub fn purge(&self) {
+        self.cq.change(|queue| queue.purge(self.seat));
+    }
+}
+
+impl Drop for CqProducer {
+    fn drop(&mut self) {
+        self.cq.change(|queue| queue.detach(self.seat));
+    }
+}

@@ -1,0 +1,89 @@
+//! The records that objects and GID references own.
+
+use std::cell::Cell;
+use std::sync::{Mutex, OnceLock};
+
+use control::GidEntry;
+use control::records::{self, Detail, Entry, Hold, Label, Object, Origin};
+
+use super::Reporter;
+use crate::{Result, lock};
+
+thread_local! {
+    static ORIGIN: Cell<Origin> = const { Cell::new(Origin::Application) };
+}
+
+/// Calls `make`, whose objects are librdmacm's own and so are never reported as leaks.
+pub fn for_library<T>(make: impl FnOnce() -> T) -> T {
+    struct Restore(Origin);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            ORIGIN.set(self.0);
+        }
+    }
+    let _restore = Restore(ORIGIN.replace(Origin::Library));
+    make()
+}
+
+/// An object's record, which goes when this is dropped.
+pub(crate) struct Record {
+    pub label: Label,
+    written: Mutex<(Entry, Object)>,
+    trace: OnceLock<Entry>,
+}
+
+impl Record {
+    pub fn new(
+        reporter: &Reporter,
+        label: Label,
+        device: Option<&str>,
+        context: Option<u32>,
+    ) -> Result<Self> {
+        let device = device.map(|name| reporter.ledger.device(name)).transpose()?;
+        let (origin, detail, also_uses) = (ORIGIN.get(), Detail::None, Vec::new());
+        let object = Object { label, origin, device, context, detail, also_uses };
+        let entry = reporter.ledger.add(&records::Record::Object(object.clone()))?;
+        let record = Self { label, written: Mutex::new((entry, object)), trace: OnceLock::new() };
+        if ORIGIN.get() == Origin::Application {
+            record.trace(reporter)?;
+        }
+        Ok(record)
+    }
+
+    /// Notes the application's call as the one that has created the object.
+    pub fn trace(&self, reporter: &Reporter) -> Result<()> {
+        if reporter.is_tracing {
+            let _ = self.trace.set(reporter.ledger.trace(self.label)?);
+        }
+        Ok(())
+    }
+
+    pub fn amend(&self, change: impl FnOnce(&mut Object)) {
+        let (entry, object) = &mut *lock(&self.written);
+        change(object);
+        entry.rewrite(&records::Record::Object(object.clone()));
+    }
+
+    pub fn uses(&self, other: &Self) {
+        self.amend(|object| object.also_uses.push(other.label));
+    }
+
+    pub fn describe(&self, detail: Detail) {
+        self.amend(|object| object.detail = detail);
+    }
+}
+
+/// A reference to an entry of a GID table. If the address is deleted, no other takes its slot
+/// until every one of these in every process has been dropped. Making one costs no message.
+pub(crate) struct GidRef {
+    pub entry: GidEntry,
+    _record: Entry,
+}
+
+impl GidRef {
+    /// One that outlives the object that `holder` names is reported as a leak.
+    pub fn new(reporter: &Reporter, device: &str, entry: GidEntry, holder: Label) -> Result<Self> {
+        let hold = Hold { device: reporter.ledger.device(device)?, entry, holder };
+        Ok(Self { entry, _record: reporter.ledger.add(&records::Record::Hold(hold))? })
+    }
+}

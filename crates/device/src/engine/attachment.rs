@@ -1,0 +1,140 @@
+//! Starting a process's engine at its first use of RDMA, and stopping it after the last.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use control::{Card, Client, LinkChoice, Settings};
+use os::fork::{Generation, PerProcess};
+use os::thread::Tid;
+use rustix::rand::GetRandomFlags;
+use shm::{Endpoint, Grants};
+
+use super::background::Background;
+use super::{Engine, Numbers};
+use crate::cm_agent::Agent;
+use crate::diag::Reporter;
+use crate::inject::faults;
+use crate::link::Links;
+use crate::schedule::Alarm;
+use crate::services::Services;
+use crate::{Error, Result, lock};
+
+/// The engine runs while one of these exists.
+pub(crate) struct Attachment {
+    pub engine: Arc<Engine>,
+    thread: Option<JoinHandle<()>>,
+    stopping: Arc<AtomicBool>,
+    generation: Generation,
+}
+
+static CURRENT: PerProcess<Mutex<Weak<Attachment>>> = PerProcess::new();
+
+impl Attachment {
+    pub fn current() -> Option<Arc<Self>> {
+        lock(CURRENT.get()).upgrade()
+    }
+
+    /// This process's attachment, which is made if there is none.
+    pub fn acquire() -> Result<Arc<Self>> {
+        if let Some(attachment) = Self::current() {
+            return Ok(attachment);
+        }
+        // These steps take the loader's lock, whose holder may be a constructor that is on its way
+        // here. So they come before our own lock.
+        os::thread::bind_late_symbols();
+        os::memory::recover_from_faults();
+        os::barrier::enable();
+        let ((endpoint, files), stopping) = (Endpoint::new()?, Arc::<AtomicBool>::default());
+        let (thread, tid, give_work) = start_thread(endpoint.grants.clone(), stopping.clone())?;
+
+        let mut current = lock(CURRENT.get());
+        if let Some(attachment) = current.upgrade() {
+            return Ok(attachment);
+        }
+        let background = attach(endpoint.into(), files, tid)?;
+        let (engine, generation) = (background.engine.clone(), Generation::current());
+        give_work.send(background).map_err(|_| Error::Panic)?;
+        // The application has a thread for at least as long as it has this one.
+        let services = Arc::downgrade(&engine.services);
+        os::thread::at_thread_exit(move || {
+            if let Some(services) = services.upgrade().filter(|_| !generation.is_inherited()) {
+                services.timers.schedule(Instant::now(), Alarm::LastThread);
+            }
+        });
+        let attachment = Arc::new(Self { engine, thread: Some(thread), stopping, generation });
+        *current = Arc::downgrade(&attachment);
+        Ok(attachment)
+    }
+}
+
+/// The thread comes before the engine, because peers must be told its id. It ends unless it is
+/// sent its work.
+fn start_thread(
+    grants: Grants,
+    stopping: Arc<AtomicBool>,
+) -> Result<(JoinHandle<()>, Tid, mpsc::Sender<Background>)> {
+    let (give_tid, tid) = mpsc::channel();
+    let (give_work, work) = mpsc::channel::<Background>();
+    let thread = os::thread::spawn("softverbs", move || {
+        let _alive = grants.liveness().hold();
+        let _ = give_tid.send(Tid::current());
+        if let Ok(background) = work.recv() {
+            os::lock::never_favour_this_thread();
+            background.run(&stopping);
+        }
+    })?;
+    Ok((thread, tid.recv().map_err(|_| Error::Panic)?, give_work))
+}
+
+fn attach(endpoint: Arc<Endpoint>, files: [OwnedFd; 2], thread: Tid) -> Result<Background> {
+    let settings = Settings::of_program()?.clone();
+    let client = Client::connect(&settings)?;
+    // A card is the local link's, and a byte that says whether we want packets instead.
+    let bytes = [endpoint.card(thread), vec![(settings.link == LinkChoice::Udp).into()]].concat();
+    let fds = files.iter().map(|fd| fd.try_clone()).collect::<Result<_, _>>()?;
+    let welcome = client.attach(Card { bytes: bytes.clone(), fds })?;
+    // A run has checked its devices, so one that is missing there has been removed since.
+    if settings.run.is_none() {
+        welcome.host.devices(&settings)?;
+    }
+
+    let mut seed = [0; 8];
+    rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
+    let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(seed));
+    faults::start(&settings, welcome.ordinal, &welcome.faults);
+    let reporter = Reporter::new(client, &welcome, &settings);
+    let services = Arc::new(Services::new(settings, reporter, endpoint.clone())?);
+    let engine = Engine {
+        links: Links::new(services.clone(), endpoint, random.u32(..)),
+        services,
+        qps: Default::default(),
+        late_qps: Default::default(),
+        cm: Agent::new(welcome.slot, random.u64(..)),
+        numbers: Numbers::new(welcome.slot, random),
+        quotas: Default::default(),
+        gauges: Default::default(),
+        port_events: Default::default(),
+        activity: Default::default(),
+    };
+    engine.port_events.follow(&engine, Some(welcome.host));
+    Background::new(Arc::new(engine), Card { bytes, fds: files.into() })
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.generation.is_inherited() {
+            // The thread is the parent's. Its reference keeps the engine from ever being dropped.
+            return std::mem::forget(thread);
+        }
+        self.stopping.store(true, Relaxed);
+        self.engine.services.timers.wake_background();
+        if let Some(thread) = thread.filter(|it| it.thread().id() != std::thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}

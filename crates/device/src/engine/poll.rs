@@ -1,0 +1,104 @@
+//! Progress that the application's own calls make.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use os::thread::Tid;
+use progress::{Observed, Poller, Work};
+
+use super::Engine;
+use crate::inject::faults;
+use crate::schedule::{POLLER, uptime};
+
+/// What the application has done since the background thread last looked.
+#[derive(Default)]
+pub(super) struct Activity {
+    has_polled: AtomicBool,
+    has_armed: AtomicBool,
+    covered_nanoseconds: AtomicU64,
+    covered_at_nanoseconds: AtomicU64,
+}
+
+impl Activity {
+    pub fn take(&self) -> Observed {
+        Observed {
+            has_polled: self.has_polled.swap(false, Relaxed),
+            has_armed: self.has_armed.swap(false, Relaxed),
+            covered: Duration::from_nanos(self.covered_nanoseconds.swap(0, Relaxed)),
+            covered_at: Duration::from_nanos(self.covered_at_nanoseconds.load(Relaxed)),
+        }
+    }
+}
+
+impl Engine {
+    /// Advances every QP, for a poll that has room for `most` completions of a CQ whose length is `waiting`.
+    #[inline(always)]
+    pub fn poll(&self, most: usize, waiting: &AtomicUsize) {
+        // Only the first poll after a look writes, so that polling threads can share the cache line.
+        if !self.activity.has_polled.load(Relaxed) {
+            self.activity.has_polled.store(true, Relaxed);
+        }
+        POLLER.with_borrow_mut(
+            #[inline(always)]
+            |poller| {
+                if poller.wants_gap() {
+                    yield_if_idle(poller);
+                }
+                let has_completions = || waiting.load(Relaxed) > 0;
+                let (wanted, mut work) =
+                    (most.max(1).saturating_sub(waiting.load(Relaxed)), Work::NONE);
+                if wanted > 0 || poller.owes_turn() {
+                    work = self.links.poll(&self.dispatcher(), wanted.max(1), has_completions);
+                    if self.services.tasks.has_any() && (!has_completions() || poller.owes_turn()) {
+                        work += self.run_task();
+                    }
+                }
+                if poller.count_poll(work, has_completions()) {
+                    self.sample(poller);
+                }
+            },
+        );
+    }
+
+    #[inline(never)]
+    fn sample(&self, poller: &mut Poller) {
+        let now = uptime();
+        let sample = poller.sample(now);
+        if let Some(covered) = sample.covered {
+            self.activity.covered_nanoseconds.fetch_add(covered.as_nanos() as u64, Relaxed);
+            self.activity.covered_at_nanoseconds.store(now.as_nanos() as u64, Relaxed);
+        }
+        if sample.is_waiting {
+            self.release_own_late();
+            self.links.shm.nudge();
+            poller.return_to_application(uptime());
+        }
+    }
+
+    /// The application is about to wait for an event, so the background thread must take over.
+    pub fn expect_no_polls(&self) {
+        self.release_own_late();
+        self.activity.has_armed.store(true, Relaxed);
+        self.links.expect_no_polls(&self.dispatcher());
+        if !self.services.tasks.ask_for_wake_up() {
+            self.services.timers.wake_background();
+        }
+    }
+
+    /// For a thread that is waiting for completions.
+    fn release_own_late(&self) {
+        if faults::watch_posts() {
+            self.late_qps.release(&self.links, &self.qps, |thread, _| thread == Tid::current());
+        }
+    }
+}
+
+/// Whoever the thread waits for may need its core.
+#[inline(never)]
+fn yield_if_idle(poller: &mut Poller) {
+    if poller.measure_gap(uptime()) {
+        rustix::thread::sched_yield();
+        poller.after_yield(uptime());
+    }
+}

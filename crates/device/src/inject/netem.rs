@@ -1,0 +1,112 @@
+//! Network faults. They act on what arrives, so a peer outside the run is never sent a bad packet,
+//! and what a process has sent is not lost when it exits.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use control::tap::Direction;
+use control::{Fault, Mishap, PortHolder};
+use os::udp::Received;
+use transport::roce::DropCause;
+use wire::cm::Datagram;
+
+use super::faults;
+use crate::diag::{Capture, count_drop};
+use crate::lock;
+use crate::schedule::{Alarm, Timers};
+
+/// How far a reordered packet falls behind.
+const OVERTAKEN_FOR: Duration = Duration::from_micros(300);
+/// Beyond this many, delayed packets are lost, as in a switch.
+const MOST_HELD: usize = 16_384;
+
+#[derive(Clone)]
+pub(crate) enum Arrival {
+    Packet(Received, Vec<u8>),
+    Cm(Box<Datagram>, Option<PortHolder>),
+}
+
+#[derive(Default)]
+pub(crate) struct Netem {
+    capture: Option<Arc<Capture>>,
+    intercepts: AtomicBool,
+    delay_nanoseconds: AtomicU64,
+    /// By when each is due, and then by when it came.
+    held: Mutex<BTreeMap<(Instant, Instant), Vec<Arrival>>>,
+}
+
+impl Netem {
+    pub fn new(capture: Option<Arc<Capture>>) -> Self {
+        Self { capture, ..Self::default() }
+    }
+
+    pub fn follow(&self, faults: &[Fault]) {
+        let delay = faults.iter().find_map(|fault| match fault {
+            Fault::Delay(time) => Some(time.as_nanos() as u64),
+            _ => None,
+        });
+        let is_random = faults.iter().any(|fault| fault.is_random());
+        self.intercepts.store(is_random || delay.is_some() || self.capture.is_some(), Relaxed);
+        self.delay_nanoseconds.store(delay.unwrap_or(0), Relaxed);
+    }
+
+    /// Whether arrivals must pass through [`Self::intercept`].
+    #[inline(always)]
+    pub fn intercepts(&self) -> bool {
+        self.intercepts.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn is_delaying(&self) -> bool {
+        self.delay_nanoseconds.load(Relaxed) != 0
+    }
+
+    pub fn delay(&self) -> Duration {
+        Duration::from_nanos(self.delay_nanoseconds.load(Relaxed))
+    }
+
+    /// Returns how many copies of it the caller is to handle now.
+    #[cold]
+    pub fn intercept(&self, arrival: Arrival, timers: &Timers) -> usize {
+        let source = match &arrival {
+            Arrival::Packet(Received { way, source_port, .. }, bytes) => {
+                self.capture
+                    .iter()
+                    .for_each(|it| it.packet(Direction::Received, way, *source_port, bytes));
+                way.source
+            }
+            Arrival::Cm(datagram, _) => {
+                self.capture.iter().for_each(|it| it.cm(Direction::Received, datagram));
+                datagram.source.ip()
+            }
+        };
+        let [lost, corrupt, doubled, overtaken] =
+            [Mishap::Loss, Mishap::Corrupt, Mishap::Duplicate, Mishap::Reorder]
+                .map(faults::befalls);
+        if corrupt && !lost {
+            count_drop(DropCause::Icrc, source);
+        }
+        let copies = if lost || corrupt { 0 } else { 1 + usize::from(doubled) };
+        let wait = self.delay() + if overtaken { OVERTAKEN_FOR } else { Duration::ZERO };
+        if wait.is_zero() || copies == 0 {
+            return copies;
+        }
+        let (mut held, now) = (lock(&self.held), Instant::now());
+        if held.len() < MOST_HELD {
+            held.entry((now + wait, now)).or_default().extend(std::iter::repeat_n(arrival, copies));
+            timers.schedule(now + wait, Alarm::Arrivals);
+        }
+        0
+    }
+
+    /// The delayed arrivals whose time has come, in order.
+    pub fn take_due(&self, now: Instant) -> impl Iterator<Item = Arrival> {
+        let next = move || {
+            lock(&self.held).first_entry().filter(|it| it.key().0 <= now).map(|it| it.remove())
+        };
+        std::iter::from_fn(next).flatten()
+    }
+}

@@ -1,0 +1,84 @@
+//! What the two links have in common. Neither knows of the other, or of the table of QPs.
+
+use std::time::Instant;
+
+use progress::Work;
+use queue::{Cause, QueuePair, Silence};
+use transport::{Requester, Responder};
+use wire::{Mtu, Qpn};
+
+use super::stream::Stream;
+use crate::completions::Results;
+use crate::services::Services;
+
+/// A connected QP's way to its peer, from RTR on.
+pub(crate) trait Connection {
+    fn transport(&mut self) -> (&mut Requester, &Responder);
+
+    /// Sends for one turn. If that leaves anything, the link sees to it that the QP gets another.
+    fn transmit(&mut self, services: &Services, qp: &mut QueuePair, stream: &Stream) -> Work;
+
+    /// When [`Self::on_timer`] is next due.
+    fn deadline(&self) -> Option<Instant>;
+
+    /// Transmit afterwards.
+    fn on_timer(&mut self, services: &Services, qp: &mut QueuePair, now: Instant);
+
+    /// Returns once the peer can no longer reach memory without this QP's help.
+    fn revoke(&mut self);
+
+    /// The QP has failed or is being reset, so it gives back what it shares with other QPs.
+    fn close(&mut self, services: &Services, qp: &mut QueuePair);
+
+    /// What the peer has said of a request that it refused.
+    fn explain_refusal(&self, _cause: &Cause) -> Option<String> {
+        None
+    }
+
+    /// Why a request got no answer, if the link knows.
+    fn explain_silence(
+        &self,
+        services: &Services,
+        qp: &QueuePair,
+        port: &QpPort,
+        silence: &Silence,
+    ) -> Option<String>;
+}
+
+/// A QP's port, as of the last change that the QP was told of.
+#[derive(Clone, Copy)]
+pub(crate) struct QpPort {
+    pub interface: u32,
+    pub mtu: Mtu,
+    /// While it is down, all that the QP sends or is sent is lost. Retries bridge a short gap.
+    pub is_up: bool,
+}
+
+/// A locked QP, as the link with connections of type `C` sees it.
+pub(crate) struct LockedQp<'a, C> {
+    pub qp: &'a mut QueuePair,
+    /// `None` unless it is connected through this link.
+    pub connection: Option<&'a mut C>,
+    pub port: &'a QpPort,
+    pub results: &'a Results,
+}
+
+/// What must happen to a QP before its lock is released.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Then {
+    /// It has queued nothing, and its deadline is the same.
+    Nothing,
+    DeliverCompletions,
+    /// It gets a turn to send, and then delivers.
+    Transmit,
+    /// A completion has met a broken CQ.
+    Fail,
+}
+
+/// How a link reaches the QPs that its arrivals are for.
+pub(crate) trait Qps<C> {
+    /// Returns how much work followed `work`, or `None` if there is no such QP.
+    fn with(&self, qpn: Qpn, work: impl FnOnce(LockedQp<'_, C>) -> Then) -> Option<Work>;
+
+    fn for_each(&self, work: impl FnMut(LockedQp<'_, C>) -> Then);
+}

@@ -1,0 +1,321 @@
+//! An RC, UC or XRC QP on the local link.
+//!
+//! Whole RC SENDs and their acknowledgements have an *express lane*. Like a direct copy, it is a
+//! shortcut that can only succeed: on any doubt it changes nothing, and the general way decides.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use progress::Work;
+use queue::{Cause, Ending, Path, QpType, QueuePair, Rider, SendFlags, Sge, Side, Silence};
+use shm::ring::Count;
+use shm::{
+    Acknowledged, Endpoint, Envelope, Epoch, Grant, Incoming, Link, Mould, Outcome, PathTag,
+    Receiver, Revoked, WholeSend,
+};
+use transport::{Outbound, Reply, Request, RequestLink, Requester, Responder, Unsent};
+
+use crate::completions::Results;
+use crate::link::interface::{self, Connection as _, QpPort, Then};
+use crate::link::stream::Stream;
+use crate::memory::AppMemory;
+use crate::schedule::{SystemClock, Task};
+use crate::services::Services;
+
+pub(crate) struct Connection {
+    requester: Requester,
+    responder: Responder,
+    endpoint: Arc<Endpoint>,
+    /// `None` if no process has the peer's QPN, or the port is down.
+    link: Option<Arc<Link>>,
+    envelope: Envelope,
+    peer_has_ended: bool,
+    /// Why the peer last refused or dropped a request.
+    peer_says: Option<String>,
+    /// `None` except for RC, which alone has an express lane.
+    own_sends: Option<Mould>,
+    /// The path on which the peer's requests must come.
+    return_path: PathTag,
+    /// What the peer sent before this connection began is not for it. `None` once all that is past.
+    first_request: Option<Count>,
+    /// The peer's connection that may copy directly, and use the express lane.
+    granted: Option<(Epoch, Mould)>,
+}
+
+impl Connection {
+    pub(super) fn new(
+        endpoint: Arc<Endpoint>,
+        qp: &QueuePair,
+        path: &Path,
+        link: Option<Arc<Link>>,
+        epoch: Epoch,
+    ) -> Self {
+        let (ours, theirs, qp_type) = (path.source, path.vector.destination, qp.config().qp_type);
+        let envelope = Envelope {
+            source: qp.qpn(),
+            destination: qp.attributes().destination,
+            epoch,
+            path: PathTag::new(ours, theirs),
+            mtu: qp.attributes().mtu,
+            reliable: qp_type.is_reliable(),
+            xrc: qp_type.is_xrc(),
+        };
+        Self {
+            requester: Requester::default(),
+            responder: Responder::new(qp),
+            endpoint,
+            first_request: link.as_ref().map(|link| link.next_request()),
+            link,
+            envelope,
+            peer_has_ended: false,
+            peer_says: None,
+            own_sends: (qp_type == QpType::Rc).then(|| Mould::new(&envelope)),
+            return_path: PathTag::new(theirs, ours),
+            granted: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn uses(&self, link: &Link) -> bool {
+        self.link.as_deref().is_some_and(|own| std::ptr::eq(own, link))
+    }
+
+    /// No answer will come for what was sent on the old link.
+    pub(super) fn relink(&mut self, qp: &QueuePair, link: Option<Arc<Link>>) {
+        self.revoke();
+        self.first_request = link.as_ref().map(|link| link.next_request());
+        self.link = link;
+        self.requester.expect_silence(qp, &SystemClock);
+    }
+
+    pub(super) fn on_peer_ended(&mut self, qp: &QueuePair) {
+        self.peer_has_ended = true;
+        self.relink(qp, None);
+    }
+
+    /// Returns false if the request is not for this QP as it is, and is left unanswered.
+    #[inline(always)]
+    pub(super) fn on_request(
+        &mut self,
+        services: &Services,
+        qp: &mut QueuePair,
+        (link, receiver): (&Link, &mut Receiver),
+        (incoming, from): (&Incoming, &Envelope),
+    ) -> bool {
+        let expected = (self.envelope.destination, self.return_path, self.envelope.reliable);
+        let is_served = from.xrc == self.envelope.xrc && qp.config().qp_type != QpType::XrcSend;
+        let is_ready = qp.state().receives() && is_served && self.uses(link);
+        if (from.source, from.path, from.reliable) != expected || !is_ready {
+            return false;
+        }
+        self.first_request.take_if(|first| !receiver.position().precedes(*first));
+        if self.first_request.is_some() {
+            return false;
+        }
+        let (back, (request, payload)) =
+            (&mut receiver.responses(link, from), incoming.request(from.mtu));
+        if !self.responder.on_request(qp, &request, &payload, back, &services.memory) {
+            self.responder.acknowledge(back);
+            return true;
+        }
+        self.responder.waive_acknowledgement();
+        // Only now is it certain that the two ends agree on addresses and PSNs.
+        let is_granted = self.granted.is_some_and(|(epoch, _)| epoch == from.epoch);
+        let is_alike = self.own_sends.is_some() && from.mtu == self.envelope.mtu;
+        if !is_granted && is_alike && services.has_fast_paths() {
+            let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
+            self.endpoint.grants.grant(qp.qpn(), grant);
+            self.granted = Some((from.epoch, Mould::new(from)));
+        }
+        true
+    }
+
+    /// Why [`Self::on_request`] has left a request of the right QP unanswered.
+    pub(super) fn drop_reason(&self, from: &Envelope) -> Option<&'static str> {
+        match self.link {
+            None => Some("has no link to this process"),
+            Some(_) if self.return_path == from.path => {
+                Some("had not reached RTR when the request was sent")
+            }
+            Some(_) => None,
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn on_outcome(
+        &mut self,
+        memory: &AppMemory,
+        qp: &mut QueuePair,
+        link: &Link,
+        outcome: &Outcome,
+    ) -> Then {
+        if self.envelope.epoch != outcome.epoch || !self.uses(link) {
+            return Then::Nothing;
+        }
+        let Outcome { response, payload, .. } = outcome;
+        if matches!(response.reply, Reply::Dropped | Reply::Nak(_))
+            && queue::Inbound::size(payload) > 0
+        {
+            self.peer_says = Some(payload.text());
+        }
+        self.requester.on_response(qp, *response, payload, memory, &SystemClock);
+        if self.requester.has_unsent(qp) { Then::Transmit } else { Then::DeliverCompletions }
+    }
+
+    /// Returns whether the SEND was posted.
+    #[inline(always)]
+    pub fn post_express(
+        &mut self,
+        memory: &AppMemory,
+        qp: &mut QueuePair,
+        wr_id: u64,
+        flags: SendFlags,
+        sge: Sge,
+    ) -> bool {
+        let (Some(link), Some(mould)) = (&self.link, &self.own_sends) else { return false };
+        let Some(psn) = self.requester.express_psn(qp) else { return false };
+        if !qp.takes_express(sge, flags) {
+            return false;
+        }
+        // The queue's own copy is made while the message is on its way.
+        let ending = Ending { rider: Rider::None, solicited: flags.contains(SendFlags::SOLICITED) };
+        let sent = link.send_express(
+            mould,
+            (psn, sge.len, ending),
+            #[inline(always)]
+            |room| qp.read_express(sge, flags, memory, |from| room.copy_from(from)),
+        );
+        if sent {
+            qp.post_express(wr_id, sge, flags, memory);
+            self.requester.sent_express(sge.len, qp.attributes().mtu);
+        }
+        sent
+    }
+
+    /// `None` unless the SEND was received and passed.
+    #[inline(always)]
+    pub(super) fn receive_express(
+        &mut self,
+        memory: &AppMemory,
+        (qp, results): (&mut QueuePair, &Results),
+        (link, receiver): (&Link, &mut Receiver),
+        send: &WholeSend,
+    ) -> Option<Then> {
+        let (_, mould) = self.granted.as_ref().filter(|_| self.uses(link))?;
+        let (psn, ending, payload) = send.open(mould)?;
+        let outcome = self.responder.on_express(qp, psn, ending, &payload, memory)?;
+        // The peer hears of its request before our application does.
+        receiver.pass_express(link, send);
+        Some(if results.deliver_one(qp, Side::Receive, &outcome) {
+            Then::Nothing
+        } else {
+            Then::Fail
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn on_acknowledged(
+        &mut self,
+        services: &Services,
+        (qp, results): (&mut QueuePair, &Results),
+        link: &Link,
+        run: Acknowledged,
+    ) -> Then {
+        if self.envelope.epoch != run.epoch || !self.uses(link) {
+            return Then::Nothing;
+        }
+        let mut delivered = true;
+        let done = services.has_fast_paths()
+            && self.requester.acknowledge_express(
+                qp,
+                run.end,
+                #[inline(always)]
+                |qp, outcome| delivered &= results.deliver_one(qp, Side::Send, outcome),
+            );
+        // The last requests may have been unsignaled.
+        results.counts.note_sends(qp);
+        match (delivered, done) {
+            (false, _) => Then::Fail,
+            (_, true) => Then::Nothing,
+            (_, false) => self.on_outcome(&services.memory, qp, link, &run.into()),
+        }
+    }
+}
+
+impl interface::Connection for Connection {
+    fn transport(&mut self) -> (&mut Requester, &Responder) {
+        (&mut self.requester, &self.responder)
+    }
+
+    #[inline]
+    fn transmit(&mut self, services: &Services, qp: &mut QueuePair, stream: &Stream) -> Work {
+        let Some(link) = &self.link else {
+            self.requester.transmit(qp, &mut NullLink, &services.memory, &SystemClock);
+            return Work::NONE;
+        };
+        let mut sender = link.sender(&self.envelope, &services.memory);
+        (sender.may_copy_directly, sender.is_streaming) =
+            (services.has_fast_paths(), stream.prefers_ring());
+        self.requester.transmit(qp, &mut sender, &services.memory, &SystemClock);
+        if sender.was_cut_short() {
+            services.tasks.push(Task::Transmit(qp.qpn()), &services.timers);
+        }
+        sender.work()
+    }
+
+    #[inline(always)]
+    fn deadline(&self) -> Option<Instant> {
+        self.requester.deadline()
+    }
+
+    fn on_timer(&mut self, _: &Services, qp: &mut QueuePair, now: Instant) {
+        self.requester.on_timer(qp, now);
+    }
+
+    fn revoke(&mut self) {
+        if self.granted.take().is_some() {
+            self.endpoint.grants.revoke_grant(self.envelope.source);
+            self.endpoint.quiesce(Revoked::Qp(self.envelope.source));
+        }
+    }
+
+    fn close(&mut self, _: &Services, _: &mut QueuePair) {
+        self.revoke();
+    }
+
+    fn explain_refusal(&self, cause: &Cause) -> Option<String> {
+        Some(self.peer_says.clone().unwrap_or_else(|| cause.to_string()))
+    }
+
+    fn explain_silence(
+        &self,
+        _: &Services,
+        _: &QueuePair,
+        _: &QpPort,
+        silence: &Silence,
+    ) -> Option<String> {
+        let peer = self.envelope.destination;
+        match self.link {
+            _ if self.peer_has_ended => {
+                Some(format!("the process of the peer, qp {peer}, has ended"))
+            }
+            None => Some(format!("no process on this host has a qp {peer}; check dest_qp_num")),
+            Some(_) => self.peer_says.clone().filter(|_| silence.psns.is_none()),
+        }
+    }
+}
+
+/// The link to a process that does not exist.
+struct NullLink;
+
+impl RequestLink for NullLink {
+    fn fragment_limit(&self) -> u32 {
+        1 << 20
+    }
+
+    fn send(&mut self, _: &Request, payload: &impl Outbound) -> Result<(), Unsent> {
+        // A bad lkey is found before the absence of the peer is.
+        payload.pieces(|_| Ok(()))?;
+        Err(Unsent::Unreachable)
+    }
+}

@@ -1,0 +1,358 @@
+//! One peer's turn: handing its requests and its answers to the QPs that they are for.
+
+use std::time::Instant;
+
+use control::{DeviceProfile, Interface, MulticastGroup};
+use progress::tuning::{UNPOLLED_WHEN_BEHIND, WAIT_FOR_RECEIVE};
+use progress::{Budget, Work};
+use queue::{Network, QpState, QpType, QueuePair};
+use shm::{Envelope, Incoming, Link, Postmark, RING_SLOTS, Receiver, Urgency, WholeSend};
+use wire::{Grh, Qpn};
+
+use super::Connection;
+use super::peers::RxRing;
+use crate::link::groups::Groups;
+use crate::link::interface::{LockedQp, QpPort, Qps, Then};
+use crate::services::Services;
+
+#[derive(Clone, Copy)]
+pub(super) struct TurnKind {
+    pub budget: Budget,
+    pub urgency: Urgency,
+    /// Whether an unreliable message may stay in the ring until there is a receive for it.
+    pub may_wait: bool,
+}
+
+impl TurnKind {
+    pub const WHOLE_RING: Self = Self {
+        budget: Budget { requests: RING_SLOTS, receives: usize::MAX },
+        urgency: Urgency::Now,
+        may_wait: true,
+    };
+}
+
+pub(super) struct Turn<'a, Q> {
+    services: &'a Services,
+    groups: &'a Groups,
+    qps: &'a Q,
+    link: &'a Link,
+    receiver: &'a mut Receiver,
+    waits_for_receive: &'a mut Option<(Qpn, Instant)>,
+    kind: TurnKind,
+    work: Work,
+    /// Whether outcomes were taken, each of which frees a slot of our own ring.
+    has_freed_slots: bool,
+}
+
+impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
+    #[inline(always)]
+    pub fn run(
+        services: &Services,
+        groups: &Groups,
+        qps: &Q,
+        ring: &mut RxRing,
+        kind: TurnKind,
+    ) -> Work {
+        match ring.receiver.has_work(&ring.link, kind.urgency) {
+            true => Self::work_through(services, groups, qps, ring, kind),
+            false => Work::NONE,
+        }
+    }
+
+    #[inline(never)]
+    fn work_through(
+        services: &Services,
+        groups: &Groups,
+        qps: &Q,
+        ring: &mut RxRing,
+        mut kind: TurnKind,
+    ) -> Work {
+        (ring.was_used, ring.is_stopped) = (true, true);
+        if services.netem.is_delaying() {
+            let Some(requests) = delayed_requests_due(services, ring) else { return Work::NONE };
+            kind.budget = Budget { requests, ..TurnKind::WHOLE_RING.budget };
+        }
+        let RxRing { link, receiver, waits_for_receive, is_stopped, .. } = ring;
+        let (link, work) = (&**link, Work::NONE);
+        let mut turn = Turn {
+            services,
+            groups,
+            qps,
+            link,
+            receiver,
+            waits_for_receive,
+            kind,
+            work,
+            has_freed_slots: false,
+        };
+        *is_stopped = !turn.take_all();
+        turn.receiver.finish(link);
+        if link.has_new_room(turn.has_freed_slots) {
+            turn.use_room();
+        }
+        turn.work
+    }
+
+    /// Returns false if a request has to wait.
+    #[inline(always)]
+    fn take_all(&mut self) -> bool {
+        loop {
+            let next = if self.kind.budget.is_spent() {
+                None
+            } else {
+                self.receiver.whole_send(self.link)
+            };
+            self.take_outcomes();
+            let Some(whole_send) = next else { return true };
+            if whole_send.is_some_and(|send| self.take_express(&send)) {
+                continue;
+            }
+            match self.take_any() {
+                Some(true) => {}
+                stopped => return stopped.is_none(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_express(&mut self, send: &WholeSend) -> bool {
+        let mut received = None;
+        self.qps.with(
+            send.destination(),
+            #[inline(always)]
+            |LockedQp { qp, connection, results, .. }| {
+                let (memory, ring) = (&self.services.memory, (self.link, &mut *self.receiver));
+                let Some(connection) = connection else { return Then::Nothing };
+                received = connection.receive_express(memory, (qp, results), ring, send);
+                received.unwrap_or(Then::Nothing)
+            },
+        );
+        if received.is_some() {
+            self.kind.budget.requests -= 1;
+            self.kind.budget.receives -= 1;
+            self.work += Work::REQUEST + Work::copy(send.size());
+        }
+        received.is_some()
+    }
+
+    #[cold]
+    fn use_room(&mut self) {
+        while let Some(qpn) = self.link.next_waiting() {
+            self.work += Work::REQUEST + self.qps.with(qpn, |_| Then::Transmit).unwrap_or_default();
+            if self.link.is_full_again() {
+                break;
+            }
+        }
+    }
+
+    /// Takes at least all that were known at the start.
+    #[inline(always)]
+    fn take_outcomes(&mut self) {
+        let Self { services, link, qps, .. } = *self;
+        for _ in 0..RING_SLOTS {
+            if self.receiver.has_response(link) {
+                let Some(()) = self.take_response() else { break };
+            } else {
+                let Some(run) = self.receiver.take_acknowledged(link) else { break };
+                if let Some(run) = run {
+                    let followed = qps.with(
+                        run.qpn,
+                        #[inline(always)]
+                        |LockedQp { qp, connection, results, .. }| match connection {
+                            Some(connection) => {
+                                connection.on_acknowledged(services, (qp, results), link, run)
+                            }
+                            None => Then::Nothing,
+                        },
+                    );
+                    self.work += followed.unwrap_or_default();
+                }
+            }
+            (self.has_freed_slots, self.work) = (true, self.work + Work::REQUEST);
+        }
+    }
+
+    #[inline(never)]
+    fn take_response(&mut self) -> Option<()> {
+        let Self { services, link, qps, .. } = *self;
+        self.receiver.take_response(link, |outcome| {
+            let followed = qps.with(outcome.qpn, |LockedQp { qp, connection, .. }| {
+                connection
+                    .map_or(Then::Nothing, |it| it.on_outcome(&services.memory, qp, link, outcome))
+            });
+            self.work +=
+                Work::copy(queue::Inbound::size(&outcome.payload)) + followed.unwrap_or_default();
+        })
+    }
+
+    /// Takes requests of any kind, if there is room to answer them. Says false if one has to wait.
+    #[inline(never)]
+    fn take_any(&mut self) -> Option<bool> {
+        let request = self.receiver.request(self.link)?;
+        self.take_outcomes();
+        let mut is_flowing = true;
+        let found = self.qps.with(request.destination(), |locked| {
+            is_flowing = self.take_run(locked, request);
+            // The peer hears of its requests before our application does.
+            self.receiver.acknowledge(self.link);
+            Then::DeliverCompletions
+        });
+        if found.is_none() {
+            self.take_multicast(&request);
+            let why = || "does not exist; it has been destroyed, or dest_qp_num is wrong".into();
+            self.drop_request(&request, |_| why());
+            self.pass(&request);
+            self.receiver.acknowledge(self.link);
+        }
+        Some(is_flowing)
+    }
+
+    /// Takes `request` and those that follow it to the same QP, under one lock and with one
+    /// acknowledgement. Returns false if one has to wait.
+    #[inline(always)]
+    fn take_run(&mut self, locked: LockedQp<Connection>, mut request: Incoming<'a>) -> bool {
+        let LockedQp { qp, mut connection, port, .. } = locked;
+        loop {
+            if self.must_wait(qp, &request) {
+                return false;
+            }
+            let completions = qp.outcomes.len();
+            match request.envelope() {
+                None => receive_datagram(self.services, qp, port, &request),
+                Some(from) => {
+                    let ring = (self.link, &mut *self.receiver);
+                    let answer = |it: &mut Connection| {
+                        it.on_request(self.services, qp, ring, (&request, &from))
+                    };
+                    if !connection.as_deref_mut().is_some_and(answer) {
+                        self.drop_request(&request, |from| {
+                            drop_reason(qp, connection.as_deref(), port, from)
+                        });
+                    }
+                }
+            }
+            self.pass(&request);
+            let budget = &mut self.kind.budget;
+            budget.receives = budget.receives.saturating_sub(qp.outcomes.len() - completions);
+            // The sender of long fragments is waiting to hear of each.
+            if budget.is_spent() || request.is_long() {
+                return true;
+            }
+            match self.receiver.request(self.link) {
+                Some(next)
+                    if next.destination() == qp.qpn() && !self.receiver.has_outcome(self.link) =>
+                {
+                    request = next
+                }
+                _ => return true,
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, request: &Incoming) {
+        self.receiver.pass_request(request);
+        self.kind.budget.requests -= 1;
+        self.work += Work::REQUEST + Work::copy(request.bytes_to_move());
+    }
+
+    /// An unreliable message that finds no receive is lost. But with a NIC, its receiver would not
+    /// have lost its core to the sender. So it waits for an application that is merely behind, as
+    /// long as no other QP's request is behind it in the ring.
+    #[inline(always)]
+    fn must_wait(&mut self, qp: &QueuePair, request: &Incoming) -> bool {
+        if qp.config().qp_type.is_reliable() || !request.takes_receive() {
+            return false;
+        }
+        if qp.receives_exhausted_by().is_none_or(|unpolled| unpolled < UNPOLLED_WHEN_BEHIND) {
+            *self.waits_for_receive = None;
+            return false;
+        }
+        self.waits_for_receive.take_if(|(waiter, _)| *waiter != qp.qpn());
+        let (_, since) = self.waits_for_receive.get_or_insert_with(|| (qp.qpn(), Instant::now()));
+        self.kind.may_wait
+            && since.elapsed() < WAIT_FOR_RECEIVE
+            && self.receiver.all_are_for(self.link, qp.qpn())
+    }
+
+    #[cold]
+    fn drop_request(&mut self, request: &Incoming, why: impl FnOnce(&Envelope) -> String) {
+        if let Some(from) = request.envelope().filter(|from| from.reliable) {
+            let (qpn, pid, why) = (from.destination, std::process::id(), why(&from));
+            let why = format_args!("the peer, qp {qpn} of pid {pid}, {why}");
+            self.receiver
+                .responses(self.link, &from)
+                .drop_request(&request.request(from.mtu).0, why);
+        }
+    }
+
+    fn take_multicast(&mut self, request: &Incoming) {
+        if request.destination() != Qpn::MULTICAST || request.envelope().is_some() {
+            return;
+        }
+        let Postmark { interface, grh, .. } = request.datagram().0;
+        let Some(Grh { destination: gid, .. }) = Grh::decode(&grh) else { return };
+        for qpn in &*self.groups.attached_to(MulticastGroup { interface, gid }) {
+            self.qps.with(*qpn, |locked| {
+                receive_datagram(self.services, locked.qp, locked.port, request);
+                Then::DeliverCompletions
+            });
+        }
+    }
+}
+
+/// How many requests we first saw a delay ago, if that is so of anything.
+#[cold]
+fn delayed_requests_due(
+    services: &Services,
+    RxRing { link, receiver, due, .. }: &mut RxRing,
+) -> Option<u32> {
+    let (now, (written, passed)) = (Instant::now(), receiver.request_counts(link));
+    if due.back().is_none_or(|(_, count)| *count != written) {
+        due.push_back((now + services.netem.delay(), written));
+    }
+    // Nobody looks at a closed link again.
+    let is_due = |(time, _): &mut (Instant, u32)| *time <= now || link.is_closed();
+    let (_, end) = std::iter::from_fn(|| due.pop_front_if(is_due)).last()?;
+    receiver.has_work(link, Urgency::Now);
+    Some((end.wrapping_sub(passed) as i32).clamp(0, RING_SLOTS as i32) as u32)
+}
+
+#[inline(never)]
+fn receive_datagram(services: &Services, qp: &mut QueuePair, port: &QpPort, incoming: &Incoming) {
+    let (Postmark { interface, qkey, mut origin, ending, grh }, payload) = incoming.datagram();
+    if services.settings.profile == DeviceProfile::Infiniband
+        && let Some(Grh { source, hop_limit, .. }) = Grh::decode(&grh)
+    {
+        let lid = services.host.get().owner(source).map_or(0, Interface::lid);
+        origin.network = Network::Infiniband { lid, has_grh: hop_limit != 0 };
+    }
+    if interface == port.interface && port.is_up {
+        qp.receive_datagram(&grh, &payload, qkey, origin, ending, &services.memory);
+    }
+}
+
+/// Why a QP has left a request unanswered, for the requester to tell its user.
+fn drop_reason(
+    qp: &QueuePair,
+    connection: Option<&Connection>,
+    port: &QpPort,
+    from: &Envelope,
+) -> String {
+    let (state, qp_type) = (qp.state(), qp.config().qp_type);
+    let (peer, vector) = (qp.attributes().destination, qp.attributes().vector);
+    let same_kind = qp_type == if from.xrc { QpType::XrcRecv } else { QpType::Rc };
+    match connection.and_then(|it| it.drop_reason(from)) {
+        _ if !same_kind => format!("is of type {qp_type}; check dest_qp_num"),
+        _ if state == QpState::Err => "is in ERR; its own first error has the cause".into(),
+        _ if !state.receives() => format!("is in {state}; let it reach RTR before sending"),
+        _ if !port.is_up => "is on a port that is down".into(),
+        _ if peer != from.source => format!("is connected to qp {peer}; check its dest_qp_num"),
+        Some(reason) => reason.into(),
+        None => format!(
+            "uses other GIDs (its sgid_index is {}, and its dgid {}); each end's dgid must be the GID \
+             at the other's sgid_index",
+            vector.source_index, vector.destination
+        ),
+    }
+}

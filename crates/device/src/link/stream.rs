@@ -1,0 +1,42 @@
+//! Telling a stream of posts from requests that each wait for something.
+//!
+//! A system call for each request is quickest for that request, and slowest for a stream.
+
+use os::clock::Ticks;
+use progress::tuning::{STREAM_GAP_TICKS, STREAM_GATHERS_PACKETS, STREAM_PREFERS_RING};
+use queue::QueuePair;
+
+const HIGHEST_SCORE: u16 = 2 * STREAM_PREFERS_RING;
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    /// Bursts of posts settle at three to four times their length.
+    score: u16,
+    last_return: Ticks,
+}
+
+impl Stream {
+    #[inline]
+    pub fn begin_post(&mut self, qp: &QueuePair) {
+        let is_close = qp.send_slots_taken() > 1
+            && self.last_return.is_shortly_before(Ticks::now(), STREAM_GAP_TICKS);
+        self.score = if is_close { HIGHEST_SCORE.min(self.score + 1) } else { self.score * 3 / 4 };
+    }
+
+    #[inline]
+    pub fn end_post(&mut self) {
+        self.last_return = Ticks::now();
+    }
+
+    /// Whether short WRITEs should go through the ring, instead of being copied directly.
+    #[inline]
+    pub fn prefers_ring(&self) -> bool {
+        self.score >= STREAM_PREFERS_RING
+    }
+
+    /// Whether packets should wait for others, to leave in one system call.
+    #[inline]
+    pub fn gathers_packets(&self) -> bool {
+        self.score >= STREAM_GATHERS_PACKETS
+    }
+}

@@ -1,0 +1,268 @@
+//! The socket on which this process's packets arrive: who reads it, and when ACKs leave.
+//!
+//! An answer is usually posted right after a short message has been polled. The message's ACK waits
+//! for that, so that the two leave in one system call.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use os::fork::Private;
+use os::lock::Lock;
+use os::udp::{self, Received};
+use progress::Work;
+use progress::tuning::*;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use wire::Qpn;
+
+use super::receive::{Dispatch, Handled, Owing};
+use super::{Connection, exit};
+use crate::inject::Arrival;
+use crate::link::interface::Qps;
+use crate::schedule::Alarm;
+use crate::services::Services;
+
+/// The socket's token in the background thread's epoll set.
+pub(crate) const TOKEN: u64 = u64::MAX;
+
+const MOST_UNFINISHED: usize = 256;
+
+/// When ACKs may leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Acks {
+    Now,
+    /// The background thread is sure to look again soon.
+    MayWait,
+}
+
+#[derive(Default)]
+pub(crate) struct RxSocket {
+    /// The member of the port's group that gets the packets for our slot, once we have asked.
+    socket: OnceLock<Private<OwnedFd>>,
+    /// Whether packets have come lately, so that polls should look for more.
+    is_active: AtomicBool,
+    /// One thread reads at a time, or a QP's packets could overtake each other.
+    reader: Lock<Reader>,
+}
+
+#[derive(Default)]
+struct Reader {
+    buffer: Box<[u8]>,
+    /// Whether the next packet wakes the background thread. If not, that is on a timer or awake.
+    is_watched: bool,
+    /// The QPs whose latest packets have left a message unfinished, and the socket's count of overflows.
+    unfinished: Vec<Qpn>,
+    overflows: Option<u32>,
+    owing: Owing,
+    empty_polls: u32,
+    /// Since the background thread or an armed CQ last asked for the socket to be watched.
+    spins: u32,
+    /// Since when the background thread has seen nothing arrive.
+    quiet_since: Option<Instant>,
+}
+
+impl RxSocket {
+    pub(super) fn is_open(&self) -> bool {
+        self.socket.get().is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_active(&self) -> bool {
+        self.is_active.load(Relaxed)
+    }
+
+    pub fn adopt(&self, services: &Services, socket: OwnedFd) {
+        let mut reader = self.reader.lock();
+        // The socket outlives us, so it may have an earlier process's options.
+        if !self.is_open() && udp::empty_foreign_datagrams(&socket, services.settings.local).is_ok()
+        {
+            exit::pay_at_exit();
+            reader.overflows = udp::overflows(&socket);
+            reader.buffer = vec![0; 1 << 16].into();
+            self.socket.get_or_init(|| Private::new(socket));
+        }
+    }
+
+    /// Chooses whether the socket gets the host's multicast packets, if it is open.
+    pub fn overhear_multicast(&self, on: bool) -> io::Result<()> {
+        self.socket.get().map_or(Ok(()), |socket| os::multicast::overhear(socket, on))
+    }
+
+    #[inline(never)]
+    pub(super) fn poll(
+        &self,
+        to: &Dispatch<impl Qps<Connection>>,
+        is_satisfied: impl Fn() -> bool,
+    ) -> Work {
+        let Some(mut reader) = self.reader.try_lock() else { return Work::NONE };
+        let acks = if reader.is_watched { Acks::Now } else { Acks::MayWait };
+        let Some(Handled { mut work, has_send, .. }) = self.read(to, &mut reader, acks) else {
+            reader.empty_polls = reader.empty_polls.saturating_add(1);
+            if reader.empty_polls == EMPTY_POLLS_BEFORE_ACK {
+                send_delayed_acks(to, &mut reader, Duration::ZERO);
+            }
+            return Work::NONE;
+        };
+        if std::mem::take(&mut reader.empty_polls) >= EMPTY_POLLS_OF_SPIN
+            && has_send
+            && reader.is_watched
+        {
+            self.count_spin(to.services, &mut reader);
+        }
+        for _ in (1..READS_PER_TURN).take_while(|_| !is_satisfied()) {
+            let Some(more) = self.read(to, &mut reader, acks) else { break };
+            work += more.work;
+        }
+        work
+    }
+
+    /// On a poller's core the background thread needs several time slices to grant a lease, and
+    /// until then each ACK would take a system call of its own.
+    #[cold]
+    fn count_spin(&self, services: &Services, reader: &mut Reader) {
+        reader.spins += 1;
+        if reader.spins == SPINS_TO_TAKE_SOCKET {
+            services.timers.schedule(Instant::now() + LEASE, Alarm::Look);
+            self.watch(services, reader, false);
+        }
+    }
+
+    /// Reads at most so often. Also returns whether that has emptied the socket.
+    pub(super) fn drain(
+        &self,
+        to: &Dispatch<impl Qps<Connection>>,
+        most: usize,
+        acks: Acks,
+    ) -> (Work, bool) {
+        if !self.is_open() {
+            return (Work::NONE, true);
+        }
+        let mut reader = self.reader.lock();
+        let reads = std::iter::from_fn(|| self.read(to, &mut reader, acks)).take(most);
+        let (work, count) =
+            reads.fold((Work::NONE, 0), |(work, count), it| (work + it.work, count + 1));
+        if acks == Acks::Now {
+            send_delayed_acks(to, &mut reader, Duration::ZERO);
+        }
+        (work, count < most)
+    }
+
+    /// Unless the socket `is_watched`, packets do not wake the background thread. Returns whether
+    /// that must look again soon all the same.
+    pub(super) fn rest(&self, to: &Dispatch<impl Qps<Connection>>, is_watched: bool) -> bool {
+        if !self.is_open() {
+            return false;
+        }
+        // If a poller has the lock, we are on a timer anyway.
+        let reader = if is_watched { Some(self.reader.lock()) } else { self.reader.try_lock() };
+        let Some(mut reader) = reader else { return true };
+        send_delayed_acks(to, &mut reader, ACK_DELAY);
+        if reader.quiet_since.get_or_insert_with(Instant::now).elapsed() > QUIET_SOCKET {
+            self.is_active.store(false, Relaxed);
+        }
+        let watch = is_watched || !self.is_active();
+        self.watch(to.services, &mut reader, watch);
+        !reader.owing.is_empty() || watch && !reader.is_watched
+    }
+
+    /// For an application that is about to wait for an event.
+    pub(super) fn hand_over(&self, to: &Dispatch<impl Qps<Connection>>) {
+        if self.is_open() {
+            let mut reader = self.reader.lock();
+            send_delayed_acks(to, &mut reader, Duration::ZERO);
+            self.watch(to.services, &mut reader, true);
+        }
+    }
+
+    pub(super) fn receive_delayed(
+        &self,
+        to: &Dispatch<impl Qps<Connection>>,
+        received: &Received,
+        packet: &[u8],
+    ) {
+        let _reader = self.reader.lock();
+        to.packets(received, packet, None);
+    }
+
+    /// A socket in the set slows each packet's sender, even if no event is asked for.
+    fn watch(&self, services: &Services, reader: &mut Reader, watch: bool) {
+        reader.spins = 0;
+        if let Some(socket) = self.socket.get().filter(|_| reader.is_watched != watch) {
+            let changed = match watch {
+                true => {
+                    epoll::add(&services.epoll, socket, EventData::new_u64(TOKEN), EventFlags::IN)
+                }
+                false => epoll::delete(&services.epoll, socket),
+            };
+            reader.is_watched ^= changed.is_ok();
+        }
+    }
+
+    #[inline]
+    fn read(
+        &self,
+        to: &Dispatch<impl Qps<Connection>>,
+        reader: &mut Reader,
+        acks: Acks,
+    ) -> Option<Handled> {
+        let socket = self.socket.get()?;
+        let Some(received) = udp::receive(socket, &mut reader.buffer) else {
+            if !reader.unfinished.is_empty() {
+                check_for_overflow(to, socket, reader);
+            }
+            return None;
+        };
+        reader.quiet_since = None;
+        if !self.is_active() {
+            self.is_active.store(true, Relaxed);
+        }
+        let may_delay = acks == Acks::MayWait
+            && received.len <= LONGEST_ANSWERABLE
+            && to.services.has_fast_paths();
+        let (bytes, mut owing) =
+            (&reader.buffer[..received.len], may_delay.then_some(&mut reader.owing));
+        let mut handled = Handled { work: Work::SYSTEM_CALL, ..Handled::default() };
+        let Services { netem, timers, .. } = to.services;
+        if netem.intercepts() && !bytes.is_empty() {
+            for packet in bytes.chunks(received.segment) {
+                for _ in 0..netem.intercept(Arrival::Packet(received, packet.into()), timers) {
+                    handled.work += to.packets(&received, packet, owing.as_deref_mut()).work;
+                }
+            }
+        } else {
+            handled = to.packets(&received, bytes, owing);
+        }
+        if let Some(qpn) = handled.unfinished.filter(|qpn| reader.unfinished.last() != Some(qpn)) {
+            // Under a load that never lets the socket run empty, later packets show any gap.
+            if reader.unfinished.len() == MOST_UNFINISHED {
+                reader.unfinished.clear();
+            }
+            reader.unfinished.push(qpn);
+        }
+        if !reader.owing.is_empty() {
+            exit::set_owes_acks(true);
+        }
+        Some(handled)
+    }
+}
+
+/// For a socket that has been read empty.
+#[inline(never)]
+fn check_for_overflow(to: &Dispatch<impl Qps<Connection>>, socket: &OwnedFd, reader: &mut Reader) {
+    let before = std::mem::replace(&mut reader.overflows, udp::overflows(socket));
+    reader
+        .unfinished
+        .drain(..)
+        .filter(|_| reader.overflows != before)
+        .for_each(|qpn| to.report_overflow(qpn));
+}
+
+fn send_delayed_acks(to: &Dispatch<impl Qps<Connection>>, reader: &mut Reader, age: Duration) {
+    if !reader.owing.is_empty() {
+        to.send_delayed_acks(&mut reader.owing, age);
+        exit::set_owes_acks(!reader.owing.is_empty());
+    }
+}

@@ -1,0 +1,217 @@
+//! Completion queues and their channels.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use control::FindingKind;
+use control::records::Detail;
+use control::survey::{Arming, CqGauge, Survey};
+use os::lock::Lock;
+use queue::{Arm, Completion, CompletionQueue, Occupancy};
+
+use super::Number;
+use super::surveyed::{Numbered, Surveyed};
+use crate::completions::{CqEvent, CqProducer, EventQueue, SharedCq, explain};
+use crate::engine::Gauged;
+use crate::inject::faults;
+use crate::{Context, Cookie, Kind, Limit, Pd, Result};
+
+/// Each clone counts as a user.
+#[derive(Clone)]
+pub struct Channel(Arc<(Arc<EventQueue<CqEvent>>, Context, Number)>);
+
+impl Channel {
+    pub fn new(context: &Context) -> Result<Self> {
+        Ok(Self(Arc::new((
+            EventQueue::new()?.into(),
+            context.clone(),
+            context.number(Kind::Channel)?,
+        ))))
+    }
+
+    fn events(&self) -> &EventQueue<CqEvent> {
+        &self.0.0
+    }
+
+    /// Read 8 bytes from this before each [`Self::fetch`].
+    pub fn fd(&self) -> RawFd {
+        self.events().fd()
+    }
+
+    /// The CQ that has an event, or `None` if that has been destroyed since.
+    pub fn fetch(&self) -> Option<Cookie> {
+        self.events().fetch().map(|(cq, CqEvent)| cq)
+    }
+
+    pub(crate) fn number(&self) -> &Number {
+        &self.0.2
+    }
+
+    pub fn retire(&self) -> Result<()> {
+        self.number().check_unused(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct CqSetup<'a> {
+    pub entries: u32,
+    pub channel: Option<&'a Channel>,
+    pub parent: Option<&'a Pd>,
+    pub timestamps: bool,
+    pub ignores_overrun: bool,
+}
+
+pub struct Cq(Surveyed<Shared>);
+
+struct Shared {
+    cq: Arc<SharedCq>,
+    number: Number,
+    channel: Option<Channel>,
+    _parent: Option<Pd>,
+    context: Context,
+}
+
+impl Cq {
+    pub fn new(context: &Context, setup: CqSetup, cookie: Cookie) -> Result<Self> {
+        let CqSetup { entries, channel, parent, timestamps, ignores_overrun } = setup;
+        faults::check(Limit::CqEntries, entries)?;
+        parent.map(|parent| parent.check_parent(context)).transpose()?;
+        if let Some(channel) = channel {
+            context.check_owns(Kind::Channel, &channel.0.1)?;
+        }
+        let (mut queue, number) = (CompletionQueue::new(entries)?, context.number(Kind::Cq)?);
+        queue.clock = timestamps.then_some(os::clock::timestamp);
+        queue.ignores_overrun = ignores_overrun;
+        parent.iter().for_each(|parent| number.uses(parent.number()));
+        let cq = SharedCq {
+            queue: Lock::new(queue),
+            waiting: AtomicUsize::new(0),
+            cookie,
+            channel: channel.map(|channel| channel.0.0.clone()),
+            async_events: context.events().clone(),
+            reporter: context.device().services().reporter.clone(),
+            label: number.record.label,
+            device: context.device().name().into(),
+        };
+        let cq = Self(Surveyed::new(Shared {
+            cq: cq.into(),
+            number,
+            channel: channel.cloned(),
+            _parent: parent.cloned(),
+            context: context.clone(),
+        }));
+        cq.describe();
+        Ok(cq)
+    }
+
+    fn describe(&self) {
+        let channel = self.0.channel.as_ref().map(|channel| channel.number().get());
+        self.0.number.record.describe(Detail::Cq { entries: self.capacity(), channel });
+    }
+
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        self.0.context.check_working()?;
+        faults::check(Limit::CqEntries, entries)?;
+        // What has arrived by now would be in a NIC's queue.
+        self.0.number.engine.catch_up();
+        self.0.cq.queue.lock().resize(entries)?;
+        self.describe();
+        Ok(())
+    }
+
+    pub(crate) fn number(&self) -> &Number {
+        &self.0.number
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.number.get()
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.0.cq.queue.lock().capacity()
+    }
+
+    /// Advances every QP of the process, then takes up to `most` completions and their timestamps.
+    #[inline(always)]
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion, u64)) -> usize {
+        let cq = &*self.0.cq;
+        self.0.number.engine.poll(most, &cq.waiting);
+        if cq.waiting.load(Relaxed) == 0 {
+            return 0;
+        }
+        let (mut queue, mut count) = (cq.queue.lock(), 0);
+        while count < most
+            && let Some((completion, timestamp)) = queue.pop()
+        {
+            take(count, &completion, timestamp);
+            count += 1;
+        }
+        cq.waiting.store(queue.waiting(), Relaxed);
+        count
+    }
+
+    pub fn arm(&self, arm: Arm) {
+        self.0.cq.queue.lock().arm(arm);
+        self.0.number.engine.expect_no_polls();
+    }
+
+    pub fn acknowledge(&self, events: u32) {
+        // Without a channel there has been no event, and there is nothing for a destroy to wait on.
+        let (owed, outcome) = match &self.0.channel {
+            Some(it) => (it.events().acknowledge(self.0.cq.cookie, CqEvent, events), "will hang"),
+            None => (-i64::from(events), "would hang on Linux"),
+        };
+        if (-i64::from(events)..0).contains(&owed) {
+            let (cq, cause) = (&self.0.cq, explain((CqEvent, owed)));
+            let message = format_args!("{}: {cause}, so ibv_destroy_cq {outcome}", cq.name());
+            cq.reporter.report_at_once(FindingKind::ExcessAck, Some(&cq.device), Kind::Cq, message);
+        }
+    }
+
+    pub fn retire(&self) -> Result<()> {
+        self.0.check_unused()?;
+        let (cookie, async_events) = (self.0.cq.cookie, self.0.context.events());
+        let on_entry = self.0.cq.waiting.load(Relaxed);
+        let object = || {
+            let (name, now) = (self.0.cq.name(), self.0.cq.waiting.load(Relaxed));
+            format!("{name} ({on_entry} completions to poll on entry, now {now})")
+        };
+        async_events.withdraw(cookie);
+        if let Some(channel) = &self.0.channel {
+            channel.events().settle(cookie, object);
+        }
+        async_events.settle(cookie, object);
+        Ok(())
+    }
+
+    /// Makes this the CQ of a work queue in `context`.
+    pub(crate) fn attach(&self, context: &Context, queue: Arc<Occupancy>) -> Result<CqProducer> {
+        context.check_owns(Kind::Cq, &self.0.context)?;
+        Ok(CqProducer::new(&self.0.cq, queue, self.0.clone()))
+    }
+}
+
+impl Numbered for Shared {
+    fn number(&self) -> &Number {
+        &self.number
+    }
+}
+
+impl Gauged for Shared {
+    fn gauge(&self, survey: &mut Survey) {
+        let (label, queue) = (self.number.record.label, self.cq.queue.lock());
+        let arming = match queue.armed() {
+            None => Arming::None,
+            Some(Arm::Solicited) => Arming::Solicited,
+            Some(Arm::Any) => Arming::Any,
+        };
+        let gauge = CqGauge { waiting: queue.waiting() as u32, arming, overrun: queue.is_broken() };
+        drop(queue);
+        survey.cqs.insert(label.id, gauge);
+        if let Some(channel) = &self.channel {
+            survey.events.extend(channel.events().pending(label, Some(self.cq.cookie)));
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! All that a QP's lock protects: its queues, its link, and where their results go.
+
+use std::time::Instant;
+
+use control::survey::{QpGauge, Unfinished};
+use progress::Work;
+use queue::{Attributes, Mask, Path, QpState, QpType, QueuePair, SendFlags, Sge, Ticket};
+use transport::Requester;
+
+use super::explain::Explainer;
+use super::late::HeldSends;
+use super::record::QpRecord;
+use crate::Result;
+use crate::completions::{CqProducer, Results, counters};
+use crate::host::Port;
+use crate::link::{
+    Connection, Datagrams, InRoute, Links, LockedQp, QpPort, Route, Stream, Then, Way, shm,
+};
+use crate::schedule::{Alarm, CaughtUp, count_post};
+use crate::services::Services;
+
+pub(crate) struct QpInner {
+    pub qp: QueuePair,
+    /// From RTR on, unless it is a UD QP.
+    route: Option<Route>,
+    datagrams: Datagrams,
+    stream: Stream,
+    pub port: QpPort,
+    pub results: Results,
+    pub(super) held: HeldSends,
+    record: QpRecord,
+    /// The deadline that the timers hold for this QP.
+    alarm: Option<Instant>,
+}
+
+impl QpInner {
+    pub fn new(qp: QueuePair, port: QpPort, results: Results, record: QpRecord) -> Self {
+        let (route, datagrams, stream, held, alarm) = Default::default();
+        Self { qp, route, datagrams, stream, port, results, held, record, alarm }
+    }
+
+    pub fn attributes(&mut self) -> Attributes {
+        let mut attributes = *self.qp.attributes();
+        attributes.current_state = attributes.state;
+        if let Some((requester, responder)) = self.route.as_mut().map(Route::transport) {
+            (attributes.sq_psn, attributes.rq_psn) =
+                (requester.next_psn(), responder.expected_psn());
+        }
+        attributes
+    }
+
+    pub fn gauge(&mut self) -> QpGauge {
+        let (attributes, gauge) = (self.attributes(), self.qp.gauge());
+        QpGauge {
+            sq_psn: attributes.sq_psn.get(),
+            rq_psn: attributes.rq_psn.get(),
+            unfinished_sends: gauge.unfinished_sends,
+            unreported_sends: gauge.unreported_sends,
+            posted_receives: gauge.posted_receives,
+            oldest: self.qp.send(self.qp.oldest_send()).map(|send| Unfinished {
+                wr_id: send.wr_id,
+                operation: send.operation.opcode().to_string().as_str().into(),
+                len: send.len,
+            }),
+            awaits_receive: self.route.as_mut().is_some_and(|it| it.transport().0.awaits_receive()),
+            port_up: self.port.is_up,
+            counters: counters(&self.qp),
+        }
+    }
+
+    /// `peer` comes with an address vector.
+    pub fn modify(
+        &mut self,
+        links: &Links,
+        (mask, change): (Mask, &Attributes),
+        peer: Option<(Path, Way)>,
+        caught_up: CaughtUp,
+    ) -> Result<()> {
+        let before = self.qp.state();
+        if self.qp.check_modify(mask, change)?.state == QpState::Reset {
+            self.reset(&links.services, caught_up);
+            return Ok(());
+        }
+        self.qp.modify(mask, change)?;
+        // The rights may have changed. The peer's next request through the ring renews its grant.
+        self.revoke();
+        if let Some((path, way)) = peer {
+            self.route = Some(links.connect(&self.qp, &path, way));
+        }
+        if let Some(route) = &mut self.route {
+            if !self.port.is_up {
+                links.follow_port(route, &self.qp, false);
+            }
+            if (before, self.qp.state()) == (QpState::Rtr, QpState::Rts) {
+                *route.transport().0 = Requester::new(&self.qp);
+            }
+        }
+        self.transmit(links);
+        self.update_record(&links.services);
+        Ok(())
+    }
+
+    pub fn reset(&mut self, services: &Services, _: CaughtUp) {
+        if let Some(mut route) = self.route.take() {
+            route.close(services, &mut self.qp);
+            self.deliver_completions(services);
+        }
+        self.qp.reset();
+        self.datagrams = Datagrams::default();
+        self.set_alarm(services, None);
+        self.results.producers.iter().flatten().for_each(CqProducer::purge);
+        self.update_record(services);
+    }
+
+    pub fn revoke(&mut self) {
+        self.route.iter_mut().for_each(Route::revoke);
+    }
+
+    pub fn follow_port(&mut self, links: &Links, port: Port) {
+        self.port.mtu = port.mtu;
+        let is_up = port.active && !links.services.host.is_partitioned();
+        if std::mem::replace(&mut self.port.is_up, is_up) != is_up {
+            self.route.iter_mut().for_each(|route| links.follow_port(route, &self.qp, is_up));
+            self.transmit(links);
+        }
+    }
+
+    /// Flushes as any other error does, but the device's event stands for the QP's.
+    pub fn fail_with_device(&mut self, links: &Links) {
+        let error = Attributes { state: QpState::Err, ..Attributes::default() };
+        // This is refused only in RESET, where there is nothing to flush.
+        if self.qp.modify(Mask::STATE, &error).is_ok() {
+            self.qp.events.clear();
+            self.transmit(links);
+        }
+    }
+
+    /// Returns whether the SEND was posted.
+    #[inline(always)]
+    pub fn post_express(
+        &mut self,
+        services: &Services,
+        wr_id: u64,
+        flags: SendFlags,
+        sge: Sge,
+    ) -> bool {
+        let Some(connection) = self.route.as_mut().and_then(shm::Connection::of) else {
+            return false;
+        };
+        let is_posted = connection.post_express(&services.memory, &mut self.qp, wr_id, flags, sge);
+        count_post(Work::REQUEST + Work::copy(sge.len));
+        is_posted
+    }
+
+    /// For the end of any other post.
+    #[inline]
+    pub fn transmit_posted(&mut self, links: &Links) {
+        self.stream.begin_post(&self.qp);
+        let may_defer = |route: &Route| {
+            route.may_defer(&self.qp, &self.stream) && links.services.has_fast_paths()
+        };
+        let work = if self.route.as_ref().is_some_and(may_defer) {
+            Work::NONE
+        } else {
+            self.transmit(links)
+        };
+        count_post(Work::REQUEST + work);
+        self.stream.end_post();
+    }
+
+    /// Sends for one turn, and delivers what has finished.
+    #[inline]
+    pub fn transmit(&mut self, links: &Links) -> Work {
+        let work = match &mut self.route {
+            Some(route) => route.transmit(&links.services, &mut self.qp, &self.stream),
+            None if self.qp.config().qp_type == QpType::Ud => {
+                self.datagrams.transmit(links, &mut self.qp, &self.port)
+            }
+            None => Work::NONE,
+        };
+        self.deliver_completions(&links.services);
+        work
+    }
+
+    pub fn on_timer(&mut self, links: &Links, now: Instant) {
+        self.alarm.take_if(|alarm| *alarm <= now);
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
+            self.route
+                .iter_mut()
+                .for_each(|route| route.on_timer(&links.services, &mut self.qp, now));
+            self.transmit(links);
+        }
+        self.deliver_completions(&links.services);
+    }
+
+    /// Lends the QP to a link, and then does what that asks for.
+    #[inline(always)]
+    pub(super) fn lend<C: InRoute>(
+        &mut self,
+        links: &Links,
+        work: impl FnOnce(LockedQp<C>) -> Then,
+    ) -> Work {
+        let connection = self.route.as_mut().and_then(C::of);
+        match work(LockedQp {
+            qp: &mut self.qp,
+            connection,
+            port: &self.port,
+            results: &self.results,
+        }) {
+            Then::Nothing => {}
+            Then::DeliverCompletions => self.deliver_completions(&links.services),
+            Then::Transmit => return self.transmit(links),
+            Then::Fail => {
+                self.fail_fatally(&links.services);
+                self.deliver_completions(&links.services);
+            }
+        }
+        Work::NONE
+    }
+
+    #[inline(always)]
+    fn deadline(&self) -> Option<Instant> {
+        self.route.as_ref().map_or(self.datagrams.deadline(), Route::deadline)
+    }
+
+    /// Makes what the QP has done visible, and sets its timer. Every change to it ends with this.
+    #[inline(always)]
+    pub fn deliver_completions(&mut self, services: &Services) {
+        let qp = &self.qp;
+        self.results.counts.note_all(qp);
+        let has_news = !(qp.outcomes.is_empty() && qp.events.is_empty() && qp.failures.is_empty());
+        if has_news || qp.state() > QpState::Rts {
+            self.deliver_news(services);
+        }
+        // An alarm that comes too early is cheaper than moving it.
+        if let Some(deadline) = self.deadline()
+            && self.alarm.is_none_or(|alarm| deadline < alarm)
+        {
+            self.set_alarm(services, Some(deadline));
+        }
+    }
+
+    fn deliver_news(&mut self, services: &Services) {
+        // The reason comes first, since the application may exit as soon as it sees the error.
+        if !self.qp.failures.is_empty() {
+            let failures = std::mem::take(&mut self.qp.failures);
+            failures.into_iter().for_each(|failure| self.explainer(services).report(failure));
+        }
+        if self.qp.attributes().draining
+            && self.route.as_mut().is_none_or(|it| it.transport().0.is_idle())
+        {
+            self.qp.note_idle();
+        }
+        loop {
+            // A flush hands buffers back, so the peer must be out of them first.
+            if matches!(self.qp.state(), QpState::Sqe | QpState::Err) {
+                self.revoke();
+                if self.record.state != self.qp.state() {
+                    self.update_record(services);
+                }
+            }
+            if self.results.deliver_completions(&mut self.qp) {
+                break;
+            }
+            self.fail_fatally(services);
+        }
+        if !self.qp.events.is_empty() {
+            self.results.deliver_events(&mut self.qp);
+        }
+    }
+
+    /// Keeps a request that has just been posted from beginning until `due` at the latest.
+    pub fn hold_send(&mut self, services: &Services, ticket: Ticket, due: Instant) {
+        self.held.hold(services, &mut self.qp, ticket, due);
+    }
+
+    pub(super) fn explainer<'a>(&'a self, services: &'a Services) -> Explainer<'a> {
+        Explainer {
+            services,
+            qp: &self.qp,
+            route: self.route.as_ref(),
+            port: &self.port,
+            device: &self.record.device,
+        }
+    }
+
+    #[cold]
+    fn fail_fatally(&mut self, services: &Services) {
+        self.qp.fail_fatally();
+        self.route.iter_mut().for_each(|route| route.close(services, &mut self.qp));
+    }
+
+    fn update_record(&mut self, services: &Services) {
+        self.record.update(&services.host, &self.qp, self.route.as_ref());
+    }
+
+    #[cold]
+    fn set_alarm(&mut self, services: &Services, deadline: Option<Instant>) {
+        let alarm = Alarm::Qp(self.qp.qpn());
+        if let Some(earlier) = std::mem::replace(&mut self.alarm, deadline) {
+            services.timers.cancel(earlier, alarm);
+        }
+        if let Some(deadline) = deadline {
+            services.timers.schedule(deadline, alarm);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What the links and the QPs may use of their process. None of it can reach a QP.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use control::{Client, DeviceName, Settings};
+use os::fork::Private;
+use rustix::event::epoll;
+use shm::Endpoint;
+
+use crate::diag::{Capture, Reporter};
+use crate::host::HostView;
+use crate::inject::Netem;
+use crate::memory::AppMemory;
+use crate::schedule::{Tasks, Timers};
+
+pub(crate) struct Services {
+    pub settings: Settings,
+    pub client: Arc<Client>,
+    pub host: HostView,
+    pub memory: AppMemory,
+    pub timers: Timers,
+    pub tasks: Tasks,
+    pub netem: Netem,
+    pub reporter: Arc<Reporter>,
+    pub capture: Option<Arc<Capture>>,
+    /// What the background thread sleeps on.
+    pub epoll: Private<OwnedFd>,
+}
+
+impl Services {
+    pub fn new(
+        settings: Settings,
+        reporter: Reporter,
+        endpoint: Arc<Endpoint>,
+    ) -> io::Result<Self> {
+        // A process that has outlived its run goes on without it.
+        let capture = settings.capture.as_ref().and_then(|it| Capture::open(it).ok()).map(Arc::new);
+        Ok(Self {
+            settings,
+            client: reporter.client.clone(),
+            host: HostView::default(),
+            memory: AppMemory::new(endpoint),
+            timers: Timers::new()?,
+            tasks: Tasks::default(),
+            netem: Netem::new(capture.clone()),
+            reporter: reporter.into(),
+            capture,
+            epoll: Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+        })
+    }
+
+    pub fn devices(&self) -> Vec<DeviceName> {
+        self.host.devices(&self.settings)
+    }
+
+    /// The one switch for the express lane, direct copies, gathered posts and delayed ACKs.
+    #[inline(always)]
+    pub fn has_fast_paths(&self) -> bool {
+        !(self.settings.no_fast_paths || self.netem.is_delaying())
+    }
+}

@@ -1,0 +1,75 @@
+//! How much one turn may do, and how much it has done.
+
+use std::ops::{Add, AddAssign};
+use std::time::Duration;
+
+use crate::tuning::BYTES_PER_TURN;
+
+/// What one turn may take from one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub requests: u32,
+    /// Receive completions. Running further ahead than the application consumes would use up its
+    /// posted receives, and stall a fast sender with RNR.
+    pub receives: usize,
+}
+
+impl Budget {
+    #[inline]
+    pub fn is_spent(&self) -> bool {
+        self.requests == 0 || self.receives == 0
+    }
+}
+
+/// At most about how long some work took, worked out from its size so that no clock is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Work {
+    nanoseconds: u32,
+}
+
+impl Work {
+    pub const NONE: Self = Self { nanoseconds: 0 };
+    pub const REQUEST: Self = Self { nanoseconds: 50 };
+    pub const SYSTEM_CALL: Self = Self { nanoseconds: 1000 };
+
+    /// After this much, a QP lets the others send.
+    pub const TURN: Self = Self::copy(BYTES_PER_TURN);
+
+    /// At 2 GB/s.
+    #[inline]
+    pub const fn copy(bytes: u32) -> Self {
+        Self { nanoseconds: bytes / 2 }
+    }
+
+    /// At 1 GB/s, with their checksums.
+    #[inline]
+    pub fn packets(bytes: u32) -> Self {
+        Self { nanoseconds: bytes }
+    }
+
+    #[inline]
+    pub fn is_any(self) -> bool {
+        self.nanoseconds > 0
+    }
+
+    #[inline]
+    pub(crate) fn duration(self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.into())
+    }
+}
+
+impl Add for Work {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, other: Self) -> Self {
+        Self { nanoseconds: self.nanoseconds.saturating_add(other.nanoseconds) }
+    }
+}
+
+impl AddAssign for Work {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}

@@ -1,0 +1,167 @@
+//! One thread of the application, as its polls show it.
+
+use std::time::Duration;
+
+use crate::Work;
+use crate::tuning::*;
+
+/// A thread that may have work of its own keeps its core for this many times as long as a yield has
+/// just cost it, so that yields take at most a fifth of its time.
+const PAYBACK: u32 = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Poller {
+    /// Since the last sample.
+    polls: u32,
+    work: Work,
+    /// What its posts have done meanwhile.
+    posted: Work,
+    found_any: bool,
+    is_idle: bool,
+    /// Whether the next poll should begin with [`Self::measure_gap`].
+    wants_gap: bool,
+    sampled_at: Duration,
+    empty_since: Duration,
+    /// Time spent polling that the background thread has not been told of.
+    covered: Duration,
+    keeps_core_until: Duration,
+    /// When a yield began that may have cost the thread its own work.
+    risky_yield_at: Option<Duration>,
+}
+
+/// What to do after a sample.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sample {
+    /// Add this to [`crate::Observed::covered`].
+    pub covered: Option<Duration>,
+    /// The thread has found nothing for a while. Whoever it waits for may need waking.
+    pub is_waiting: bool,
+}
+
+impl Poller {
+    pub const NEW: Self = Self {
+        polls: 0,
+        work: Work::NONE,
+        posted: Work::NONE,
+        found_any: false,
+        is_idle: false,
+        wants_gap: false,
+        sampled_at: Duration::ZERO,
+        empty_since: Duration::ZERO,
+        covered: Duration::ZERO,
+        keeps_core_until: Duration::ZERO,
+        risky_yield_at: None,
+    };
+
+    /// Counts a poll that has done `work`, and returns whether it is time for [`Self::sample`].
+    #[inline(always)]
+    pub fn count_poll(&mut self, work: Work, has_completions: bool) -> bool {
+        self.polls += 1;
+        self.work += work;
+        self.found_any |= has_completions || work.is_any();
+        self.polls >= POLLS_PER_SAMPLE || self.work.duration() >= COVERED_BY_SAMPLE
+    }
+
+    #[inline(always)]
+    pub fn count_post(&mut self, work: Work) {
+        self.posted += work;
+    }
+
+    /// Whether this poll must do a turn, even if its CQ has all that it asks for.
+    #[inline(always)]
+    pub fn owes_turn(&self) -> bool {
+        self.polls == 0
+    }
+
+    pub fn sample(&mut self, now: Duration) -> Sample {
+        let since_last = now.saturating_sub(self.sampled_at);
+        self.covered += since_last.min(
+            COVERED_BY_SAMPLE * self.polls / POLLS_PER_SAMPLE
+                + (self.work + std::mem::take(&mut self.posted)).duration(),
+        );
+        if self.found_any {
+            (self.empty_since, self.keeps_core_until) = (now, Duration::ZERO);
+        }
+        let was_long = self.work.duration() >= COVERED_BY_SAMPLE;
+        (self.polls, self.work, self.found_any, self.sampled_at) = (0, Work::NONE, false, now);
+        let empty_for = now.saturating_sub(self.empty_since);
+        self.is_idle = empty_for >= YIELD_AFTER;
+        // The estimate of long work is generous, and must not cover a pause that follows it.
+        self.wants_gap = self.is_idle || was_long;
+        // Other threads write the same word, so it is left alone until there is enough to tell.
+        let covered =
+            (self.covered >= COVERED_BY_SAMPLE).then(|| std::mem::take(&mut self.covered));
+        Sample { covered, is_waiting: empty_for >= NUDGE_AFTER }
+    }
+
+    /// For when the caller has been busy since the sample, so that this does not count as the
+    /// application's own work.
+    pub fn return_to_application(&mut self, now: Duration) {
+        self.sampled_at = now;
+    }
+
+    #[inline(always)]
+    pub fn wants_gap(&self) -> bool {
+        self.wants_gap
+    }
+
+    /// Learns how long the application took between two polls, and returns whether the thread
+    /// should yield, and then call [`Self::after_yield`]. It comes at the start of a poll, so that
+    /// what the poll finds is current.
+    pub fn measure_gap(&mut self, now: Duration) -> bool {
+        let gap = now.saturating_sub(self.sampled_at);
+        self.covered += gap.min(GAP_OF_WORK + std::mem::take(&mut self.posted).duration());
+        (self.wants_gap, self.sampled_at) = (false, now);
+        self.risky_yield_at = (gap > GAP_OF_SPIN).then_some(now);
+        self.is_idle && (gap <= GAP_OF_SPIN || gap < GAP_OF_WORK && now >= self.keeps_core_until)
+    }
+
+    pub fn after_yield(&mut self, now: Duration) {
+        let lost = self.risky_yield_at.map(|then| now.saturating_sub(then));
+        if let Some(lost) = lost.filter(|lost| *lost >= COSTLY_YIELD) {
+            self.keeps_core_until = now + lost * PAYBACK;
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub const MICROSECOND: Duration = Duration::from_micros(1);
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// The share of a second that a thread gives away, if its empty polls are `gap` apart and each
+    /// yield loses it the core for 3 ms.
+    fn share_given_away(gap: Duration) -> f64 {
+        let (mut poller, mut now, mut lost) = (Poller::NEW, Duration::ZERO, Duration::ZERO);
+        while now < SECOND {
+            if poller.wants_gap() && poller.measure_gap(now) {
+                (now, lost) = (now + 3000 * MICROSECOND, lost + 3000 * MICROSECOND);
+                poller.after_yield(now);
+            }
+            if poller.count_poll(Work::NONE, false) {
+                poller.sample(now);
+            }
+            now += gap;
+        }
+        lost.div_duration_f64(now)
+    }
+
+    #[test]
+    fn only_a_thread_that_does_nothing_else_gives_its_core_away() {
+        assert!(share_given_away(Duration::from_nanos(50)) > 0.99);
+        assert!((0.1..0.21).contains(&share_given_away(MICROSECOND)));
+        assert_eq!(share_given_away(20 * MICROSECOND), 0.0);
+    }
+
+    #[test]
+    fn a_thread_that_finds_completions_never_yields() {
+        let mut poller = Poller::NEW;
+        for poll in 0..10_000 {
+            if poller.count_poll(Work::NONE, poll % 10 == 0) {
+                assert!(!poller.sample(poll * MICROSECOND).is_waiting && !poller.wants_gap());
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The constants that trade one kind of speed for another. None of them decides a completion's
+//! status. Each names the row of `scripts/bench` that it serves, so change one only with that row
+//! measured.
+
+use std::time::Duration;
+
+// Turns
+
+/// What a QP may send on the local link before the others get a turn. It is also the longest direct
+/// copy, and so bounds how long a revocation waits. Rows: WRITE stream, 1 MiB; ping-pong beside a stream.
+pub const BYTES_PER_TURN: u32 = 1 << 20;
+/// What a poll takes from one local peer. Row: SEND stream, 8 B.
+pub const REQUESTS_PER_POLL: u32 = 64;
+/// Reads of the UDP socket in one turn. Row: wire WRITE stream.
+pub const READS_PER_TURN: usize = 16;
+/// The QPs that send to one remote host in one turn. Row: 1,000 busy QPs on the wire.
+pub const TURNS_PER_HOST: usize = 64;
+/// The timers that fire before the background thread looks at its peers again. Row: a ping-pong
+/// beside 100 QPs that are out of receives.
+pub const ALARMS_PER_TURN: usize = 32;
+
+// Polling
+
+/// A thread reads the clock once in so many polls. Row: SEND latency.
+pub const POLLS_PER_SAMPLE: u32 = 16;
+/// Those polls stand for at most this much time, besides the work that they did. A thread that
+/// polls less often serves peers worse than the background thread would. Row: a target that polls every 500 µs.
+pub const COVERED_BY_SAMPLE: Duration = Duration::from_micros(100);
+/// After finding nothing for this long, a poll wakes the local peers that have not read its
+/// requests. Row: WRITE latency without direct copies.
+pub const NUDGE_AFTER: Duration = Duration::from_micros(5);
+/// After finding nothing for this long, a poll may give up its core. Row: SEND latency on one core.
+pub const YIELD_AFTER: Duration = Duration::from_micros(20);
+/// A thread that polls again within this time does nothing in between.
+pub const GAP_OF_SPIN: Duration = Duration::from_nanos(300);
+/// One that takes longer than this surely does. In between, it may be polling other things.
+pub const GAP_OF_WORK: Duration = Duration::from_micros(10);
+/// A yield that takes longer than this has given the core to a thread that does not yield back.
+pub const COSTLY_YIELD: Duration = Duration::from_micros(200);
+
+// The background thread
+
+/// How often it checks that the polls go on, while it leaves the work to them. Row: SEND latency.
+pub const LEASE: Duration = Duration::from_millis(1);
+/// The longest that it refuses a lease to polls which keep stopping without notice. Row: wire WRITE latency.
+pub const LONGEST_LEASE_BAN: Duration = Duration::from_millis(128);
+/// How long it stays awake for a peer's next request, while the application is away. Row: READ
+/// latency on the wire.
+pub const LINGER: Duration = Duration::from_micros(30);
+/// How often polls stop looking at local peers that have gone quiet, which costs a barrier on every
+/// core of the host. Row: latency beside idle peers.
+pub const QUIET_PEER_CHECK: Duration = Duration::from_millis(50);
+
+// Streams of posts
+
+/// Posts that follow each other within so many processor ticks are a stream. Row: WRITE stream, 8 B.
+pub const STREAM_GAP_TICKS: u64 = 800;
+/// From this score on, packets wait to leave together. Row: wire SEND stream, 8 B.
+pub const STREAM_GATHERS_PACKETS: u16 = 64;
+/// From this score on, short WRITEs take the ring. Row: WRITE stream, 8 B.
+pub const STREAM_PREFERS_RING: u16 = 256;
+
+// The local link
+
+/// The payload that a process has on its way, shared evenly among its links. Rows: SEND stream,
+/// 64 KiB; 64 processes all busy.
+pub const RING_BYTES_PER_PROCESS: usize = 2 << 20;
+/// An application that has no receive left, but this many completions to poll, is merely behind.
+/// Row: UD SEND stream.
+pub const UNPOLLED_WHEN_BEHIND: u32 = 16;
+/// How long a message waits for such an application. It covers a few of the kernel's time slices.
+pub const WAIT_FOR_RECEIVE: Duration = Duration::from_millis(50);
+
+// The wire
+
+/// A read of at most so many bytes may be answered, so its ACK can wait for that. Row: wire SEND latency.
+pub const LONGEST_ANSWERABLE: usize = 8 << 10;
+/// An ACK waits for no more packets than this. Row: wire SEND stream, 8 B.
+pub const MOST_UNACKNOWLEDGED: u32 = 16;
+/// Nor for more empty polls than this. Row: wire SEND latency.
+pub const EMPTY_POLLS_BEFORE_ACK: u32 = 16;
+/// The background thread sends an ACK that has waited this long. Row: wire SEND latency.
+pub const ACK_DELAY: Duration = Duration::from_micros(300);
+/// A poll that finds a SEND after so many empty ones was spinning for it. Row: wire SEND latency.
+pub const EMPTY_POLLS_OF_SPIN: u32 = 4;
+/// After so many such SENDs, polls take the socket over without waiting for a lease.
+pub const SPINS_TO_TAKE_SOCKET: u32 = 4;
+/// Polls stop reading a socket that has been quiet for this long. Row: SEND latency beside a wire QP.
+pub const QUIET_SOCKET: Duration = Duration::from_millis(100);
+/// How long a sender waits after its socket was full. A default buffer lasts as long at 6 Gbit/s.
+pub const FULL_SOCKET_PAUSE: Duration = Duration::from_micros(250);
