@@ -39,6 +39,9 @@ pub mod sysfs;
 
 mod calls;
 
+#[cfg(feature = "simulation")]
+pub mod simulation;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use calls::{admit_call, admit_post, explain_failure};

@@ -1,6 +1,50 @@
 //! Clocks for the data path.
 
-use rustix::time::ClockId;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use rustix::time::{
+    self, ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec,
+};
+
+use crate::fork::Private;
+use crate::simulation;
+
+/// [`Instant::now`], unless a simulator keeps the time.
+#[inline]
+pub fn now() -> Instant {
+    static SIMULATION_START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    simulation::ask(|kernel| *SIMULATION_START + kernel.now()).unwrap_or_else(Instant::now)
+}
+
+/// A descriptor that is readable from a deadline on.
+pub struct Timer(Private<OwnedFd>);
+
+impl Timer {
+    pub fn new() -> io::Result<Self> {
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        Ok(Self(Private::new(timer)))
+    }
+
+    /// This also ends its being readable.
+    pub fn set(&self, deadline: Option<Instant>) {
+        // To the kernel, a time of zero means never.
+        let left = deadline.map(|at| at.duration_since(now()).max(Duration::from_nanos(1)));
+        if simulation::ask(|kernel| kernel.set_timer(left)).is_none() {
+            let it_value = Timespec::try_from(left.unwrap_or_default()).unwrap_or_default();
+            let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+            let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
+        }
+    }
+}
+
+impl AsFd for Timer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 /// The processor's counter, which gains a few ticks each nanosecond. It may jump when a
 /// thread changes cores.
@@ -10,7 +54,8 @@ pub struct Ticks(u64);
 impl Ticks {
     #[inline]
     pub fn now() -> Self {
-        Self(crate::arch::ticks())
+        let simulated = simulation::ask(|kernel| 3 * kernel.now().as_nanos() as u64);
+        Self(simulated.unwrap_or_else(crate::arch::ticks))
     }
 
     #[inline]
@@ -26,13 +71,14 @@ impl Ticks {
 }
 
 fn nanoseconds(clock: ClockId) -> u64 {
-    let now = rustix::time::clock_gettime(clock);
+    let now = time::clock_gettime(clock);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
 /// Nanoseconds on a clock that never jumps, and that all processes of the host share.
 pub fn timestamp() -> u64 {
-    nanoseconds(ClockId::Monotonic)
+    let simulated = simulation::ask(|kernel| kernel.now().as_nanos() as u64);
+    simulated.unwrap_or_else(|| nanoseconds(ClockId::Monotonic))
 }
 
 /// The time of a [`timestamp`] in nanoseconds since 1970.

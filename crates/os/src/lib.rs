@@ -19,6 +19,7 @@ pub mod parking;
 pub mod poller;
 pub mod route;
 pub mod signals;
+pub mod simulation;
 pub mod stack;
 pub mod thread;
 pub mod thread_state;

@@ -22,6 +22,13 @@ impl<T: Copy + Eq + Hash> RunQueue<T> {
         }
     }
 
+    /// For a task that could not use its turn, and so has the next.
+    pub fn push_front(&mut self, task: T) {
+        if self.members.insert(task) {
+            self.order.push_front(task);
+        }
+    }
+
     pub fn pop(&mut self) -> Option<T> {
         self.order.pop_front().inspect(|task| _ = self.members.remove(task))
     }

@@ -96,6 +96,7 @@ impl Copier {
             is_granted.then(|| self.target.copy(job.direction, &local, desk.range))
         });
 
+        os::simulation::count_copy(len.into());
         match copied? {
             Ok(moved) => (moved == len as usize).then_some(len),
             Err(error) => {

@@ -21,7 +21,7 @@ impl Link {
         fill: impl FnOnce(Room) -> Option<()>,
     ) -> bool {
         let (ring, mut outbox) = (self.ours().requests(), self.outbox.lock());
-        if len > FRAGMENT || self.is_closed() {
+        if len > FRAGMENT || self.is_closed() || !outbox.waiting.is_empty() {
             return false;
         }
         let Some(vacancy) = ring.reserve_if_known(&outbox.producer, len) else { return false };

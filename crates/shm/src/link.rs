@@ -63,6 +63,8 @@ pub(crate) struct Outbox {
     pub producer: Producer,
     /// The QPs that found no room, in turn.
     pub waiting: RunQueue<Qpn>,
+    /// The only QP that may send while others wait, and whether it has begun to.
+    pub turn: Option<(Qpn, bool)>,
     /// The QP that the latest unreliable message was for.
     pub last_unreliable: Option<Qpn>,
     /// Where the peer was seen to have stopped, and how often.
@@ -210,8 +212,8 @@ impl Link {
     pub(crate) fn is_stuck(&self) -> bool {
         let (read, mut outbox) = (self.ours().requests().read_count(), self.outbox.lock());
         outbox.full_since.take_if(|(then, _)| *then != read);
-        outbox.full_since.get_or_insert_with(|| (read, Instant::now())).1.elapsed()
-            >= Self::PATIENCE
+        let now = os::clock::now();
+        now - outbox.full_since.get_or_insert((read, now)).1 >= Self::PATIENCE
     }
 
     /// Whether some QP has found no room since [`Self::next_waiting`].
@@ -223,7 +225,9 @@ impl Link {
     pub fn next_waiting(&self) -> Option<Qpn> {
         let mut outbox = self.outbox.lock();
         self.ours().requests().stop_waiting();
-        outbox.waiting.pop()
+        let next = outbox.waiting.pop();
+        outbox.turn = next.map(|qpn| (qpn, false));
+        next
     }
 
     /// From now on nothing is sent, and a peer that still lives sees the link end.

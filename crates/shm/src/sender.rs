@@ -85,14 +85,25 @@ impl Link {
         if self.is_closed() {
             return Err(Unsent::Unreachable);
         }
-        let Some(vacancy) = ring.reserve(&mut outbox.producer, payload.size()) else {
-            outbox.waiting.push(qpn);
+        let turn = outbox.turn.take_if(|(holder, _)| *holder == qpn);
+        // Or a QP with a long message would refill the ring with each acknowledgement.
+        let is_first = outbox.waiting.is_empty() || turn.is_some();
+        let vacancy = is_first.then(|| ring.reserve(&mut outbox.producer, payload.size()));
+        let Some(vacancy) = vacancy.flatten() else {
+            match turn {
+                Some((_, false)) => outbox.waiting.push_front(qpn),
+                _ => outbox.waiting.push(qpn),
+            }
             // Unreliable messages may wait in the ring for a receive, but only if no other QP does too.
-            if unreliable_to != outbox.last_unreliable || outbox.waiting.len() > 1 {
+            let holds_up_others = unreliable_to != outbox.last_unreliable || outbox.waiting.len() > 1;
+            if holds_up_others && ring.producer_waits() {
                 ring.mark_contended();
             }
             return Err(Unsent::Full);
         };
+        if turn.is_some() {
+            outbox.turn = Some((qpn, true));
+        }
         outbox.last_unreliable = unreliable_to;
         record::fill(vacancy.payload, payload)?;
         self.publish(vacancy, &mut outbox.producer, header);

@@ -234,17 +234,21 @@ fn connect(side: usize, index: usize, pairing: &Pairing) -> (QueuePair, Connecti
         destination: qpn,
         ..Attributes::default()
     };
-    let rc = |mask| if pairing.qp_type == QpType::Rc { mask } else { Mask::empty() };
-    let path = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
-    let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
-    for (state, mask) in [
-        (QpState::Init, Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS),
-        (QpState::Rtr, path | rc(Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER)),
-        (QpState::Rts, Mask::SQ_PSN | rc(retries)),
-    ] {
+    for (state, mask) in steps_to_rts(pairing.qp_type) {
         qp.modify(mask | Mask::STATE, &Attributes { state, ..attributes }).unwrap();
     }
     let mut connection = Connection::new(&qp);
     connection.requester = Requester::new(&qp);
     (qp, connection)
+}
+
+pub(crate) fn steps_to_rts(qp_type: QpType) -> [(QpState, Mask); 3] {
+    let rc = |mask| if qp_type == QpType::Rc { mask } else { Mask::empty() };
+    let path = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
+    let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
+    [
+        (QpState::Init, Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS),
+        (QpState::Rtr, path | rc(Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER)),
+        (QpState::Rts, Mask::SQ_PSN | rc(retries)),
+    ]
 }

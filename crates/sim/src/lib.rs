@@ -1,11 +1,12 @@
 //! Runs the queues, the transport, the connection manager and the packet format on a virtual clock
-//! and a bad network, and checks them against a model. A seed decides everything about a run.
+//! and a bad network, and checks them against a model. [`load`] runs whole processes. A seed decides everything about a run.
 
 #![forbid(unsafe_code)]
 
 pub mod connections;
 mod flow;
 pub mod host;
+pub mod load;
 mod network;
 pub mod run;
 #[cfg(test)]

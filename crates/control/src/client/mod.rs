@@ -97,11 +97,17 @@ struct Attachment {
 impl Client {
     /// Connects to this user's broker, which is started if there is none.
     pub fn connect(settings: &Settings) -> Result<Self> {
+        let (client, mut connection) = (Self::without_broker(settings)?, meet(settings)?);
+        connection.watch(&client.poller, 0)?;
+        client.lock().connection = Some(connection);
+        Ok(client)
+    }
+
+    /// It is as if its broker had just gone.
+    pub fn without_broker(settings: &Settings) -> Result<Self> {
         let poller = Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let mut connection = meet(settings)?;
-        connection.watch(&poller, 0)?;
         let state = Mutex::new(State {
-            connection: Some(connection),
+            connection: None,
             buffer: Buffer::default(),
             attachment: None,
             holdings: Holdings::default(),

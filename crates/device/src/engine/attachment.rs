@@ -5,22 +5,18 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
-use std::time::Instant;
 
 use control::{Card, Client, LinkChoice, Settings};
+use os::clock;
 use os::fork::{Generation, PerProcess};
 use os::thread::Tid;
 use rustix::rand::GetRandomFlags;
 use shm::{Endpoint, Grants};
 
+use super::Engine;
 use super::background::Background;
-use super::{Engine, Numbers};
-use crate::cm_agent::Agent;
-use crate::diag::Reporter;
 use crate::inject::faults;
-use crate::link::Links;
 use crate::schedule::Alarm;
-use crate::services::Services;
 use crate::{Error, Result, lock};
 
 /// The engine runs while one of these exists.
@@ -36,6 +32,11 @@ static CURRENT: PerProcess<Mutex<Weak<Attachment>>> = PerProcess::new();
 impl Attachment {
     pub fn current() -> Option<Arc<Self>> {
         lock(CURRENT.get()).upgrade()
+    }
+
+    #[cfg(feature = "simulation")]
+    pub fn without_thread(engine: Arc<Engine>) -> Self {
+        Self { engine, thread: None, stopping: Arc::default(), generation: Generation::current() }
     }
 
     /// This process's attachment, which is made if there is none.
@@ -62,7 +63,7 @@ impl Attachment {
         let services = Arc::downgrade(&engine.services);
         os::thread::at_thread_exit(move || {
             if let Some(services) = services.upgrade().filter(|_| !generation.is_inherited()) {
-                services.timers.schedule(Instant::now(), Alarm::LastThread);
+                services.timers.schedule(clock::now(), Alarm::LastThread);
             }
         });
         let attachment = Arc::new(Self { engine, thread: Some(thread), stopping, generation });
@@ -93,10 +94,8 @@ fn start_thread(
 fn attach(endpoint: Arc<Endpoint>, files: [OwnedFd; 2], thread: Tid) -> Result<Background> {
     let settings = Settings::of_program()?.clone();
     let client = Client::connect(&settings)?;
-    // A card is the local link's, and a byte that says whether we want packets instead.
-    let bytes = [endpoint.card(thread), vec![(settings.link == LinkChoice::Udp).into()]].concat();
-    let fds = files.iter().map(|fd| fd.try_clone()).collect::<Result<_, _>>()?;
-    let welcome = client.attach(Card { bytes: bytes.clone(), fds })?;
+    let own_card = card(endpoint.card(thread), &settings, &files)?;
+    let welcome = client.attach(card(endpoint.card(thread), &settings, &files)?)?;
     // A run has checked its devices, so one that is missing there has been removed since.
     if settings.run.is_none() {
         welcome.host.devices(&settings)?;
@@ -104,24 +103,15 @@ fn attach(endpoint: Arc<Endpoint>, files: [OwnedFd; 2], thread: Tid) -> Result<B
 
     let mut seed = [0; 8];
     rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
-    let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(seed));
     faults::start(&settings, welcome.ordinal, &welcome.faults);
-    let reporter = Reporter::new(client, &welcome, &settings);
-    let services = Arc::new(Services::new(settings, reporter, endpoint.clone())?);
-    let engine = Engine {
-        links: Links::new(services.clone(), endpoint, random.u32(..)),
-        services,
-        qps: Default::default(),
-        late_qps: Default::default(),
-        cm: Agent::new(welcome.slot, random.u64(..)),
-        numbers: Numbers::new(welcome.slot, random),
-        quotas: Default::default(),
-        gauges: Default::default(),
-        port_events: Default::default(),
-        activity: Default::default(),
-    };
-    engine.port_events.follow(&engine, Some(welcome.host));
-    Background::new(Arc::new(engine), Card { bytes, fds: files.into() })
+    let engine = Engine::new(settings, (client, welcome), endpoint, u64::from_ne_bytes(seed))?;
+    Background::new(engine.into(), own_card)
+}
+
+/// Adds to the local link's `bytes` one that says whether we want packets instead.
+pub(crate) fn card(mut bytes: Vec<u8>, settings: &Settings, files: &[OwnedFd]) -> Result<Card> {
+    bytes.push((settings.link == LinkChoice::Udp).into());
+    Ok(Card { bytes, fds: files.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()? })
 }
 
 impl Drop for Attachment {

@@ -6,9 +6,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use control::{Card, Injection, LinkChoice, Notice, PortHolder};
+use os::clock;
 use progress::tuning::{ALARMS_PER_TURN, LEASE};
 use progress::{Rest, Work};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -27,10 +28,10 @@ const LAST_THREAD_CHECK: Duration = Duration::from_millis(200);
 
 /// Tokens in the epoll set.
 const BROKER: u64 = 0;
-const TIMERS: u64 = 1;
+pub(crate) const TIMERS: u64 = 1;
 const FIRST_PEER: u64 = 2;
 
-pub(super) struct Background {
+pub(crate) struct Background {
     pub engine: Arc<Engine>,
     peers: PeerWatch,
     schedule: progress::Background,
@@ -57,13 +58,16 @@ impl Background {
                     return say(format_args!("the program closed our descriptors: {error}"));
                 }
             };
-            let pass = AssertUnwindSafe(|| {
-                let is_woken = ready.fold(false, |is_woken, token| is_woken | self.on_ready(token));
-                self.take_turn(is_woken)
-            });
+            let pass = AssertUnwindSafe(|| self.on_wake_up(ready));
             // After a bug of ours, the other QPs of the process still deserve progress.
             timeout = catch_unwind(pass).unwrap_or(Some(RECONNECT_PAUSE));
         }
+    }
+
+    /// Takes the tokens of what is `ready`, and returns how long to sleep.
+    pub fn on_wake_up(&mut self, ready: impl Iterator<Item = u64>) -> Option<Duration> {
+        let is_woken = ready.fold(false, |is_woken, token| is_woken | self.on_ready(token));
+        self.take_turn(is_woken)
     }
 
     /// Does the work that the application leaves, and returns how long to sleep.
@@ -115,7 +119,7 @@ impl Background {
 
     /// Whatever is still due after one turn keeps the timer ready.
     fn on_timers(&self) {
-        let (engine, now, mut has_read) = (&*self.engine, Instant::now(), false);
+        let (engine, now, mut has_read) = (&*self.engine, clock::now(), false);
         let (Engine { services, links, qps, .. }, dispatcher) = (engine, &engine.dispatcher());
         for alarm in std::iter::from_fn(|| services.timers.take_due(now)).take(ALARMS_PER_TURN) {
             // An answer that waits in our own socket or ring is not silence.
@@ -144,7 +148,7 @@ impl Background {
             self.engine
                 .services
                 .timers
-                .schedule(Instant::now() + LAST_THREAD_CHECK, Alarm::LastThread);
+                .schedule(clock::now() + LAST_THREAD_CHECK, Alarm::LastThread);
         }
     }
 
@@ -161,15 +165,15 @@ impl Background {
         let spawned = os::thread::spawn("softverbs", move || {
             if let Err(error) = services.client.reconnect() {
                 say(format_args!("the broker is gone, so no new connection can be made: {error}"));
-                services.timers.schedule(Instant::now() + RECONNECT_PAUSE, Alarm::Reconnect);
+                services.timers.schedule(clock::now() + RECONNECT_PAUSE, Alarm::Reconnect);
             }
         });
         if spawned.is_err() {
-            timers.schedule(Instant::now() + RECONNECT_PAUSE, Alarm::Reconnect);
+            timers.schedule(clock::now() + RECONNECT_PAUSE, Alarm::Reconnect);
         }
     }
 
-    fn on_notice(&mut self, notice: Notice) {
+    pub fn on_notice(&mut self, notice: Notice) {
         let engine = &*self.engine;
         match notice {
             Notice::Host(host) => engine.port_events.follow(engine, Some(host)),

@@ -11,16 +11,22 @@ mod survey;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use attachment::Attachment;
+use control::{Client, Settings, Welcome};
 pub(crate) use numbers::Numbers;
 pub use numbers::limit;
 pub(crate) use port_events::Health;
 use progress::Work;
+use shm::Endpoint;
 pub(crate) use survey::Gauged;
+#[cfg(feature = "simulation")]
+pub(crate) use {attachment::card, background::Background, background::TIMERS};
 
 use self::poll::Activity;
 use self::port_events::PortEvents;
 use self::survey::Gauges;
+use crate::Result;
 use crate::cm_agent::Agent;
+use crate::diag::Reporter;
 use crate::link::Links;
 use crate::qp::{Dispatcher, LateQps, QpTable};
 use crate::schedule::{CaughtUp, Task};
@@ -49,6 +55,31 @@ pub(crate) struct Quotas {
 }
 
 impl Engine {
+    pub fn new(
+        settings: Settings,
+        (client, welcome): (Client, Welcome),
+        endpoint: Arc<Endpoint>,
+        seed: u64,
+    ) -> Result<Self> {
+        let reporter = Reporter::new(client, &welcome, &settings);
+        let services = Arc::new(Services::new(settings, reporter, endpoint.clone())?);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let engine = Self {
+            links: Links::new(services.clone(), endpoint, random.u32(..)),
+            services,
+            qps: Default::default(),
+            late_qps: Default::default(),
+            cm: Agent::new(welcome.slot, random.u64(..)),
+            numbers: Numbers::new(welcome.slot, random),
+            quotas: Default::default(),
+            gauges: Default::default(),
+            port_events: Default::default(),
+            activity: Default::default(),
+        };
+        engine.port_events.follow(&engine, Some(welcome.host));
+        Ok(engine)
+    }
+
     #[inline(always)]
     fn dispatcher(&self) -> Dispatcher<'_> {
         Dispatcher { table: &self.qps, links: &self.links }

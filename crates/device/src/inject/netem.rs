@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use control::tap::Direction;
 use control::{Fault, Mishap, PortHolder};
+use os::clock;
 use os::udp::Received;
 use transport::roce::DropCause;
 use wire::cm::Datagram;
@@ -94,7 +95,7 @@ impl Netem {
         if wait.is_zero() || copies == 0 {
             return copies;
         }
-        let (mut held, now) = (lock(&self.held), Instant::now());
+        let (mut held, now) = (lock(&self.held), clock::now());
         if held.len() < MOST_HELD {
             held.entry((now + wait, now)).or_default().extend(std::iter::repeat_n(arrival, copies));
             timers.schedule(now + wait, Alarm::Arrivals);

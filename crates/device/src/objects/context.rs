@@ -23,7 +23,10 @@ struct Shared {
 impl Context {
     /// `tokens` becomes the descriptor for its asynchronous events.
     pub fn open(identity: &Identity, tokens: Tokens) -> Result<Self> {
-        let device = Device::attach(identity)?;
+        Self::on(Device::attach(identity)?, tokens)
+    }
+
+    pub(crate) fn on(device: Device, tokens: Tokens) -> Result<Self> {
         let number = Number::new(device.engine(), Kind::Context, Some(&device), None)?;
         let events = Arc::new(EventQueue::on(tokens));
         let Engine { port_events, services, .. } = &**device.engine();

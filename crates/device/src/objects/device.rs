@@ -55,9 +55,13 @@ pub(crate) fn node_guid<'a>(
 impl Device {
     pub fn list() -> Result<Vec<Self>> {
         let attachment = Attachment::acquire()?;
-        let services = &attachment.engine.services;
         // For an interface that has only just come. Without a broker, its last word stands.
-        let _ = services.client.host();
+        let _ = attachment.engine.services.client.host();
+        Ok(Self::all_of(&attachment))
+    }
+
+    pub(crate) fn all_of(attachment: &Arc<Attachment>) -> Vec<Self> {
+        let services = &attachment.engine.services;
         let host = services.host.get();
         let devices = services.devices();
         let is_loopback = |index| host.interface(index).is_some_and(|it| it.loopback);
@@ -70,7 +74,7 @@ impl Device {
             name: device.name.clone(),
             interface: device.interface,
         });
-        Ok(devices.collect())
+        devices.collect()
     }
 
     /// The device for this process, which may be a forked child of the one that listed it.

@@ -7,6 +7,7 @@ mod timers;
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use os::clock;
 use progress::{Poller, Work};
 pub(crate) use tasks::{Task, Tasks};
 pub(crate) use timers::{Alarm, Timers};
@@ -23,14 +24,14 @@ pub(crate) fn count_post(work: Work) {
 
 /// The time as the `progress` crate takes it.
 pub(crate) fn uptime() -> Duration {
-    Duration::from_nanos(os::clock::timestamp())
+    Duration::from_nanos(clock::timestamp())
 }
 
 pub(crate) struct SystemClock;
 
 impl transport::Clock for SystemClock {
     fn now(&self) -> Instant {
-        Instant::now()
+        clock::now()
     }
 }
 

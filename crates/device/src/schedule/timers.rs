@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use os::fork::Private;
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use os::clock::{self, Timer};
 use wire::Qpn;
 
 use crate::lock;
@@ -35,20 +34,19 @@ pub(crate) enum Alarm {
 
 pub(crate) struct Timers {
     pending: Mutex<BTreeSet<(Instant, Alarm)>>,
-    timer: Private<OwnedFd>,
+    timer: Timer,
 }
 
 impl Timers {
     pub fn new() -> io::Result<Self> {
-        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        Ok(Self { pending: Mutex::default(), timer: Private::new(timer) })
+        Ok(Self { pending: Mutex::default(), timer: Timer::new()? })
     }
 
     pub fn schedule(&self, deadline: Instant, alarm: Alarm) {
         let mut pending = lock(&self.pending);
         pending.insert((deadline, alarm));
         if pending.first() == Some(&(deadline, alarm)) {
-            self.set(Some(deadline));
+            self.timer.set(Some(deadline));
         }
     }
 
@@ -62,7 +60,7 @@ impl Timers {
 
     /// Makes the background thread look for work now.
     pub fn wake_background(&self) {
-        self.schedule(Instant::now(), Alarm::Look);
+        self.schedule(clock::now(), Alarm::Look);
     }
 
     pub fn cancel(&self, deadline: Instant, alarm: Alarm) {
@@ -75,19 +73,10 @@ impl Timers {
         match pending.first() {
             Some(&(deadline, _)) if deadline <= now => pending.pop_first().map(|(_, alarm)| alarm),
             next => {
-                self.set(next.map(|&(deadline, _)| deadline));
+                self.timer.set(next.map(|&(deadline, _)| deadline));
                 None
             }
         }
-    }
-
-    /// Setting the timer also clears its readiness. A time of zero turns it off.
-    fn set(&self, deadline: Option<Instant>) {
-        let left = |at: Instant| at.duration_since(Instant::now()).max(Duration::from_nanos(1));
-        let it_value =
-            Timespec::try_from(deadline.map_or(Duration::ZERO, left)).unwrap_or_default();
-        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
     }
 }
 

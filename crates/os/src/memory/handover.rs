@@ -61,6 +61,7 @@ fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
 
 fn copy_past_caches(to: u64, from: u64, len: usize) -> Result<(), Fault> {
     let lines = len - len % 64;
+    crate::simulation::count_copy(lines as u64);
     // SAFETY: `to` is aligned to a line and there is at least one. The routine recovers from faults.
     checked(unsafe { arch::softverbs_copy_uncached(to, from, lines) })?;
     copy_out(to + lines as u64, from + lines as u64, len - lines)

@@ -54,6 +54,7 @@ pub fn copy_out(to: u64, from: u64, len: usize) -> Result<(), Fault> {
 /// `aligned_like` is the one of the two addresses whose words must stay whole.
 #[inline(always)]
 fn copy(to: u64, from: u64, len: u64, aligned_like: u64) -> Result<(), Fault> {
+    crate::simulation::count_copy(len);
     match (aligned_like | len) % WORD {
         0 => copy_piece(to, from, len),
         _ => copy_in_pieces(to, from, len, aligned_like),

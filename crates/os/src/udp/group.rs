@@ -62,6 +62,9 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
 /// the next datagram, which may never come.
 pub fn overflows(member: impl AsFd) -> Option<u32> {
     const DROPS: usize = 8;
+    if let Some(count) = crate::simulation::ask(|kernel| kernel.overflows()) {
+        return Some(count);
+    }
     let mut memory = [0_u32; DROPS + 1];
     let (fd, mut len) = (member.as_fd().as_raw_fd(), size_of_val(&memory) as _);
     // SAFETY: `memory` is writable for the `len` bytes that the kernel is told of.

@@ -21,6 +21,9 @@ pub struct Received {
 
 /// Takes what waits next on a member of the group, if anything does. `buffer` should hold 64 KiB.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Option<Received> {
+    if let Some(received) = crate::simulation::ask(|kernel| kernel.receive(buffer)) {
+        return received;
+    }
     let (len, Some(from), control, control_len) = read_message(socket, buffer, 0)? else {
         return None;
     };

@@ -12,7 +12,9 @@ use rustix::net::{self, AddressFamily, SendFlags, sockopt};
 
 use super::habit::{Habit, Shape};
 use super::message::{Control, array, message, read_message};
-use super::{Addressing, BUFFER, MAX_SEGMENTS, bind_to_all, if_supported, knows, open, set};
+use super::{
+    Addressing, BUFFER, MAX_SEGMENTS, Received, bind_to_all, if_supported, knows, open, set,
+};
 use crate::fork::Private;
 
 /// A socket that only sends, from a port of its own.
@@ -104,6 +106,10 @@ impl Sender {
         bytes: &[u8],
         segment: usize,
     ) -> io::Result<()> {
+        let datagrams = Received { len: bytes.len(), segment, source_port: self.port(), way: *way };
+        if let Some(sent) = crate::simulation::ask(|kernel| kernel.send(&datagrams, bytes)) {
+            return sent;
+        }
         let segment = if bytes.len() > segment { segment as u16 } else { 0 };
         // No option chooses a source, and multicast has a hop limit of its own.
         let (to, shape) = match way.destination {

@@ -21,8 +21,8 @@ use self::stand_ins::{Backoff, barrier, explore};
 const EARNS_PRIVILEGE: u16 = 1;
 
 fn this_thread() -> usize {
-    loom::thread_local!(static ID: Box<u8> = Box::new(0));
-    ID.with(|id| std::ptr::from_ref::<u8>(id).addr())
+    let name = format!("{:?}", thread::current().id());
+    name.bytes().map(usize::from).sum()
 }
 
 fn may_be_favoured(_: usize) -> bool {

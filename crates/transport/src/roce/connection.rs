@@ -10,7 +10,7 @@ use wire::packet::{Body, Header};
 use super::remote_host::Need;
 use super::replies::{self, Replies};
 use super::requests::{self, Requests};
-use super::window::BATCH;
+use super::window::{BATCH, LastLoss};
 use super::{DropCause, Pace, PacketLink, RemoteHost};
 use crate::{Ask, Clock, Requester, Responder, Response};
 
@@ -55,6 +55,7 @@ pub struct Connection {
     /// Our part of the window's load, and of the host's budget of probes.
     share: u64,
     probe_share: u64,
+    last_loss: LastLoss,
     caution: Option<Caution>,
     /// When to resend the oldest packet, and how often that has been in vain.
     probe: Option<Instant>,
@@ -187,7 +188,7 @@ impl Connection {
 
     #[cold]
     fn on_cnp(&mut self, host: &mut RemoteHost, now: Instant) {
-        host.window.on_loss();
+        host.window.on_congestion();
         if self.may_change_pace(now) {
             self.pace.slow_down();
             self.replies.pace.slow_down();
@@ -255,7 +256,7 @@ impl Connection {
     ) {
         let [was_acknowledged, was_next, _] = self.requester.marks();
         self.requester.on_response(qp, response, payload, world.memory, world.clock);
-        let [acknowledged, next, _] = self.requester.marks();
+        let [acknowledged, next, frontier] = self.requester.marks();
         let (host, not_ready) = (&mut *world.host, self.requester.awaits_receive());
         if self.probe_share > 0 {
             host.on_probe_answered(std::mem::take(&mut self.probe_share));
@@ -273,7 +274,7 @@ impl Connection {
                     self.requester.skip_to_new();
                 }
                 Some(Caution::Silence) => {
-                    lost = host.round_trip.on_late_answer() && self.requester.in_flight() > 0;
+                    lost = host.round_trip.on_late_answer(world.clock.now()) && self.requester.in_flight() > 0;
                     self.timed = None;
                 }
                 _ => {}
@@ -285,7 +286,7 @@ impl Connection {
         if not_ready {
             (self.caution, self.probe, self.timed) = (Some(Caution::NotReady), None, None);
         } else if lost {
-            host.window.on_loss();
+            host.window.on_loss(&mut self.last_loss, acknowledged, frontier);
             self.timed = None;
         }
         self.hold_share(qp, host);

@@ -23,11 +23,13 @@ pub(super) struct Window {
     has_lost: bool,
     /// The load that was in flight at the last loss, and has not been acknowledged since.
     recovering: u64,
+    /// How often it has shrunk.
+    cuts: u32,
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: INITIAL, used: 0, has_lost: false, recovering: 0 }
+        Self { size: INITIAL, used: 0, has_lost: false, recovering: 0, cuts: 0 }
     }
 }
 
@@ -69,10 +71,33 @@ impl Window {
     }
 
     /// Losses within one window count as one.
-    pub fn on_loss(&mut self) {
+    pub fn on_congestion(&mut self) {
         if self.recovering == 0 {
-            self.size = SMALLEST.max(self.size * 7 / 10);
-            (self.has_lost, self.recovering) = (true, self.used.min(self.size));
+            self.shrink();
         }
     }
+
+    /// For the loss of a QP's packet at `lost`, when it has sent up to `sent`. A resend that is
+    /// lost too shows that the window is still too large, although nothing was acknowledged.
+    pub fn on_loss(&mut self, last: &mut LastLoss, lost: u64, sent: u64) {
+        if lost < last.sent && last.cuts == self.cuts {
+            self.shrink();
+        } else {
+            self.on_congestion();
+        }
+        *last = LastLoss { sent, cuts: self.cuts };
+    }
+
+    fn shrink(&mut self) {
+        self.size = SMALLEST.max(self.size * 7 / 10);
+        (self.has_lost, self.recovering) = (true, self.used.min(self.size));
+        self.cuts = self.cuts.wrapping_add(1);
+    }
+}
+
+/// How far a QP had sent at its last loss, and how often the window had shrunk by then.
+#[derive(Debug, Default)]
+pub(super) struct LastLoss {
+    sent: u64,
+    cuts: u32,
 }

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub(crate) use connection::Connection;
+use os::clock;
 use progress::tuning::{LEASE, REQUESTS_PER_POLL};
 use progress::{Budget, Work};
 use queue::{Path, QueuePair};
@@ -90,7 +91,9 @@ impl ShmLink {
     #[inline]
     pub fn is_prepared(&self, qpn: Qpn) -> bool {
         self.peers.with_link(qpn.slot(), |link| !link.peer_has_ended()) == Some(true)
-            || lock(&self.absent).get(&qpn).is_some_and(|since| since.elapsed() < ABSENCE_LASTS)
+            || lock(&self.absent)
+                .get(&qpn)
+                .is_some_and(|since| clock::now() - *since < ABSENCE_LASTS)
     }
 
     /// It is noted by QPN, because a new process may take the slot at any time.
@@ -99,7 +102,7 @@ impl ShmLink {
         if absent.len() == MOST_ABSENT {
             absent.clear();
         }
-        absent.insert(qpn, Instant::now());
+        absent.insert(qpn, clock::now());
     }
 
     /// After `Full`, the QP gets a turn when there is room, or must try again at `resumption`.
@@ -113,7 +116,7 @@ impl ShmLink {
     ) -> Result<(), Unsent> {
         let sent = self.peers.with_link(slot, |link| link.send_datagram(datagram, payload));
         if sent == Some(Err(Unsent::Full)) {
-            *resumption = Some(Instant::now() + Link::PATIENCE);
+            *resumption = Some(clock::now() + Link::PATIENCE);
         }
         sent.unwrap_or(Err(Unsent::Unreachable))
     }

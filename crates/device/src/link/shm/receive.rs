@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use control::{DeviceProfile, Interface, MulticastGroup};
+use os::clock;
 use progress::tuning::{UNPOLLED_WHEN_BEHIND, WAIT_FOR_RECEIVE};
 use progress::{Budget, Work};
 use queue::{Network, QpState, QpType, QueuePair};
@@ -269,9 +270,9 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             return false;
         }
         self.waits_for_receive.take_if(|(waiter, _)| *waiter != qp.qpn());
-        let (_, since) = self.waits_for_receive.get_or_insert_with(|| (qp.qpn(), Instant::now()));
+        let (_, since) = self.waits_for_receive.get_or_insert_with(|| (qp.qpn(), clock::now()));
         self.kind.may_wait
-            && since.elapsed() < WAIT_FOR_RECEIVE
+            && clock::now() - *since < WAIT_FOR_RECEIVE
             && self.receiver.all_are_for(self.link, qp.qpn())
     }
 
@@ -307,7 +308,7 @@ fn delayed_requests_due(
     services: &Services,
     RxRing { link, receiver, due, .. }: &mut RxRing,
 ) -> Option<u32> {
-    let (now, (written, passed)) = (Instant::now(), receiver.request_counts(link));
+    let (now, (written, passed)) = (clock::now(), receiver.request_counts(link));
     if due.back().is_none_or(|(_, count)| *count != written) {
         due.push_back((now + services.netem.delay(), written));
     }

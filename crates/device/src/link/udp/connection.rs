@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use control::records::OwedAck;
+use os::clock;
 use os::udp::Addressing;
 use progress::Work;
 use progress::tuning::MOST_UNACKNOWLEDGED;
@@ -185,7 +186,7 @@ impl Connection {
         });
         if self.protocol.responder.owes_acknowledgement() {
             self.delayed_ack =
-                Some((self.delayed_ack.map_or_else(Instant::now, |(since, _)| since), count));
+                Some((self.delayed_ack.map_or_else(clock::now, |(since, _)| since), count));
         }
         (step.work, step.others_are_due.then(|| self.host.clone()))
     }
@@ -208,7 +209,7 @@ impl Connection {
         age: Duration,
     ) -> bool {
         match self.delayed_ack {
-            Some((since, _)) if since.elapsed() < age => return false,
+            Some((since, _)) if clock::now() - since < age => return false,
             Some(_) => drop(self.act(services, qp, |_, _, _| {})),
             None => {}
         }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use os::clock;
 use os::udp::Addressing;
 use progress::tuning::FULL_SOCKET_PAUSE;
 use queue::{Destination, Ending, Origin, QueuePair};
@@ -32,7 +33,7 @@ impl DatagramSender {
         mtu: Mtu,
         resumption: &mut Option<Instant>,
     ) -> Result<(), Unsent> {
-        let (Destination { path, qpn, .. }, now) = (&datagram.destination, Instant::now());
+        let (Destination { path, qpn, .. }, now) = (&datagram.destination, clock::now());
         if self.pace.allowance(now) == 0 {
             *resumption = Some(self.pace.resumption(now));
             return Err(Unsent::Full);

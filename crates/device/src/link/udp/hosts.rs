@@ -1,9 +1,9 @@
 //! The remote hosts that QPs are connected to, and the turns of the QPs that wait for each.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
 
+use os::clock;
 use os::lock::Lock;
 use progress::Work;
 use progress::tuning::TURNS_PER_HOST;
@@ -19,7 +19,7 @@ use crate::services::Services;
 pub(super) type SharedHost = Arc<Lock<RemoteHost>>;
 
 #[derive(Default)]
-pub(super) struct Hosts(Mutex<HashMap<Gid, Weak<Lock<RemoteHost>>>>);
+pub(super) struct Hosts(Mutex<BTreeMap<Gid, Weak<Lock<RemoteHost>>>>);
 
 impl Hosts {
     pub fn get(&self, address: Gid) -> SharedHost {
@@ -34,7 +34,7 @@ impl Hosts {
 
     pub fn serve_all(&self, services: &Services, qps: &impl Qps<Connection>) -> Work {
         let (hosts, now): (Vec<_>, _) =
-            (lock(&self.0).values().filter_map(Weak::upgrade).collect(), Instant::now());
+            (lock(&self.0).values().filter_map(Weak::upgrade).collect(), clock::now());
         hosts.iter().fold(Work::NONE, |work, host| {
             host.lock().on_timer(now);
             work + serve(services, qps, host)

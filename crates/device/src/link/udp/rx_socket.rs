@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use os::clock;
 use os::fork::Private;
 use os::lock::Lock;
 use os::udp::{self, Received};
@@ -125,7 +126,7 @@ impl RxSocket {
     fn count_spin(&self, services: &Services, reader: &mut Reader) {
         reader.spins += 1;
         if reader.spins == SPINS_TO_TAKE_SOCKET {
-            services.timers.schedule(Instant::now() + LEASE, Alarm::Look);
+            services.timers.schedule(clock::now() + LEASE, Alarm::Look);
             self.watch(services, reader, false);
         }
     }
@@ -160,7 +161,7 @@ impl RxSocket {
         let reader = if is_watched { Some(self.reader.lock()) } else { self.reader.try_lock() };
         let Some(mut reader) = reader else { return true };
         send_delayed_acks(to, &mut reader, ACK_DELAY);
-        if reader.quiet_since.get_or_insert_with(Instant::now).elapsed() > QUIET_SOCKET {
+        if clock::now() - *reader.quiet_since.get_or_insert_with(clock::now) > QUIET_SOCKET {
             self.is_active.store(false, Relaxed);
         }
         let watch = is_watched || !self.is_active();

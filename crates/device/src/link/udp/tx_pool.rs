@@ -4,12 +4,13 @@
 //! receiving kernel coalesces packets by their ports and would deliver both to one process. Two hosts
 //! share one only once there are many, because packets for a dead host fill their socket's buffer.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use os::clock;
 use queue::Path;
 use wire::{Gid, Qpn, Slot};
 
@@ -47,7 +48,7 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub(super) struct TxPool(Mutex<HashMap<(Gid, Slot), Entry>>);
+pub(super) struct TxPool(Mutex<BTreeMap<(Gid, Slot), Entry>>);
 
 fn destination(path: &Path, qpn: Qpn) -> (Gid, Slot) {
     (path.vector.destination, qpn.slot())
@@ -66,7 +67,7 @@ impl TxPool {
         qpn: Qpn,
     ) -> io::Result<Arc<TxLease>> {
         let (mut entries, key @ (host, _), used_at) =
-            (lock(&self.0), destination(path, qpn), Instant::now());
+            (lock(&self.0), destination(path, qpn), clock::now());
         if let Some(entry) = entries.get_mut(&key) {
             entry.used_at = used_at;
             return Ok(entry.lease.clone());

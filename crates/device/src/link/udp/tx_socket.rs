@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use control::tap::Direction;
+use os::clock;
 use os::lock::{Guard, Lock};
 use os::memory;
 use os::udp::{self, Addressing};
@@ -95,8 +96,10 @@ impl TxSocket {
     /// The ICMP error that packets to `host` have met in the last `period`.
     pub(super) fn icmp_error(&self, host: IpAddr, period: Duration) -> Option<Errno> {
         let buffer = self.buffer.lock();
-        let recent =
-            buffer.icmp_errors.iter().find(|(to, _, when)| *to == host && when.elapsed() <= period);
+        let recent = buffer
+            .icmp_errors
+            .iter()
+            .find(|(to, _, when)| *to == host && clock::now() - *when <= period);
         recent.map(|&(_, errno, _)| errno)
     }
 
@@ -110,7 +113,7 @@ impl TxSocket {
         let is_full = buffer.send_unsent().is_err();
         self.has_alarm.store(is_full, Relaxed);
         if is_full {
-            timers.schedule_by(Instant::now() + FULL_SOCKET_PAUSE, Alarm::FullSocket);
+            timers.schedule_by(clock::now() + FULL_SOCKET_PAUSE, Alarm::FullSocket);
         }
     }
 }
@@ -138,7 +141,7 @@ impl Batch<'_> {
     pub fn finish(mut self, timers: &Timers) -> Work {
         let is_full = self.buffer.unsent.is_some() || self.flush().is_err();
         if is_full && !self.socket.has_alarm.swap(true, Relaxed) {
-            timers.schedule_by(Instant::now() + FULL_SOCKET_PAUSE, Alarm::FullSocket);
+            timers.schedule_by(clock::now() + FULL_SOCKET_PAUSE, Alarm::FullSocket);
         }
         self.work
     }
@@ -246,7 +249,7 @@ impl GsoBuffer {
         for &(host, errno) in &errors {
             self.icmp_errors.retain(|(other, ..)| *other != host);
             self.icmp_errors.truncate(MOST_HOSTS - 1);
-            self.icmp_errors.insert(0, (host, errno, Instant::now()));
+            self.icmp_errors.insert(0, (host, errno, clock::now()));
         }
         !errors.is_empty()
     }

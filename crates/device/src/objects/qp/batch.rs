@@ -1,8 +1,7 @@
 //! Lists of requests that are being posted, under one taking of the QP's lock.
 
-use std::time::Instant;
-
 use control::Fault;
+use os::clock;
 use os::thread::NoCancel;
 use queue::{Destination, SendRequest, Sge};
 
@@ -80,7 +79,7 @@ impl SendBatch<'_> {
             (Some(status), _) => inner.qp.spoil_newest_send(status),
             (None, Some(longest)) => {
                 engine.late_qps.insert(self.qp.qpn);
-                inner.hold_send(&engine.services, ticket, Instant::now() + longest);
+                inner.hold_send(&engine.services, ticket, clock::now() + longest);
             }
             (None, None) => {}
         }

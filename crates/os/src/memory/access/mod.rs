@@ -95,7 +95,9 @@ impl Access {
 
 /// Returns once every access that may have missed this thread's stores so far has ended.
 pub fn wait_for_accesses() {
-    count::wait_for(|| Entry::of_other_threads().filter(|it| it.thread.load(Acquire) != 0).map(|it| &it.count));
+    count::wait_for(|| {
+        Entry::of_other_threads().filter(|it| it.thread.load(Acquire) != 0).map(|it| &it.count)
+    });
 }
 
 /// For a forked child, which has only the thread that forked.
