@@ -7,7 +7,6 @@ use std::sync::Arc;
 use control::{Client, DeviceName, Settings};
 use os::fork::Private;
 use rustix::event::epoll;
-use shm::Endpoint;
 
 use crate::diag::{Capture, Reporter};
 use crate::host::HostView;
@@ -30,18 +29,14 @@ pub(crate) struct Services {
 }
 
 impl Services {
-    pub fn new(
-        settings: Settings,
-        reporter: Reporter,
-        endpoint: Arc<Endpoint>,
-    ) -> io::Result<Self> {
+    pub fn new(settings: Settings, reporter: Reporter, memory: AppMemory) -> io::Result<Self> {
         // A process that has outlived its run goes on without it.
         let capture = settings.capture.as_ref().and_then(|it| Capture::open(it).ok()).map(Arc::new);
         Ok(Self {
             settings,
             client: reporter.client.clone(),
             host: HostView::default(),
-            memory: AppMemory::new(endpoint),
+            memory,
             timers: Timers::new()?,
             tasks: Tasks::default(),
             netem: Netem::new(capture.clone()),

@@ -10,10 +10,10 @@ use os::mapping::{Mapping, Sharing};
 use os::thread::Tid;
 use os::tokens::Tokens;
 use progress::Poller;
-use shm::{Endpoint, Grants, Link};
+use shm::{Grants, Link};
 use wire::Slot;
 
-use crate::engine::{Attachment, Background, Engine, TIMERS};
+use crate::engine::{Attachment, Background, Engine, TIMERS, shared_memory};
 use crate::schedule::POLLER;
 use crate::{Context, Device, Result};
 
@@ -28,7 +28,7 @@ pub struct Process {
 impl Process {
     /// The first device of `host` is opened. `socket` must be readable while packets wait.
     pub fn new(slot: Slot, host: Host, socket: OwnedFd, seed: u64) -> Result<Self> {
-        let (settings, (endpoint, files)) = (Settings::default(), Endpoint::new()?);
+        let (settings, (regions, endpoint, files)) = (Settings::default(), shared_memory()?);
         let welcome = Welcome {
             slot,
             host,
@@ -39,7 +39,7 @@ impl Process {
             audited: false,
         };
         let broker = (Client::without_broker(&settings)?, welcome);
-        let engine = Arc::new(Engine::new(settings, broker, endpoint.into(), seed)?);
+        let engine = Arc::new(Engine::new(settings, broker, (regions, endpoint), seed)?);
         let mut background = Background::new(engine.clone(), card(&engine, &files)?)?;
         background.on_notice(Notice::Wire(socket));
         let device = Device::all_of(&Attachment::without_thread(engine).into()).remove(0);

@@ -1,6 +1,6 @@
 //! Fuzz targets for all that softverbs reads from others. `scripts/fuzz` runs them.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod connections;
 mod packets;

@@ -7,8 +7,10 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use os::mapping::{Mapping, Sharing};
-use os::memory;
-use queue::{Access, Address, Atomic, Fault, Key, Memory, PdId, QueuePair, Region, SendRequest};
+use os::memory::address_of;
+use queue::{
+    Access, Address, Atomic, Fault, Key, Memory, PdId, QueuePair, Region, SendRequest, Span,
+};
 use shm::{Endpoint, Envelope, Introduction, Link, Mould, Receiver, Urgency};
 use sim::host::{Host, KEY};
 use transport::roce::Connection;
@@ -19,27 +21,33 @@ use crate::packets::{MEMORY, PAIRING, request};
 
 const WORDS: usize = MEMORY as usize / 8;
 
-static ENDPOINT: LazyLock<(Endpoint, [OwnedFd; 2])> = LazyLock::new(|| Endpoint::new().unwrap());
+static ENDPOINT: LazyLock<(Endpoint, [OwnedFd; 2])> = LazyLock::new(|| {
+    let (_, spare, regions) = memory::RegionTable::create().unwrap();
+    let (endpoint, bell) = Endpoint::new(spare).unwrap();
+    (endpoint, [bell, regions])
+});
 
 /// A region between two guards of its size.
 struct Guarded([AtomicU64; 3 * WORDS]);
 
 impl Memory for Guarded {
     fn region(&self, key: Key) -> Option<Region> {
-        let (start, len) = (Address(memory::address_of(&self.0[WORDS])), MEMORY.into());
-        (key == KEY).then_some(Region { pd: PdId(1), access: Access::all(), start, iova: 0, len })
+        #[expect(unsafe_code)]
+        // SAFETY: these are atomic words, and the key is good only while we have them.
+        let memory = unsafe { Span::new(Address(address_of(&self.0[WORDS])), MEMORY.into()) };
+        (key == KEY).then_some(Region { pd: PdId(1), access: Access::all(), memory, iova: 0 })
     }
 
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault> {
-        memory::read(from.0, into).map_err(|_| Fault)
+        memory::read(from, into)
     }
 
-    fn write(&self, to: Address, bytes: &[u8]) -> Result<(), Fault> {
-        memory::write(to.0, bytes).map_err(|_| Fault)
+    fn write(&self, to: Span, bytes: &[u8]) -> Result<(), Fault> {
+        memory::write(to, bytes)
     }
 
-    fn atomic(&self, at: Address, _: Atomic) -> Result<u64, Fault> {
-        memory::fetch_add(at.0, 1).map_err(|_| Fault)
+    fn atomic(&self, word: Span, operation: Atomic) -> Result<u64, Fault> {
+        memory::atomic(word, operation)
     }
 }
 

@@ -105,7 +105,7 @@ pub struct Tid(pub u32);
 /// A range of our own memory; laid out as `struct iovec`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Span {
+pub struct IoVec {
     pub address: u64,
     pub len: u64,
 }
@@ -130,14 +130,30 @@ impl Tid {
         }
     }
 
+    /// Whether the kernel lets us copy both ways. It reads the word at `address`, and writes nothing.
+    pub fn try_copies(self, address: u64) -> io::Result<()> {
+        let word = AtomicU64::new(0);
+        let local = [IoVec { address: crate::memory::address_of(&word), len: 8 }];
+        // SAFETY: the destination is our own atomic word.
+        unsafe { self.copy(Direction::Read, &local, &[address, 8].map(AtomicU64::new)) }?;
+        // SAFETY: nothing is mapped at address 0. The kernel checks our rights before it sees that.
+        match unsafe { self.copy(Direction::Write, &local, &[0, 8].map(AtomicU64::new)) } {
+            Err(error) if error.raw_os_error() != Some(libc::EFAULT) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Copies between `local` and this thread's memory, and returns how many bytes moved.
     ///
     /// The kernel reads the address and length in `remote` when the call begins, so whoever else
-    /// can write them can call the copy off. `local` follows the rule of [`crate::memory`].
-    pub fn copy(
+    /// can write them can call the copy off.
+    ///
+    /// # Safety
+    /// Whatever is mapped at the destination may be written.
+    pub unsafe fn copy(
         self,
         direction: Direction,
-        local: &[Span],
+        local: &[IoVec],
         remote: &[AtomicU64; 2],
     ) -> io::Result<usize> {
         let call = match direction {

@@ -62,6 +62,25 @@ pub const STREAM_PREFERS_RING: u16 = 256;
 
 // The local link
 
+/// The longest record in a ring. The reader copies one while the writer copies the next. Row: SEND
+/// stream, 64 KiB.
+pub const FRAGMENT: u32 = 32 << 10;
+/// Each look at how far the peer has read makes its next update wait for the cache line. So polls
+/// leave this many processor ticks between looks. Row: SEND stream, 8 B.
+pub const TICKS_BETWEEN_LOOKS: u64 = 1000;
+/// They leave more after a request, because the next is likely to say it. Row: SEND latency.
+pub const TICKS_AFTER_REQUEST: u64 = 4000;
+/// A reader that keeps up with a stream takes each slot from under its writer, and halves the rate
+/// of both. So it reads in batches, which begin at least this far apart. Row: SEND stream, 8 B.
+pub const TICKS_BETWEEN_BATCHES: u64 = 4000;
+/// How many slots ahead each end asks for cache lines. Row: SEND stream, 8 B.
+pub const READER_PREFETCH: u32 = 8;
+pub const WRITER_PREFETCH: u32 = 6;
+/// In a stream, a WRITE up to this long is quicker through the ring. Row: WRITE stream, 8 B.
+pub const SHORT_WRITE: u32 = 1 << 10;
+/// From this length on, a request waits until it can be copied directly. Row: WRITE stream, 64 KiB.
+pub const LONG_DIRECT_COPY: u32 = 16 << 10;
+
 /// The payload that a process has on its way, shared evenly among its links. Rows: SEND stream,
 /// 64 KiB; 64 processes all busy.
 pub const RING_BYTES_PER_PROCESS: usize = 2 << 20;
@@ -72,6 +91,16 @@ pub const UNPOLLED_WHEN_BEHIND: u32 = 16;
 pub const WAIT_FOR_RECEIVE: Duration = Duration::from_millis(50);
 
 // The wire
+
+/// The first congestion window, which fits a socket buffer of the default size. Row: 16 senders into
+/// one process.
+pub const INITIAL_WINDOW: u64 = 128 << 10;
+/// Row: wire WRITE stream with 1% loss.
+pub const SMALLEST_WINDOW: u64 = 16 << 10;
+/// Row: a round trip of 30 ms.
+pub const LARGEST_WINDOW: u64 = 1 << 20;
+/// Added in each round trip, once a loss has shown how much is too much. Row: wire WRITE stream, 1 MiB.
+pub const WINDOW_GROWTH: u64 = 8 << 10;
 
 /// A read of at most so many bytes may be answered, so its ACK can wait for that. Row: wire SEND latency.
 pub const LONGEST_ANSWERABLE: usize = 8 << 10;

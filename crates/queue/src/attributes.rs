@@ -181,7 +181,7 @@ impl Attributes {
                 }
             )*};
         }
-        let most_reads = limits::MAX_RD_ATOMIC;
+
         take! {
             STATE state;
             ACCESS_FLAGS access;
@@ -195,12 +195,19 @@ impl Attributes {
             RNR_RETRY rnr_retry as "rnr_retry" in 0, 7;
             RQ_PSN rq_psn;
             SQ_PSN sq_psn;
-            MAX_QP_RD_ATOMIC max_rd_atomic as "max_rd_atomic" in 0, most_reads;
-            MAX_DEST_RD_ATOMIC max_dest_rd_atomic as "max_dest_rd_atomic" in 0, most_reads;
+            MAX_QP_RD_ATOMIC max_rd_atomic ;
+            MAX_DEST_RD_ATOMIC max_dest_rd_atomic ;
             MIN_RNR_TIMER min_rnr_timer as "min_rnr_timer" in 0, 31;
             DEST_QPN destination;
             EN_SQD_ASYNC_NOTIFY notify_drained;
         }
+        Error::check_limit("max_rd_atomic", self.max_rd_atomic, 0, limits::MAX_RD_ATOMIC)?;
+        Error::check_limit(
+            "max_dest_rd_atomic",
+            self.max_dest_rd_atomic,
+            0,
+            limits::MAX_RD_ATOMIC,
+        )?;
         Ok(self)
     }
 }

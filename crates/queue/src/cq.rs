@@ -77,7 +77,7 @@ impl CompletionQueue {
     }
 
     pub fn resize(&mut self, wanted: u32) -> Result<(), Error> {
-        Error::check_range("cqe", wanted, 1, limits::MAX_CQE)?;
+        Error::check_limit("cqe", wanted, 1, limits::MAX_CQE)?;
         self.compact();
         let (capacity, waiting) = ((wanted + 1).next_power_of_two() - 1, self.entries.len());
         if waiting > wanted as usize {

@@ -14,6 +14,9 @@ pub enum ErrorKind {
 pub enum Error {
     #[error("{name} is {value}, outside {min} to {max}")]
     OutOfRange { name: &'static str, value: u64, min: u64, max: u64 },
+    /// Programs try sizes until the device refuses one, so this is not their mistake.
+    #[error("{name} is {value}, outside {min} to {max}")]
+    OverLimit { name: &'static str, value: u64, min: u64, max: u64 },
     #[error("a {qp_type} QP cannot go from {from} to {to}")]
     NoTransition { qp_type: QpType, from: QpState, to: QpState },
     #[error("the mask lacks {missing}")]
@@ -94,6 +97,17 @@ impl Error {
             return Ok(());
         }
         Err(Self::OutOfRange { name, value, min, max })
+    }
+
+    /// Like [`Self::check_range`], where `max` is a limit of the device.
+    pub fn check_limit<T: Into<u64>>(
+        name: &'static str,
+        value: T,
+        min: T,
+        max: T,
+    ) -> Result<(), Self> {
+        let (value, min, max) = (value.into(), min.into(), max.into());
+        Self::check_range(name, value, min, max).or(Err(Self::OverLimit { name, value, min, max }))
     }
 }
 

@@ -4,7 +4,7 @@
 //! follows. It does no I/O: it reaches application memory through [`Memory`], and collects
 //! completions and events for its owner to deliver.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod attributes;
 mod completion;
@@ -18,6 +18,7 @@ mod receive_queue;
 mod region;
 mod request;
 mod send_queue;
+mod span;
 mod storage;
 mod transition;
 mod window;
@@ -35,6 +36,7 @@ pub use request::{
     Atomic, Command, Destination, Flush, Local, Operation, Remote, SendFlags, SendRequest, Sge,
 };
 pub use send_queue::{Defect, Posted, Ticket};
+pub use span::Span;
 pub use storage::Occupancy;
 pub use window::{Binding, Window, WindowError, WindowType};
 pub use wire::packet::Rider;

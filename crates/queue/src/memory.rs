@@ -1,8 +1,8 @@
 //! How the queues reach memory that is not theirs.
 
-use crate::{Atomic, Key, Region, Window};
+use crate::{Atomic, Key, Region, Span, Window};
 
-/// A place in the application's memory. Others may change what is there, so it is never a slice.
+/// A place to read from. Any will do, since a read that faults is only an error. Writing takes a [`Span`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Address(pub u64);
 
@@ -24,24 +24,24 @@ pub enum Loss {
 pub trait Memory {
     fn region(&self, key: Key) -> Option<Region>;
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault>;
-    fn write(&self, to: Address, bytes: &[u8]) -> Result<(), Fault>;
+    fn write(&self, to: Span, bytes: &[u8]) -> Result<(), Fault>;
     /// Returns the previous value.
-    fn atomic(&self, at: Address, operation: Atomic) -> Result<u64, Fault>;
+    fn atomic(&self, at: Span, operation: Atomic) -> Result<u64, Fault>;
 
-    /// Runs `copy`, which touches `len` bytes that `key` has been found to reach `at`, unless the
+    /// Runs `copy`, which touches `bytes` that `key` has been found to reach, unless the
     /// key or those pages have gone since. They stay until it returns, so it must not allocate or wait.
     #[inline(always)]
     fn access<T>(
         &self,
         _key: Key,
-        (_at, _len): (Address, u32),
+        _bytes: Span,
         copy: impl FnOnce() -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         copy()
     }
 
     /// What has become of the pages, if that is why [`Self::access`] would refuse.
-    fn loss(&self, _key: Key, (_at, _len): (Address, u32)) -> Option<Loss> {
+    fn loss(&self, _key: Key, _bytes: Span) -> Option<Loss> {
         None
     }
 
@@ -50,8 +50,8 @@ pub trait Memory {
         None
     }
 
-    /// What stands behind [`Key::NULL`], and its length: zeros to read, or a place to discard to.
-    fn null(&self, _write: bool) -> Option<(Address, u32)> {
+    /// What stands behind [`Key::NULL`]: zeros to read, or a place to discard to.
+    fn null(&self, _write: bool) -> Option<Span> {
         None
     }
 
@@ -64,21 +64,15 @@ pub trait Memory {
 /// A stretch of an outgoing payload.
 #[derive(Clone, Copy, Debug)]
 pub enum Piece<'a> {
-    Memory { address: Address, len: u32 },
+    Memory(Span),
     Bytes(&'a [u8]),
 }
 
 /// The payload of a fragment that has arrived.
 pub trait Inbound {
     fn size(&self) -> u32;
-    /// Copies `len` bytes, from `offset` on, with the last byte stored last.
-    fn copy_to(
-        &self,
-        offset: u32,
-        len: u32,
-        to: Address,
-        memory: &impl Memory,
-    ) -> Result<(), Fault>;
+    /// Fills `to` with the bytes from `offset` on, with the last byte stored last.
+    fn copy_to(&self, offset: u32, to: Span, memory: &impl Memory) -> Result<(), Fault>;
 }
 
 impl Inbound for [u8] {
@@ -86,13 +80,7 @@ impl Inbound for [u8] {
         self.len() as u32
     }
 
-    fn copy_to(
-        &self,
-        offset: u32,
-        len: u32,
-        to: Address,
-        memory: &impl Memory,
-    ) -> Result<(), Fault> {
-        memory.write(to, &self[offset as usize..][..len as usize])
+    fn copy_to(&self, offset: u32, to: Span, memory: &impl Memory) -> Result<(), Fault> {
+        memory.write(to, &self[offset as usize..][..to.size() as usize])
     }
 }

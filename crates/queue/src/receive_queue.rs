@@ -181,8 +181,8 @@ pub struct Srq {
 
 impl Srq {
     pub fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self, Error> {
-        Error::check_range("max_wr", max_wr, 1, limits::MAX_WR)?;
-        Error::check_range("max_sge", max_sge, 0, limits::MAX_SGE)?;
+        Error::check_limit("max_wr", max_wr, 1, limits::MAX_WR)?;
+        Error::check_limit("max_sge", max_sge, 0, limits::MAX_SGE)?;
         Ok(Self { queue: ReceiveQueue::new(pd, max_wr, max_sge.max(1), true)?, limit: 0 })
     }
 
@@ -193,7 +193,7 @@ impl Srq {
     /// Changes what is given, or nothing.
     pub fn modify(&mut self, max_wr: Option<u32>, limit: Option<u32>) -> Result<(), Error> {
         let (size, limit) = (max_wr.unwrap_or(self.queue.max_wr()), limit.unwrap_or(self.limit));
-        Error::check_range("max_wr", size, 1, limits::MAX_WR)?;
+        Error::check_limit("max_wr", size, 1, limits::MAX_WR)?;
         Error::check_range("srq_limit", limit, 0, size)?;
         max_wr.map(|size| self.queue.resize(size)).transpose()?;
         self.limit = limit;

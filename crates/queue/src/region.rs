@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Address, Error, Fault, Inbound, Memory, Miss, Sge};
+use crate::{Error, Fault, Inbound, Memory, Miss, Sge, Span};
 
 /// An lkey or rkey: a place among the regions and windows, above a random tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,32 +79,37 @@ impl fmt::Display for Access {
 pub struct Region {
     pub pd: PdId,
     pub access: Access,
-    pub start: Address,
-    /// The address by which work requests name `start`.
+    pub memory: Span,
+    /// The address by which work requests name its start.
     pub iova: u64,
-    pub len: u64,
 }
 
 impl Region {
+    #[inline(always)]
+    pub fn size(&self) -> u64 {
+        self.memory.size()
+    }
+
     /// Refuses what cannot be registered, whatever memory is behind it.
     pub fn check(&self) -> Result<(), Error> {
         let changed_remotely = self.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
         if changed_remotely && !self.access.contains(Access::LOCAL_WRITE) {
             return Err(Error::RemoteWithoutLocalWrite(self.access));
         }
-        match [self.start.0, self.iova].into_iter().find(|at| at.checked_add(self.len).is_none()) {
-            Some(start) => Err(Error::RangeWraps { start, len: self.len }),
+        match [self.memory.start().0, self.iova]
+            .into_iter()
+            .find(|at| at.checked_add(self.size()).is_none())
+        {
+            Some(start) => Err(Error::RangeWraps { start, len: self.size() }),
             None => Ok(()),
         }
     }
 
     /// Where `len` bytes at `iova` are, if a QP of `pd` may reach them with `needed` rights.
     #[inline]
-    pub fn resolve(&self, pd: PdId, needed: Access, iova: u64, len: u32) -> Option<Address> {
-        let offset = iova.checked_sub(self.iova)?;
-        let inside = offset.checked_add(len.into())? <= self.len;
-        (inside && self.pd == pd && self.access.contains(needed))
-            .then(|| Address(self.start.0.wrapping_add(offset)))
+    pub fn resolve(&self, pd: PdId, needed: Access, iova: u64, len: u32) -> Option<Span> {
+        let bytes = self.memory.part(iova.checked_sub(self.iova)?, len.into())?;
+        (self.pd == pd && self.access.contains(needed)).then_some(bytes)
     }
 }
 
@@ -125,7 +130,7 @@ impl Buffer<'_> {
         mut offset: u32,
         mut len: u32,
         memory: &impl Memory,
-        mut visitor: impl FnMut(Address, u32) -> Result<(), Fault>,
+        mut visitor: impl FnMut(Span) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         for sge in self.sges {
             if len == 0 {
@@ -137,21 +142,18 @@ impl Buffer<'_> {
             }
             let part = len.min(sge.len - offset);
             // An ordinary entry is one stretch, and one of the null region is the same many times.
-            let (start, stretch) = match memory.region(sge.key) {
-                Some(region) => {
-                    let start = region.resolve(self.pd, self.needed, sge.iova, sge.len);
-                    (Address(start.ok_or(Fault)?.0 + u64::from(offset)), part)
-                }
-                None if sge.key == Key::NULL => {
-                    memory.null(!self.needed.is_empty()).ok_or(Fault)?
-                }
-                None => return Err(Fault),
+            let stretch = match memory.region(sge.key) {
+                Some(region) => region
+                    .resolve(self.pd, self.needed, sge.iova, sge.len)
+                    .and_then(|entry| entry.part(offset.into(), part.into())),
+                None if sge.key == Key::NULL => memory.null(!self.needed.is_empty()),
+                None => None,
             };
-            let mut left = part;
+            let (stretch, mut left) = (stretch.ok_or(Fault)?, part);
             while left > 0 {
-                let len = left.min(stretch);
-                memory.access(sge.key, (start, len), || visitor(start, len))?;
-                left -= len;
+                let bytes = stretch.first(left);
+                memory.access(sge.key, bytes, || visitor(bytes))?;
+                left -= bytes.size() as u32;
             }
             (offset, len) = (0, len - part);
         }
@@ -175,7 +177,7 @@ impl Buffer<'_> {
 
     #[inline(never)]
     pub fn check(self, len: u32, memory: &impl Memory) -> Result<(), Fault> {
-        self.visit(0, len, memory, |_, _| Ok(()))
+        self.visit(0, len, memory, |_| Ok(()))
     }
 
     #[inline(always)]
@@ -186,9 +188,10 @@ impl Buffer<'_> {
         memory: &impl Memory,
     ) -> Result<(), Fault> {
         let mut placed = 0;
-        self.visit(offset, payload.size(), memory, |to, len| {
-            placed += len;
-            payload.copy_to(placed - len, len, to, memory)
+        self.visit(offset, payload.size(), memory, |to| {
+            let offset = placed;
+            placed += to.size() as u32;
+            payload.copy_to(offset, to, memory)
         })
     }
 }
@@ -197,28 +200,25 @@ impl Buffer<'_> {
 mod tests {
     use super::*;
 
-    const REGION: Region = Region {
-        pd: PdId(1),
-        access: Access::REMOTE_READ,
-        start: Address(0x5000),
-        iova: 100,
-        len: 50,
-    };
+    fn region() -> Region {
+        let memory = Span::UNMAPPED.first(50);
+        Region { pd: PdId(1), access: Access::REMOTE_READ, memory, iova: 100 }
+    }
 
     #[test]
     fn a_key_reaches_its_region_and_nothing_else() {
-        let read = |iova, len| REGION.resolve(PdId(1), Access::REMOTE_READ, iova, len);
-        assert_eq!(read(100, 50), Some(Address(0x5000)));
-        assert_eq!(read(149, 1), Some(Address(0x5031)));
+        let read = |iova, len| region().resolve(PdId(1), Access::REMOTE_READ, iova, len);
+        assert_eq!(read(100, 50), Some(region().memory));
+        assert_eq!(read(149, 1), region().memory.part(49, 1));
         assert_eq!([read(99, 1), read(149, 2), read(u64::MAX, 200)], [None; 3]);
-        assert_eq!(REGION.resolve(PdId(2), Access::REMOTE_READ, 100, 1), None);
-        assert_eq!(REGION.resolve(PdId(1), Access::REMOTE_WRITE, 100, 1), None);
+        assert_eq!(region().resolve(PdId(2), Access::REMOTE_READ, 100, 1), None);
+        assert_eq!(region().resolve(PdId(1), Access::REMOTE_WRITE, 100, 1), None);
     }
 
     #[test]
     fn impossible_regions_are_refused() {
-        assert_eq!(REGION.check(), Ok(()));
-        assert!(Region { access: Access::REMOTE_ATOMIC, ..REGION }.check().is_err());
-        assert!(Region { iova: u64::MAX - 49, ..REGION }.check().is_err());
+        assert_eq!(region().check(), Ok(()));
+        assert!(Region { access: Access::REMOTE_ATOMIC, ..region() }.check().is_err());
+        assert!(Region { iova: u64::MAX - 49, ..region() }.check().is_err());
     }
 }

@@ -2,7 +2,7 @@
 
 use wire::Qpn;
 
-use crate::{Access, Address, Key, PdId, Region};
+use crate::{Access, Key, PdId, Region};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WindowType {
@@ -121,15 +121,12 @@ fn carve(binding: &Binding, region: Option<Region>, pd: PdId) -> Result<Region, 
     let mut needed = Access::MW_BIND;
     needed
         .set(Access::LOCAL_WRITE, access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC));
-    let is_inside = |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= region.len);
-    match iova.checked_sub(region.iova).filter(is_inside) {
+    match iova.checked_sub(region.iova).and_then(|offset| region.memory.part(offset, len)) {
         _ if region.pd != pd => Err(WindowError::OtherPd),
         _ if !region.access.contains(needed) => {
             Err(WindowError::RegionLacks(needed - region.access))
         }
-        None => Err(WindowError::Outside { iova: region.iova, len: region.len }),
-        Some(offset) => {
-            Ok(Region { pd, access, start: Address(region.start.0 + offset), iova, len })
-        }
+        None => Err(WindowError::Outside { iova: region.iova, len: region.size() }),
+        Some(memory) => Ok(Region { pd, access, memory, iova }),
     }
 }

@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 use softverbs_queue::{
     Access, Address, Atomic, Attributes, Capacity, Cause, CompletionQueue, Config, Error, Fault,
     Key, Mask, Memory, Operation, PdId, Piece, Pushed, QpState, QpType, QueuePair, Region, Seat,
-    SendFlags, SendRequest, Sge, Side, Status,
+    SendFlags, SendRequest, Sge, Side, Span, Status,
 };
 use wire::Qpn;
 
@@ -20,7 +20,7 @@ struct Pattern;
 
 impl Memory for Pattern {
     fn region(&self, _: Key) -> Option<Region> {
-        Some(Region { pd: PdId(1), access: Access::empty(), start: Address(0), iova: 0, len: !0 })
+        Some(Region { pd: PdId(1), access: Access::empty(), memory: Span::UNMAPPED, iova: 0 })
     }
 
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault> {
@@ -28,11 +28,11 @@ impl Memory for Pattern {
         Ok(())
     }
 
-    fn write(&self, _: Address, _: &[u8]) -> Result<(), Fault> {
+    fn write(&self, _: Span, _: &[u8]) -> Result<(), Fault> {
         Err(Fault)
     }
 
-    fn atomic(&self, _: Address, _: Atomic) -> Result<u64, Fault> {
+    fn atomic(&self, _: Span, _: Atomic) -> Result<u64, Fault> {
         Err(Fault)
     }
 }
@@ -146,7 +146,7 @@ impl Subject {
         let collect = |piece: Piece| {
             match piece {
                 Piece::Bytes(bytes) => payload.extend(bytes),
-                Piece::Memory { address, len } => payload.extend(bytes_at(address.0, len)),
+                Piece::Memory(part) => payload.extend(bytes_at(part.start().0, part.size() as u32)),
             }
             Ok(())
         };

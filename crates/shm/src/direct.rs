@@ -7,26 +7,25 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrayvec::ArrayVec;
+use memory::{LocalBuffer, PeerRegions, tail_len};
 use os::lock::Lock;
-use os::thread::{Direction, Span, Tid};
-use queue::{Access, Address, Fault, Memory, Operation, Posted, QueuePair, Remote, limits};
+use os::thread::{Direction, Tid};
+use progress::tuning::{BYTES_PER_TURN, LONG_DIRECT_COPY};
+use queue::{Access, Address, Memory, Operation, Posted, QueuePair, Remote};
 use rustix::io::Errno;
-use transport::Outbound;
 
 use crate::desk::{Chunk, Desk};
-use crate::record::start_of;
+
 use crate::{Envelope, Grants};
 
-/// From this length on, a direct copy is worth waiting for.
-pub(crate) const WORTH_WAITING: u32 = 16 << 10;
-const CHUNK: u64 = progress::tuning::BYTES_PER_TURN as u64;
+const CHUNK: u64 = BYTES_PER_TURN as u64;
 const WORD: u64 = 8;
 
 /// Our means of copying to and from one peer.
 pub(crate) struct Copier {
     /// The peer's background thread. Unlike its pid, that does not outlive an `exec`.
     target: Tid,
+    regions: PeerRegions,
     grants: Grants,
     refused: AtomicBool,
     /// Counts chunks, and is held during each.
@@ -42,8 +41,8 @@ struct Job<'a> {
 }
 
 impl Copier {
-    pub fn new(target: Tid, grants: Grants) -> Self {
-        Self { target, grants, refused: AtomicBool::new(false), serial: Lock::new(0) }
+    pub fn new(target: Tid, regions: PeerRegions, grants: Grants) -> Self {
+        Self { target, regions, grants, refused: AtomicBool::new(false), serial: Lock::new(0) }
     }
 
     /// Whether this is a kind of request that we may be able to copy.
@@ -84,16 +83,16 @@ impl Copier {
         let len = chunk_len(target, job.len - offset);
         // A short request is quicker through the ring than behind another thread's chunk.
         let mut serial =
-            if job.len < WORTH_WAITING { self.serial.try_lock()? } else { self.serial.lock() };
+            if job.len < LONG_DIRECT_COPY { self.serial.try_lock()? } else { self.serial.lock() };
         let _local_keys_stay = os::memory::Access::begin();
-        let local = local_spans(job.qp, (offset, len), target, memory)?;
+        let local = LocalBuffer::new(job.qp, (offset, len), (job.direction, target), memory)?;
 
         *serial = serial.wrapping_add(1);
         let (qpn, key) = (job.envelope.destination, job.remote.key);
         let chunk = Chunk { start: target, len, qpn, key, serial: *serial, thread: Tid::current() };
         let copied = desk.announce(chunk, || {
             let is_granted = self.granted(job, offset) == Some(target);
-            is_granted.then(|| self.target.copy(job.direction, &local, desk.range))
+            is_granted.then(|| local.copy(self.target, desk.range))
         });
 
         os::simulation::count_copy(len.into());
@@ -114,7 +113,6 @@ impl Copier {
         // A dead peer's grants stay, and its thread's id may be another process's by now.
         if (grant.requester, grant.epoch) != (job.envelope.source, job.envelope.epoch)
             || !self.grants.liveness().is_alive()
-            || !self.grants.is_whole(job.remote.key)
         {
             return None;
         }
@@ -122,8 +120,7 @@ impl Copier {
             Direction::Read => Access::REMOTE_READ,
             Direction::Write => Access::REMOTE_WRITE,
         };
-        let Remote { iova, key } = job.remote.advanced(offset);
-        grant.rights.resolve(self.grants.region(key), needed, iova, job.len - offset)
+        self.regions.resolve(grant.rights, needed, job.remote.advanced(offset), job.len - offset)
     }
 
     /// Waits for the chunk that is being copied.
@@ -132,54 +129,10 @@ impl Copier {
     }
 }
 
-/// How many of `len` bytes at `start` are in the last aligned word that they touch.
-fn tail_len(start: u64, len: u64) -> u64 {
-    len.min((start + len - 1) % WORD + 1)
-}
-
 /// A chunk never ends inside an aligned word. Where stores may overtake each other, only the fence
 /// between two chunks keeps the tail last.
 fn chunk_len(Address(target): Address, left: u32) -> u32 {
     let (left, tail) = (u64::from(left), tail_len(target, left.into()));
     let is_tail_apart = !os::memory::STORES_IN_ORDER && left > tail;
     (CHUNK - target % WORD).min(if is_tail_apart { left - tail } else { left }) as u32
-}
-
-/// Room for the head and the tail besides the entries.
-type Spans = ArrayVec<Span, { limits::MAX_SGE as usize + 2 }>;
-
-/// The kernel copies each span by itself and in order. It keeps aligned words whole only if it
-/// begins on one at both ends, and may store its last byte early. So the partial word at the head
-/// and the last word get spans of their own, and buffers that are aligned differently get `None`.
-fn local_spans(
-    qp: &QueuePair,
-    (offset, len): (u32, u32),
-    Address(mut target): Address,
-    memory: &impl Memory,
-) -> Option<Spans> {
-    let mut spans = Spans::new();
-    let visited = qp.visit(qp.oldest_send(), offset, len, memory, |piece| {
-        let span = Span { address: start_of(piece), len: piece.size().into() };
-        let is_aligned_alike = span.address % WORD == target % WORD;
-        let begins_on_word = spans.is_empty() || target % WORD == 0;
-        target += span.len;
-        // A stretch of the null region may be more pieces than one call takes.
-        let fits = spans.remaining_capacity() > 2;
-        (is_aligned_alike && begins_on_word && fits).then(|| spans.push(span)).ok_or(Fault)
-    });
-    visited.ok()?;
-    let first = *spans.first()?;
-    split(&mut spans, 0, first.address.wrapping_neg() % WORD);
-    let (index, last) = (spans.len() - 1, *spans.last()?);
-    split(&mut spans, index, last.len - tail_len(last.address, last.len));
-    Some(spans)
-}
-
-/// Makes two of the span at `index`, if `len` is more than none of it and less than all.
-fn split(spans: &mut Spans, index: usize, len: u64) {
-    let whole = spans[index];
-    if (1..whole.len).contains(&len) {
-        spans[index].len = len;
-        spans.insert(index + 1, Span { address: whole.address + len, len: whole.len - len });
-    }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicUsize, fence};
 
+use memory::{PeerRegions, SPARE_WORDS};
 use os::mapping::{Mapping, Sharing, View};
 use os::thread::{Tid, pid_namespace};
 use wire::Slot;
@@ -34,7 +35,7 @@ pub struct Introduction<'a> {
     pub peer_slot: Slot,
     /// True on exactly one side.
     pub first: bool,
-    /// The peer's [`Endpoint::card`] and files.
+    /// The peer's [`Endpoint::card`], and the files of its doorbell and its regions.
     pub card: &'a [u8],
     pub files: &'a [OwnedFd],
     /// A byte sent here wakes the peer.
@@ -44,19 +45,18 @@ pub struct Introduction<'a> {
 }
 
 impl Endpoint {
-    /// Also returns the files for peers.
-    pub fn new() -> io::Result<(Self, [OwnedFd; 2])> {
+    /// `spare` is in the file of the table of regions. Also returns the file of the doorbell.
+    pub fn new(spare: View<SPARE_WORDS>) -> io::Result<(Self, OwnedFd)> {
         let (bell, bell_file) = Mapping::create("softverbs-bell", BELL_LEN, Sharing::Writable)?;
-        let (grants, grants_file) = Grants::create()?;
         Ok((
             Self {
                 bell: View::new(bell, 0),
                 highest_peer: 0.into(),
-                grants,
+                grants: Grants(spare),
                 pid_namespace: pid_namespace(),
                 is_under_valgrind: os::environment::is_under_valgrind(),
             },
-            [bell_file, grants_file],
+            bell_file,
         ))
     }
 
@@ -82,7 +82,7 @@ impl Endpoint {
     }
 
     pub fn link(&self, peer: Introduction) -> io::Result<Arc<Link>> {
-        let [bell, grants, ..] = peer.files else { return Err(io::ErrorKind::InvalidData.into()) };
+        let [bell, regions, ..] = peer.files else { return Err(io::ErrorKind::InvalidData.into()) };
         self.highest_peer.fetch_max(peer.peer_slot.index(), Relaxed);
         let role = match peer.first {
             _ if peer.peer_slot == peer.own_slot => Role::Both,
@@ -91,12 +91,13 @@ impl Endpoint {
         };
         let shared = Mapping::open(peer.shared, Link::SHARED_LEN, Sharing::Writable)?;
         let bell = Mapping::open(bell, BELL_LEN, Sharing::Writable)?;
+        let (regions, spare) = PeerRegions::open(regions)?;
         let (slots, thread) = ([peer.own_slot, peer.peer_slot], self.thread_on(peer.card));
         Ok(Arc::new(Link::new(
             slots,
             role,
             shared,
-            (bell, Grants::open(grants)?),
+            (bell, regions, Grants(spare)),
             peer.socket,
             thread,
         )))

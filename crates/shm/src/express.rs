@@ -2,11 +2,10 @@
 
 use std::sync::atomic::AtomicU64;
 
-use os::memory;
+use progress::tuning::FRAGMENT;
 use queue::{Address, Ending, Fault};
 use wire::{Psn, Qpn};
 
-use crate::link::FRAGMENT;
 use crate::record::{self, Mould};
 use crate::ring::Record;
 use crate::{Link, Payload};
@@ -42,8 +41,7 @@ pub struct Room<'a>(&'a [AtomicU64], u32);
 impl Room<'_> {
     #[inline(always)]
     pub fn copy_from(self, from: Address) -> Result<(), Fault> {
-        memory::copy_for_another_core(memory::address_of(self.0), from.0, self.1 as usize)
-            .map_err(|_| Fault)
+        memory::copy_to_ring(self.0, 0, from, self.1)
     }
 }
 

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
+use memory::PeerRegions;
 use os::fork::Private;
 use os::lock::Lock;
 use os::mapping::{Mapping, View};
 use os::thread::Tid;
 use progress::RunQueue;
-use progress::tuning::RING_BYTES_PER_PROCESS;
+use progress::tuning::{FRAGMENT, RING_BYTES_PER_PROCESS};
 use rustix::net::{self, SendFlags};
 use wire::{Qpn, Slot};
 
@@ -26,9 +27,6 @@ pub const RING_SLOTS: u32 = 512;
 
 pub(crate) type Ring<'a> = crate::ring::Ring<'a, RING_SLOTS, BULK>;
 const BULK: u32 = 512 << 10;
-
-/// Short enough that the consumer copies one fragment while the producer copies the next.
-pub(crate) const FRAGMENT: u32 = 32 << 10;
 
 /// All that one side writes. Requests and responses have a ring each, so that neither side can be
 /// kept from answering by requests of its own.
@@ -97,7 +95,7 @@ impl Link {
         [own_slot, peer_slot]: [Slot; 2],
         role: Role,
         shared: Mapping,
-        (peer_bell, peer_grants): (Mapping, Grants),
+        (peer_bell, peer_regions, peer_grants): (Mapping, PeerRegions, Grants),
         socket: OwnedFd,
         peer_thread: Option<Tid>,
     ) -> Self {
@@ -116,7 +114,8 @@ impl Link {
             theirs,
             peer_bell: View::new(peer_bell, 0),
             socket,
-            copier: peer_thread.map(|thread| Copier::new(thread, peer_grants.clone())),
+            copier: peer_thread
+                .map(|thread| Copier::new(thread, peer_regions, peer_grants.clone())),
             peer_grants,
             outbox,
             bulk_limit: BULK.into(),

@@ -4,8 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use os::memory;
-use queue::{Address, Ending, Fault, Inbound, Memory, Origin};
+use queue::{Address, Ending, Fault, Inbound, Memory, Origin, Span};
 use transport::{Reply, Response};
 use wire::{Gid, Grh, Mtu, Psn, Qpn};
 
@@ -70,10 +69,9 @@ impl Inbound for Payload<'_> {
     }
 
     #[inline(always)]
-    fn copy_to(&self, offset: u32, len: u32, to: Address, _: &impl Memory) -> Result<(), Fault> {
-        assert!(offset <= self.1 && len <= self.1 - offset);
-        let from = memory::address_of(self.0) + u64::from(offset);
-        memory::copy_in(to.0, from, len as usize).map_err(|_| Fault)
+    fn copy_to(&self, offset: u32, to: Span, _: &impl Memory) -> Result<(), Fault> {
+        assert!(u64::from(offset) + to.size() <= self.1.into());
+        memory::copy_in(to, Address(os::memory::address_of(self.0) + u64::from(offset)))
     }
 }
 

@@ -10,22 +10,14 @@ use std::sync::atomic::fence;
 
 use arrayvec::ArrayString;
 use os::clock::Ticks;
+use progress::tuning::*;
 use queue::{Fault, Objection, Piece};
 use transport::{Outbound, Reply, Request, Response, ResponseLink};
 use wire::Qpn;
 
-use crate::link::{FRAGMENT, RING_SLOTS, Ring};
+use crate::link::{RING_SLOTS, Ring};
 use crate::ring::{Corrupt, Count, Position, Producer, Record};
 use crate::{Acknowledged, Envelope, Incoming, Link, Outcome, Payload, WholeSend, record};
-
-/// Each look at the peer's position makes its next update wait for the cache line. So polls leave
-/// this long between looks, and longer after a request, when the next one is likely to tell.
-const BETWEEN_LOOKS: u64 = 1000;
-const AFTER_REQUEST: u64 = 4000;
-/// A reader that keeps up with a stream takes each slot from under its writer, and halves the rate
-/// of both. So it reads a stream in batches, which begin at least this far apart.
-const BETWEEN_BATCHES: u64 = 4000;
-const PREFETCH: u32 = 8;
 
 /// How soon acknowledgements are wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,10 +65,12 @@ impl Receiver {
         if ours.has_record(self.unsettled) {
             let now = Ticks::now();
             if std::mem::take(&mut self.expects_news) {
-                self.next_look = now.after(AFTER_REQUEST);
+                self.next_look = now.after(TICKS_AFTER_REQUEST);
             }
-            if urgency == Urgency::Now || !now.is_shortly_before(self.next_look, AFTER_REQUEST) {
-                self.next_look = now.after(BETWEEN_LOOKS);
+            if urgency == Urgency::Now
+                || !now.is_shortly_before(self.next_look, TICKS_AFTER_REQUEST)
+            {
+                self.next_look = now.after(TICKS_BETWEEN_LOOKS);
                 self.read_by_peer = self.read_by_peer.later(ours.read_count());
             }
         }
@@ -90,7 +84,7 @@ impl Receiver {
             Some((end, _)) if self.requests.count().precedes(end) => return true,
             Some((_, next)) => {
                 let now = Ticks::now();
-                if now.is_shortly_before(next, BETWEEN_BATCHES) {
+                if now.is_shortly_before(next, TICKS_BETWEEN_BATCHES) {
                     return false;
                 }
                 self.begin_batch(ring, now);
@@ -103,8 +97,8 @@ impl Receiver {
     /// Goes on in batches for as long as each has more than one request.
     fn begin_batch(&mut self, ring: Ring, now: Ticks) {
         let (start, end) = (self.requests.count(), ring.written_count());
-        self.batch = start.plus(1).precedes(end).then_some((end, now.after(BETWEEN_BATCHES)));
-        for ahead in (0..PREFETCH).take_while(|&ahead| start.plus(ahead).precedes(end)) {
+        self.batch = start.plus(1).precedes(end).then_some((end, now.after(TICKS_BETWEEN_BATCHES)));
+        for ahead in (0..READER_PREFETCH).take_while(|&ahead| start.plus(ahead).precedes(end)) {
             os::memory::prefetch(ring.later_slot(self.requests, ahead));
         }
     }
@@ -126,8 +120,8 @@ impl Receiver {
             if !self.requests.count().precedes(end) {
                 return None;
             }
-            if self.requests.count().plus(PREFETCH).precedes(end) {
-                os::memory::prefetch(ring.later_slot(self.requests, PREFETCH));
+            if self.requests.count().plus(READER_PREFETCH).precedes(end) {
+                os::memory::prefetch(ring.later_slot(self.requests, READER_PREFETCH));
             }
         }
         let record = checked(link, ring.peek(self.requests))?;
@@ -281,7 +275,7 @@ impl Receiver {
         if requests > 0 {
             if requests > 1 {
                 self.batch.get_or_insert_with(|| {
-                    (self.requests.count(), Ticks::now().after(BETWEEN_BATCHES))
+                    (self.requests.count(), Ticks::now().after(TICKS_BETWEEN_BATCHES))
                 });
             }
             self.expects_news = true;

@@ -13,8 +13,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use os::memory;
-use queue::{Atomic, Command, Ending, Fault, Flush, Key, Origin, Piece, Remote, Rider};
+use queue::{Atomic, Command, Ending, Fault, Flush, Key, Origin, Remote, Rider};
 use transport::{Ask, Datagram, Nak, Outbound, Reply, Request, Response};
 use wire::{Grh, Mtu, Psn, Qpn};
 
@@ -140,21 +139,11 @@ fn flag(flag: u8, set: bool) -> u8 {
 /// Copies a payload into the words reserved for it.
 #[inline(always)]
 pub(crate) fn fill(words: &[AtomicU64], payload: &impl Outbound) -> Result<(), Fault> {
-    let (mut to, mut room) = (memory::address_of(words), size_of_val(words));
+    let mut filled = 0;
     payload.pieces(|piece| {
-        let (from, len) = (start_of(piece), piece.size() as usize);
-        room = room.checked_sub(len).ok_or(Fault)?;
-        to += len as u64;
-        memory::copy_for_another_core(to - len as u64, from, len).map_err(|_| Fault)
+        filled += piece.size();
+        memory::copy_to_ring(words, filled - piece.size(), memory::start_of(piece), piece.size())
     })
-}
-
-#[inline]
-pub(crate) fn start_of(piece: Piece) -> u64 {
-    match piece {
-        Piece::Memory { address, .. } => address.0,
-        Piece::Bytes(bytes) => memory::address_of(bytes),
-    }
 }
 
 #[inline]
@@ -299,7 +288,7 @@ impl<'a> Incoming<'a> {
     /// Whether handling it takes much longer than acknowledging it.
     #[inline]
     pub fn is_long(&self) -> bool {
-        self.0.len >= 16 << 10
+        self.0.len >= progress::tuning::FRAGMENT / 2
     }
 
     /// `None` for a datagram.
@@ -338,10 +327,11 @@ impl<'a> Incoming<'a> {
                     Command::Flush(Flush { len: fields.len, mode: fields.immediate as u8 });
                 (Ask::Command { remote, command }, 0, 0)
             }
-            _ => {
+            COMPARE_SWAP => {
                 let atomic = Atomic::CompareSwap { expected: operand(0), new: operand(1) };
                 (Ask::Atomic { remote, atomic }, 0, 0)
             }
+            kind => unreachable!("`check` has refused kind {kind}, or it has no envelope"),
         };
         let low = (self.0.header[1] >> (32 + Epoch::BITS)) as u32;
         let srq = fields.has(XRC).then_some(fields.path >> PathTag::BITS << SPARE | low);

@@ -1,19 +1,13 @@
 //! Sending a QP's requests and datagrams over a link.
 
 use progress::Work;
+use progress::tuning::{FRAGMENT, LONG_DIRECT_COPY, SHORT_WRITE, WRITER_PREFETCH};
 use queue::{Fault, Memory, Piece, Posted, QueuePair};
 use transport::{Datagram, Outbound, Request, RequestLink, Shortcut, Unsent};
 use wire::{Grh, Qpn};
 
-use crate::direct::WORTH_WAITING;
-use crate::link::FRAGMENT;
 use crate::ring::{Header, Producer, Vacancy};
 use crate::{Envelope, Link, record};
-
-/// In a stream, a WRITE up to this long is quicker through the ring.
-const SHORT_WRITE: u32 = 1 << 10;
-/// How many slots ahead the producer claims cache lines.
-const PREFETCH: u32 = 6;
 
 /// One QP's use of a link. Dropping it rings the peer's bell, if anything was sent.
 pub struct Sender<'a, M> {
@@ -95,7 +89,8 @@ impl Link {
                 _ => outbox.waiting.push(qpn),
             }
             // Unreliable messages may wait in the ring for a receive, but only if no other QP does too.
-            let holds_up_others = unreliable_to != outbox.last_unreliable || outbox.waiting.len() > 1;
+            let holds_up_others =
+                unreliable_to != outbox.last_unreliable || outbox.waiting.len() > 1;
             if holds_up_others && ring.producer_waits() {
                 ring.mark_contended();
             }
@@ -115,7 +110,7 @@ impl Link {
         let ring = self.ours().requests();
         vacancy.publish(producer, header);
         ring.mark_written(producer);
-        if let Some(slot) = ring.free_slot(producer, PREFETCH) {
+        if let Some(slot) = ring.free_slot(producer, WRITER_PREFETCH) {
             os::memory::prefetch_for_write(slot);
         }
     }
@@ -176,7 +171,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
 
     #[inline]
     fn awaits_shortcut(&self, send: &Posted) -> bool {
-        send.len >= WORTH_WAITING
+        send.len >= LONG_DIRECT_COPY
             && self.may_copy_directly
             && !self.envelope.xrc
             && self.link.copier.as_ref().is_some_and(|copier| copier.serves(send).is_some())

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use queue::{
     Access, Address, Atomic, Attributes, Capacity, Config, Fault, Key, Mask, Memory, PdId, Piece,
-    QpState, QpType, QueuePair, Region,
+    QpState, QpType, QueuePair, Region, Span,
 };
 use transport::roce::{Connection, PacketLink, RemoteHost, Surroundings};
 use transport::{Outbound, Requester, Unsent};
@@ -38,29 +38,28 @@ impl Ram {
 
 impl Memory for Ram {
     fn region(&self, key: Key) -> Option<Region> {
-        let len = self.0.borrow().len() as u64;
-        (key == KEY).then_some(Region {
-            pd: PD,
-            access: Access::all(),
-            start: Address(0),
-            iova: 0,
-            len,
-        })
+        let memory = Span::UNMAPPED.first(self.0.borrow().len() as u32);
+        (key == KEY).then_some(Region { pd: PD, access: Access::all(), memory, iova: 0 })
     }
 
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault> {
-        into.copy_from_slice(&self.0.borrow()[from.0 as usize..][..into.len()]);
+        into.copy_from_slice(&self.0.borrow()[index(from)..][..into.len()]);
         Ok(())
     }
 
-    fn write(&self, to: Address, bytes: &[u8]) -> Result<(), Fault> {
-        self.0.borrow_mut()[to.0 as usize..][..bytes.len()].copy_from_slice(bytes);
+    fn write(&self, to: Span, bytes: &[u8]) -> Result<(), Fault> {
+        self.0.borrow_mut()[index(to.start())..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 
-    fn atomic(&self, at: Address, operation: Atomic) -> Result<u64, Fault> {
-        Ok(apply_atomic(&mut self.0.borrow_mut()[at.0 as usize..], operation))
+    fn atomic(&self, word: Span, operation: Atomic) -> Result<u64, Fault> {
+        Ok(apply_atomic(&mut self.0.borrow_mut()[index(word.start())..], operation))
     }
+}
+
+/// Inline data is named by its iova, and all else by its place in the region's span.
+fn index(Address(address): Address) -> usize {
+    (address % Span::UNMAPPED.size()) as usize
 }
 
 pub fn apply_atomic(bytes: &mut [u8], operation: Atomic) -> u64 {
@@ -104,9 +103,8 @@ impl PacketLink for Cable<'_> {
         payload.pieces(|piece| {
             match piece {
                 Piece::Bytes(part) => bytes.extend_from_slice(part),
-                Piece::Memory { address, len } => {
-                    bytes.append(&mut self.ram.get(address.0, len as usize))
-                }
+                Piece::Memory(part) => bytes
+                    .append(&mut self.ram.get(index(part.start()) as u64, part.size() as usize)),
             }
             Ok(())
         })?;

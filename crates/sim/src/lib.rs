@@ -1,7 +1,7 @@
 //! Runs the queues, the transport, the connection manager and the packet format on a virtual clock
 //! and a bad network, and checks them against a model. [`load`] runs whole processes. A seed decides everything about a run.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod connections;
 mod flow;

@@ -14,7 +14,7 @@ impl Outbound for Piece<'_> {
     #[inline]
     fn size(&self) -> u32 {
         match self {
-            Piece::Memory { len, .. } => *len,
+            Piece::Memory(bytes) => bytes.size() as u32,
             Piece::Bytes(bytes) => bytes.len() as u32,
         }
     }
@@ -28,7 +28,7 @@ impl Outbound for Piece<'_> {
 impl<M: Memory> Outbound for ReadSource<'_, M> {
     #[inline]
     fn size(&self) -> u32 {
-        self.len
+        ReadSource::size(self)
     }
 
     #[inline(always)]

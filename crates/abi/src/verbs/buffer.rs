@@ -96,7 +96,8 @@ unsafe extern "C" fn ibv_reg_mr_ex(pd: *mut ibv_pd, attr: *const ibv_mr_init_att
             }
             let iova =
                 if mask & IBV_REG_MR_MASK_IOVA != 0 { (*attr).iova } else { addr.addr() as u64 };
-            Mr::new(pd, memory::extent(addr, length, iova), memory::access((*attr).access as u32)?)
+            let extent = device::Extent { memory: memory::span(addr, length), iova };
+            Mr::new(pd, extent, memory::access((*attr).access as u32)?)
         })
     }
 }

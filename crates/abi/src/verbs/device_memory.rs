@@ -51,15 +51,16 @@ unsafe extern "C" fn copy_in(
     from: *const c_void,
     len: usize,
 ) -> c_int {
-    let from = from.expose_provenance() as u64;
+    let from = queue::Address(from.expose_provenance() as u64);
     // SAFETY: see the module's comment.
     unsafe { call_on("ibv_memcpy_to_dm", dm, |dm| dm.write(offset, from, len as u64)) }.errno()
 }
 
 unsafe extern "C" fn copy_out(to: *mut c_void, dm: *mut ibv_dm, offset: u64, len: usize) -> c_int {
-    let to = to.expose_provenance() as u64;
+    // SAFETY: the application asks for them to be filled.
+    let to = unsafe { memory::span(to, len) };
     // SAFETY: see the module's comment.
-    unsafe { call_on("ibv_memcpy_from_dm", dm, |dm| dm.read(offset, to, len as u64)) }.errno()
+    unsafe { call_on("ibv_memcpy_from_dm", dm, |dm| dm.read(offset, to)) }.errno()
 }
 
 pub unsafe extern "C" fn register(

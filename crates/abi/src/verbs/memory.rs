@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use device::{Advice, Error, Extent, Mr, Pd, Result};
-use queue::{Access, Address, Key};
+use queue::{Access, Address, Key, Span};
 
 use super::object::{self, Handle};
 use super::post;
@@ -21,8 +21,11 @@ pub(super) fn access(flags: u32) -> Result<Access> {
     Access::from_bits(flags & !HINTS).ok_or(Error::invalid("access", flags))
 }
 
-pub(super) fn extent(addr: *mut c_void, length: usize, iova: u64) -> Extent {
-    Extent { start: Address(addr.expose_provenance() as u64), len: length as u64, iova }
+/// # Safety
+/// The application has passed these bytes to a call that lets the device write them.
+pub(super) unsafe fn span(addr: *mut c_void, length: usize) -> Span {
+    // SAFETY: the caller's promise.
+    unsafe { Span::new(Address(addr.expose_provenance() as u64), length as u64) }
 }
 
 /// Runs the entry point `name`, which makes a region.
@@ -57,7 +60,9 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     iova: u64,
     flags: c_uint,
 ) -> *mut ibv_mr {
-    let make = |pd: &Pd| Mr::new(pd, extent(addr, length, iova), access(flags)?);
+    // SAFETY: the application is registering them.
+    let memory = unsafe { span(addr, length) };
+    let make = |pd: &Pd| Mr::new(pd, Extent { memory, iova }, access(flags)?);
     // SAFETY: see the module's comment.
     unsafe { create("ibv_reg_mr", pd, addr, length, make) }
 }
@@ -97,8 +102,8 @@ fn check_change(region: &Mr, flags: c_int, extent: Extent, access: c_int) -> Res
     match () {
         () if region.key() == Key::NULL => Err(Error::NotHostMemory),
         () if changes(!IBV_REREG_MR_FLAGS_SUPPORTED) => Err(Error::invalid("flags", flags)),
-        () if moves && extent.start.0 == 0 => Err(Error::Null("addr")),
-        () if moves && extent.len == 0 => Err(Error::invalid("length", 0)),
+        () if moves && extent.memory.start().0 == 0 => Err(Error::Null("addr")),
+        () if moves && extent.memory.size() == 0 => Err(Error::invalid("length", 0)),
         () if access != 0 && !changes(IBV_REREG_MR_CHANGE_ACCESS) => {
             Err(Error::invalid("access, without IBV_REREG_MR_CHANGE_ACCESS,", access))
         }
@@ -117,7 +122,9 @@ unsafe extern "C" fn ibv_rereg_mr(
     new_access: c_int,
 ) -> c_int {
     let changes = |bit| flags & bit != 0;
-    let (extent, mut failure) = (extent(addr, length, addr.addr() as u64), IBV_REREG_MR_ERR_CMD);
+    // SAFETY: they are used only if the application is registering them.
+    let extent = Extent { memory: unsafe { span(addr, length) }, iova: addr.addr() as u64 };
+    let mut failure = IBV_REREG_MR_ERR_CMD;
     // SAFETY: see the module's comment.
     let changed = unsafe {
         call_on("ibv_rereg_mr", mr, |region| {

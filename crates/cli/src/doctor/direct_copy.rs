@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use os::memory::address_of;
-use os::thread::{Direction, Span, Tid};
+use os::thread::Tid;
 use rustix::process::Signal;
 
 use super::Finding;
@@ -30,9 +30,9 @@ impl CopyProbe {
             }
             Self::Copier { pid, address } => {
                 // Ptrace rules never keep a process from its own memory, but a filter does.
-                if let Err(error) = copy_both_ways(Tid::current(), address_of(&word)) {
+                if let Err(error) = Tid::current().try_copies(address_of(&word)) {
                     print!("{}: {error}", blocked_call());
-                } else if let Err(error) = copy_both_ways(Tid(pid), address) {
+                } else if let Err(error) = Tid(pid).try_copies(address) {
                     print!("{}: {error}", ptrace_rule());
                 }
             }
@@ -65,14 +65,6 @@ pub fn examine() -> Result<Finding> {
             "refused by {cause}. WRITE and READ go through the rings, which is slower"
         )),
     })
-}
-
-fn copy_both_ways(thread: Tid, address: u64) -> io::Result<()> {
-    let word = AtomicU64::new(0);
-    let local = [Span { address: address_of(&word), len: 8 }];
-    let remote = [address, 8].map(AtomicU64::new);
-    thread.copy(Direction::Read, &local, &remote)?;
-    thread.copy(Direction::Write, &local, &remote).map(drop)
 }
 
 fn blocked_call() -> &'static str {

@@ -5,6 +5,7 @@ mod drops;
 mod records;
 mod reporter;
 mod say;
+mod stderr;
 
 pub(crate) use capture::Capture;
 pub(crate) use drops::{count_drop, report_drops};

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use control::Settings;
 use os::fork::PerProcess;
 
+use super::stderr;
+
 /// In each period, a program that fails in a loop gets so many lines that differ only in their
 /// numbers, and so many kinds of line.
 const REPEATS: u32 = 5;
@@ -42,22 +44,27 @@ impl Recent {
 }
 
 /// Writes one line to standard error, unless the user asked for quiet or has seen enough like it.
+/// It never waits for the reader, so it may be called under a lock.
 pub fn say(message: impl Display) {
     static RECENT: PerProcess<Mutex<Recent>> = PerProcess::new();
     let line = message.to_string();
     let line = crate::lock(RECENT.get()).admit(line, Instant::now());
-    line.into_iter().for_each(|line| say_each([line]));
+    line.filter(|_| !is_quiet()).into_iter().for_each(|line| stderr::write_soon(whole_line(line)));
 }
 
-/// Like [`say`], with no limit: for lines that the program can cause only once each.
+/// Like [`say`], with no limit: for lines that the program can cause only once each. It may wait.
 pub(crate) fn say_each(messages: impl IntoIterator<Item = impl Display>) {
-    if !Settings::of_program().is_ok_and(|settings| settings.quiet) {
-        for message in messages {
-            // One write keeps the line whole, and this one is not a cancellation point.
-            let line = format!("softverbs: {message}\n");
-            let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
-        }
+    if !is_quiet() {
+        messages.into_iter().for_each(|message| stderr::write(&whole_line(message)));
     }
+}
+
+fn whole_line(message: impl Display) -> String {
+    format!("softverbs: {message}\n")
+}
+
+fn is_quiet() -> bool {
+    Settings::of_program().is_ok_and(|settings| settings.quiet)
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
 
 use control::{Card, Client, LinkChoice, Settings};
+use memory::RegionTable;
 use os::clock;
 use os::fork::{Generation, PerProcess};
 use os::thread::Tid;
@@ -49,14 +50,15 @@ impl Attachment {
         os::thread::bind_late_symbols();
         os::memory::recover_from_faults();
         os::barrier::enable();
-        let ((endpoint, files), stopping) = (Endpoint::new()?, Arc::<AtomicBool>::default());
+        let ((regions, endpoint, files), stopping) =
+            (shared_memory()?, Arc::<AtomicBool>::default());
         let (thread, tid, give_work) = start_thread(endpoint.grants.clone(), stopping.clone())?;
 
         let mut current = lock(CURRENT.get());
         if let Some(attachment) = current.upgrade() {
             return Ok(attachment);
         }
-        let background = attach(endpoint.into(), files, tid)?;
+        let background = attach(regions, endpoint, files, tid)?;
         let (engine, generation) = (background.engine.clone(), Generation::current());
         give_work.send(background).map_err(|_| Error::Panic)?;
         // The application has a thread for at least as long as it has this one.
@@ -91,7 +93,19 @@ fn start_thread(
     Ok((thread, tid.recv().map_err(|_| Error::Panic)?, give_work))
 }
 
-fn attach(endpoint: Arc<Endpoint>, files: [OwnedFd; 2], thread: Tid) -> Result<Background> {
+/// What local peers map of this process, and the files for them.
+pub(crate) fn shared_memory() -> Result<(RegionTable, Arc<Endpoint>, [OwnedFd; 2])> {
+    let (regions, spare, regions_file) = RegionTable::create()?;
+    let (endpoint, bell_file) = Endpoint::new(spare)?;
+    Ok((regions, endpoint.into(), [bell_file, regions_file]))
+}
+
+fn attach(
+    regions: RegionTable,
+    endpoint: Arc<Endpoint>,
+    files: [OwnedFd; 2],
+    thread: Tid,
+) -> Result<Background> {
     let settings = Settings::of_program()?.clone();
     let client = Client::connect(&settings)?;
     let own_card = card(endpoint.card(thread), &settings, &files)?;
@@ -104,7 +118,8 @@ fn attach(endpoint: Arc<Endpoint>, files: [OwnedFd; 2], thread: Tid) -> Result<B
     let mut seed = [0; 8];
     rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
     faults::start(&settings, welcome.ordinal, &welcome.faults);
-    let engine = Engine::new(settings, (client, welcome), endpoint, u64::from_ne_bytes(seed))?;
+    let engine =
+        Engine::new(settings, (client, welcome), (regions, endpoint), u64::from_ne_bytes(seed))?;
     Background::new(engine.into(), own_card)
 }
 

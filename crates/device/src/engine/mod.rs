@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 
 pub(crate) use attachment::Attachment;
 use control::{Client, Settings, Welcome};
+use memory::RegionTable;
 pub(crate) use numbers::Numbers;
 pub use numbers::limit;
 pub(crate) use port_events::Health;
@@ -19,7 +20,9 @@ use progress::Work;
 use shm::Endpoint;
 pub(crate) use survey::Gauged;
 #[cfg(feature = "simulation")]
-pub(crate) use {attachment::card, background::Background, background::TIMERS};
+pub(crate) use {
+    attachment::card, attachment::shared_memory, background::Background, background::TIMERS,
+};
 
 use self::poll::Activity;
 use self::port_events::PortEvents;
@@ -28,6 +31,7 @@ use crate::Result;
 use crate::cm_agent::Agent;
 use crate::diag::Reporter;
 use crate::link::Links;
+use crate::memory::AppMemory;
 use crate::qp::{Dispatcher, LateQps, QpTable};
 use crate::schedule::{CaughtUp, Task};
 use crate::services::Services;
@@ -58,11 +62,12 @@ impl Engine {
     pub fn new(
         settings: Settings,
         (client, welcome): (Client, Welcome),
-        endpoint: Arc<Endpoint>,
+        (regions, endpoint): (RegionTable, Arc<Endpoint>),
         seed: u64,
     ) -> Result<Self> {
         let reporter = Reporter::new(client, &welcome, &settings);
-        let services = Arc::new(Services::new(settings, reporter, endpoint.clone())?);
+        let memory = AppMemory::new(regions, endpoint.clone());
+        let services = Arc::new(Services::new(settings, reporter, memory)?);
         let mut random = fastrand::Rng::with_seed(seed);
         let engine = Self {
             links: Links::new(services.clone(), endpoint, random.u32(..)),

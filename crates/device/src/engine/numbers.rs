@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use control::records::Kind;
+use memory::RegionTable;
 use queue::Key;
-use shm::Grants;
 use wire::{Qpn, Slot};
 
 use crate::inject::faults;
@@ -17,7 +17,7 @@ const FREED_BEFORE_REUSE: usize = 1024;
 /// How many objects of a kind a process can have, on all its devices together.
 pub const fn limit(kind: Kind) -> u32 {
     match kind {
-        Kind::Pd => Grants::PDS as u32 - 1,
+        Kind::Pd => RegionTable::PDS as u32 - 1,
         Kind::Mr => Key::WINDOWS - 1,
         Kind::Mw => Key::PLACES - Key::WINDOWS - 1,
         // The last number of the last slot is the multicast QPN.

@@ -14,13 +14,11 @@ impl Error {
             Self::Queue(
                 Queue::QueueFull { .. }
                 | Queue::OutOfMemory
+                | Queue::OverLimit { .. }
                 | Queue::NoTransition { from: QpState::Err, .. }
                 | Queue::WrongCurrentState { actual: QpState::Err, .. }
                 | Queue::SendBeforeRts(QpState::Err),
             ) => false,
-            Self::Queue(Queue::OutOfRange { name, .. }) => {
-                !(name.starts_with("max_") || ["cqe", "the GID index"].contains(name))
-            }
             Self::Cm(Refusal::State(cm::Error::IdState { state, .. })) => {
                 !matches!(state, IdState::Connect | IdState::Disconnect)
             }

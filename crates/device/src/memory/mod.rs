@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 
-use os::memory::{self, Access};
-use queue::{Address, Atomic, Fault, Key, Loss, Memory, Region, Window};
+use memory::RegionTable;
+use os::memory::Access;
+use queue::{Address, Atomic, Fault, Key, Loss, Memory, Region, Span, Window};
 use shm::Endpoint;
 
 mod pages;
@@ -21,32 +22,38 @@ const STRETCH: usize = 16 << 10;
 static ZEROS: [AtomicU8; STRETCH] = [const { AtomicU8::new(0) }; _];
 static DISCARDED: [AtomicU8; STRETCH] = [const { AtomicU8::new(0) }; _];
 
-pub(crate) struct AppMemory {
-    /// It has the table of regions, because local peers read that for their direct copies.
+/// The table of regions, and where local peers announce their copies through its keys.
+#[derive(Clone)]
+struct Keys {
+    regions: RegionTable,
     endpoint: Arc<Endpoint>,
+}
+
+pub(crate) struct AppMemory {
+    keys: Keys,
     pub windows: Windows,
 }
 
 impl AppMemory {
-    pub fn new(endpoint: Arc<Endpoint>) -> Self {
-        Self { endpoint, windows: Windows::default() }
+    pub fn new(regions: RegionTable, endpoint: Arc<Endpoint>) -> Self {
+        Self { keys: Keys { regions, endpoint }, windows: Windows::default() }
     }
 
     /// Makes `key` reach `region`. One that has no `pages` follows whatever is mapped at its address.
     pub fn publish(&self, key: Key, region: &Region, pages: Option<WatchedPages>) {
-        watch::publish(&self.endpoint, key, region, pages);
+        watch::publish(&self.keys, key, region, pages);
     }
 
     /// Returns once no thread of any process is using `key`.
     pub fn withdraw(&self, key: Key, _: CaughtUp) -> Option<WatchedPages> {
-        watch::withdraw(&self.endpoint, key)
+        watch::withdraw(&self.keys, key)
     }
 
     /// For a window, a region that has lost pages, or a key that has just gone.
     #[inline(never)]
-    fn begin_unusual_access(&self, key: Key, bytes @ (_, len): (Address, u32)) -> Option<Access> {
+    fn begin_unusual_access(&self, key: Key, bytes: Span) -> Option<Access> {
         // Where no memory is named, no key is checked.
-        if len == 0 {
+        if bytes.size() == 0 {
             return Some(Access::begin());
         }
         loop {
@@ -55,7 +62,7 @@ impl AppMemory {
             let access = Access::begin();
             if self.windows.removals() == removals {
                 // In this order, a region that goes in between cannot pass for one without losses.
-                let is_sound = self.endpoint.grants.is_whole(region)
+                let is_sound = self.keys.regions.is_whole(region)
                     || self.loss_in_region(region, bytes).is_none()
                         && self.region(region).is_some();
                 return is_sound.then_some(access);
@@ -68,45 +75,42 @@ impl AppMemory {
         key.window().map_or(Some(key), |_| self.windows.with(key, |window| window.region())?)
     }
 
-    fn loss_in_region(&self, key: Key, (Address(start), len): (Address, u32)) -> Option<Loss> {
-        watch::loss(key, &self.region(key)?, start..start + u64::from(len))
+    fn loss_in_region(&self, key: Key, bytes: Span) -> Option<Loss> {
+        let Address(start) = bytes.start();
+        watch::loss(key, &self.region(key)?, start..start + bytes.size())
     }
 }
 
 impl Memory for AppMemory {
     #[inline(always)]
     fn region(&self, key: Key) -> Option<Region> {
-        self.endpoint.grants.region(key)
+        self.keys.regions.region(key)
     }
 
     #[inline]
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault> {
         let _access = Access::begin();
-        memory::read(from.0, into).map_err(|_| Fault)
+        memory::read(from, into)
     }
 
     #[inline]
-    fn write(&self, to: Address, bytes: &[u8]) -> Result<(), Fault> {
-        memory::write(to.0, bytes).map_err(|_| Fault)
+    fn write(&self, to: Span, bytes: &[u8]) -> Result<(), Fault> {
+        memory::write(to, bytes)
     }
 
-    fn atomic(&self, at: Address, operation: Atomic) -> Result<u64, Fault> {
-        match operation {
-            Atomic::FetchAdd(amount) => memory::fetch_add(at.0, amount),
-            Atomic::CompareSwap { expected, new } => memory::compare_swap(at.0, expected, new),
-        }
-        .map_err(|_| Fault)
+    fn atomic(&self, word: Span, operation: Atomic) -> Result<u64, Fault> {
+        memory::atomic(word, operation)
     }
 
     #[inline(always)]
     fn access<T>(
         &self,
         key: Key,
-        bytes: (Address, u32),
+        bytes: Span,
         copy: impl FnOnce() -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let mut access = Access::begin();
-        if !(self.endpoint.grants.is_whole(key) || key == Key::NULL) {
+        if !(self.keys.regions.is_whole(key) || key == Key::NULL) {
             drop(access);
             access = self.begin_unusual_access(key, bytes).ok_or(Fault)?;
         }
@@ -115,7 +119,7 @@ impl Memory for AppMemory {
         copied
     }
 
-    fn loss(&self, key: Key, bytes: (Address, u32)) -> Option<Loss> {
+    fn loss(&self, key: Key, bytes: Span) -> Option<Loss> {
         self.loss_in_region(self.region_key(key)?, bytes)
     }
 
@@ -123,11 +127,11 @@ impl Memory for AppMemory {
         self.windows.with(key, work)
     }
 
-    fn null(&self, write: bool) -> Option<(Address, u32)> {
-        Some((Address(memory::address_of(if write { &DISCARDED } else { &ZEROS })), STRETCH as u32))
+    fn null(&self, write: bool) -> Option<Span> {
+        Some(Span::of(if write { &DISCARDED } else { &ZEROS }))
     }
 
     fn persist(&self, start: Address, len: u64) -> Result<(), Fault> {
-        memory::persist(start.0, len).map_err(|_| Fault)
+        os::memory::persist(start.0, len).map_err(|_| Fault)
     }
 }

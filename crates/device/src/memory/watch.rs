@@ -15,8 +15,9 @@ use os::lock::{Backoff, Lock};
 use os::memory::SharedPages;
 use os::memory::unmapping::{self, Change, ChangeId, Observer};
 use queue::{Key, Loss, Region};
-use shm::{Endpoint, Revoked};
+use shm::Revoked;
 
+use super::Keys;
 use super::pages::{Pages, page_start};
 use super::tree::{Node, Tree};
 use crate::Result;
@@ -28,11 +29,7 @@ static WATCH: PerProcess<Lock<Watch>> = PerProcess::new();
 struct Watch {
     regions: Tree<Pages>,
     /// That of the regions, while there are any.
-    #[expect(
-        clippy::redundant_allocation,
-        reason = "the outer count is of this module's users alone"
-    )]
-    endpoint: Option<Arc<Arc<Endpoint>>>,
+    keys: Option<Arc<Keys>>,
     last_change: ChangeId,
 }
 
@@ -61,19 +58,14 @@ fn begin_watching() {
 }
 
 /// Makes `key` reach `region`. One that has no `pages` follows whatever is mapped at its address.
-pub(super) fn publish(
-    endpoint: &Arc<Endpoint>,
-    key: Key,
-    region: &Region,
-    pages: Option<WatchedPages>,
-) {
+pub(super) fn publish(keys: &Keys, key: Key, region: &Region, pages: Option<WatchedPages>) {
     let Some(WatchedPages(pages)) = pages else {
-        return endpoint.grants.publish_region(key, region, true);
+        return keys.regions.publish(key, region, true);
     };
-    let mut spare = Some(Arc::new(endpoint.clone()));
+    let mut spare = Some(Arc::new(keys.clone()));
     with_watch(|watch| {
-        watch.endpoint = watch.endpoint.take().or_else(|| spare.take());
-        endpoint.grants.publish_region(key, region, pages.value.are_whole());
+        watch.keys = watch.keys.take().or_else(|| spare.take());
+        keys.regions.publish(key, region, pages.value.are_whole());
         watch.regions.insert(pages);
     });
 }
@@ -85,14 +77,14 @@ fn with_watch<T>(work: impl FnOnce(&mut Watch) -> T) -> T {
 }
 
 /// Returns once no thread of any process is using `key`.
-pub(super) fn withdraw(endpoint: &Endpoint, key: Key) -> Option<WatchedPages> {
-    let start = page_start(endpoint.grants.region(key)?.start.0);
-    with_watch(|_| endpoint.grants.revoke_region(key));
-    endpoint.quiesce(Revoked::Region(key));
+pub(super) fn withdraw(keys: &Keys, key: Key) -> Option<WatchedPages> {
+    let start = page_start(keys.regions.region(key)?.memory.start().0);
+    with_watch(|_| keys.regions.revoke(key));
+    keys.endpoint.quiesce(Revoked::Region(key));
 
     let (pages, unused) = with_watch(|watch| {
         let pages = watch.regions.remove(start, key.0);
-        (pages, watch.regions.is_empty().then(|| watch.endpoint.take()).flatten())
+        (pages, watch.regions.is_empty().then(|| watch.keys.take()).flatten())
     });
     // A thread inside `free` may still hold a reference, and must not be left with the last.
     let mut backoff = Backoff::default();
@@ -106,16 +98,18 @@ pub(super) fn withdraw(endpoint: &Endpoint, key: Key) -> Option<WatchedPages> {
 #[cold]
 pub(super) fn loss(key: Key, region: &Region, bytes: Range<u64>) -> Option<Loss> {
     WATCH.existing()?;
-    with_watch(|watch| watch.regions.get(page_start(region.start.0), key.0)?.loss_in(bytes))
+    with_watch(|watch| {
+        watch.regions.get(page_start(region.memory.start().0), key.0)?.loss_in(bytes)
+    })
 }
 
 impl Watch {
     /// Has `change` work on each region that overlaps `range`, and shows the result in their keys.
     fn update(&mut self, range: &Range<u64>, mut change: impl FnMut(&mut Pages)) {
-        let Some(endpoint) = &self.endpoint else { return };
+        let Some(keys) = &self.keys else { return };
         self.regions.for_each_overlapping(range, &mut |pages| {
             change(pages);
-            endpoint.grants.set_whole(pages.key, pages.are_whole());
+            keys.regions.set_whole(pages.key, pages.are_whole());
         });
     }
 }
@@ -128,9 +122,9 @@ impl Observer for Watcher {
         watch.last_change.0 += 1;
         let (id, mut has_lost_any) = (watch.last_change, false);
         watch.update(&range, |pages| has_lost_any |= pages.lose(&range, change, id));
-        let endpoint = has_lost_any.then(|| watch.endpoint.clone()).flatten();
+        let keys = has_lost_any.then(|| watch.keys.clone()).flatten();
         drop(watch);
-        endpoint.inspect(|endpoint| endpoint.quiesce(Revoked::Pages));
+        keys.inspect(|keys| keys.endpoint.quiesce(Revoked::Pages));
         id
     }
 

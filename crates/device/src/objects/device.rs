@@ -137,7 +137,7 @@ impl Device {
 
     /// The entry in a slot of the GID table, or `None` if the slot is empty.
     pub fn gid(&self, index: u32) -> Result<Option<Gid>> {
-        queue::Error::check_range("the GID index", index, 0, self.port()?.gid_table_len - 1)?;
+        queue::Error::check_limit("the GID index", index, 0, self.port()?.gid_table_len - 1)?;
         self.inspect(|interface| interface.gid(index as usize))
     }
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use os::mapping::{Mapping, Sharing};
-use os::memory;
-use queue::Address;
+use memory::DeviceMemory;
+use os::memory::Access;
+use queue::{Address, Span};
 
 use super::Number;
 use crate::{Context, Error, Kind, Result, lock};
@@ -19,7 +19,7 @@ const WORD: u64 = 4;
 pub struct Dm(Arc<Shared>);
 
 struct Shared {
-    mapping: Mapping,
+    memory: DeviceMemory,
     len: u64,
     number: Number,
     context: Context,
@@ -30,14 +30,13 @@ impl Dm {
         queue::Error::check_range("length", len, 1, MAX_DEVICE_MEMORY)?;
         queue::Error::check_range("log_align_req", log_alignment, 0, MAX_DEVICE_MEMORY.ilog2())?;
         let number = context.number(Kind::Dm)?;
-        let size = len.next_multiple_of(8) as usize;
-        let (mapping, _) = Mapping::create("softverbs-device-memory", size, Sharing::Writable)?;
+        let memory = DeviceMemory::new(len)?;
         let mut quotas = lock(&number.engine.quotas);
         let left = MAX_DEVICE_MEMORY - quotas.device_memory;
         (len <= left).then_some(()).ok_or(Error::NoDeviceMemory { len, left })?;
         quotas.device_memory += len;
         drop(quotas);
-        Ok(Self(Arc::new(Shared { mapping, len, number, context: context.clone() })))
+        Ok(Self(Arc::new(Shared { memory, len, number, context: context.clone() })))
     }
 
     pub fn id(&self) -> u32 {
@@ -52,30 +51,31 @@ impl Dm {
         &self.0.context
     }
 
-    pub(crate) fn locate(&self, offset: u64, len: u64) -> Result<Address> {
-        match offset.checked_add(len).is_some_and(|end| end <= self.0.len) {
-            true => Ok(Address(memory::address_of(self.0.mapping.words()) + offset)),
-            false => Err(Error::OutsideDeviceMemory { offset, len, size: self.0.len }),
-        }
+    pub(crate) fn locate(&self, offset: u64, len: u64) -> Result<Span> {
+        let bytes = self.0.memory.span().part(offset, len);
+        bytes.ok_or(Error::OutsideDeviceMemory { offset, len, size: self.0.len })
     }
 
-    fn locate_words(&self, offset: u64, len: u64) -> Result<u64> {
+    fn locate_words(&self, offset: u64, len: u64) -> Result<Span> {
         match (offset | len).is_multiple_of(WORD) {
-            true => Ok(self.locate(offset, len)?.0),
+            true => self.locate(offset, len),
             false => Err(Error::UnalignedCopy { offset, len }),
         }
     }
 
-    pub fn write(&self, offset: u64, from: u64, len: u64) -> Result<()> {
-        let _access = memory::Access::begin();
-        memory::copy_in(self.locate_words(offset, len)?, from, len as usize)
-            .map_err(|_| Error::Inaccessible { start: from, len, write: false })
+    pub fn write(&self, offset: u64, from: Address, len: u64) -> Result<()> {
+        let _access = Access::begin();
+        memory::copy_in(self.locate_words(offset, len)?, from).map_err(|_| Error::Inaccessible {
+            start: from.0,
+            len,
+            write: false,
+        })
     }
 
-    pub fn read(&self, offset: u64, to: u64, len: u64) -> Result<()> {
-        let _access = memory::Access::begin();
-        memory::copy_out(to, self.locate_words(offset, len)?, len as usize)
-            .map_err(|_| Error::Inaccessible { start: to, len, write: true })
+    pub fn read(&self, offset: u64, to: Span) -> Result<()> {
+        let (_access, len) = (Access::begin(), to.size());
+        memory::copy_in(to, self.locate_words(offset, len)?.start())
+            .map_err(|_| Error::Inaccessible { start: to.start().0, len, write: true })
     }
 
     pub fn retire(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use control::records::Detail;
 use os::memory::SharedPages;
-use queue::{Access, Address, Key, Memory, Region, Sge};
+use queue::{Access, Address, Key, Memory, Region, Sge, Span};
 
 use super::Number;
 use crate::inject::faults;
@@ -16,8 +16,7 @@ use crate::{Dm, Error, Kind, Limit, Pd, Result, lock};
 /// The application's memory, and the address by which requests name its start.
 #[derive(Clone, Copy)]
 pub struct Extent {
-    pub start: Address,
-    pub len: u64,
+    pub memory: Span,
     pub iova: u64,
 }
 
@@ -47,7 +46,7 @@ impl Mr {
         if !access.contains(Access::ZERO_BASED) || access.contains(Access::ON_DEMAND) {
             return Err(Error::DeviceMemoryAccess);
         }
-        let region = Region { pd: pd.id(), access, start: dm.locate(offset, len)?, iova: 0, len };
+        let region = Region { pd: pd.id(), access, memory: dm.locate(offset, len)?, iova: 0 };
         region.check()?;
         Self::publish(pd, &region, None, Some(dm.clone()))
     }
@@ -75,7 +74,7 @@ impl Mr {
         let page = rustix::param::page_size() as u64;
         let pages = match region.access.contains(Access::ON_DEMAND) || self.backing.is_some() {
             true => 0,
-            false => (region.start.0 % page + region.len).div_ceil(page),
+            false => (region.memory.start().0 % page + region.size()).div_ceil(page),
         };
         let total = &mut lock(&self.number.engine.quotas).pinned_pages;
         let others = *total - self.pinned.load(Relaxed);
@@ -92,7 +91,7 @@ impl Mr {
     }
 
     fn show(&self, pd: &Pd, region: &Region, pages: Option<WatchedPages>) {
-        let (key, start, len) = (self.key.0, region.start.0, region.len);
+        let (key, start, len) = (self.key.0, region.memory.start().0, region.size());
         self.number.record.describe(Detail::Mr { pd: pd.own_id(), key, start, len });
         self.number.engine.services.memory.publish(self.key, region, pages);
     }
@@ -129,9 +128,9 @@ impl Mr {
         own_pd.context().check_owns(Kind::Pd, pd.context())?;
         let old =
             self.number.engine.services.memory.region(self.key).filter(|_| self.backing.is_none());
-        let old @ Region { start, len, iova, .. } = old.ok_or(Error::NotHostMemory)?;
+        let old @ Region { memory, iova, .. } = old.ok_or(Error::NotHostMemory)?;
         self.retire()?;
-        let (is_moved, extent) = (extent.is_some(), extent.unwrap_or(Extent { start, len, iova }));
+        let (is_moved, extent) = (extent.is_some(), extent.unwrap_or(Extent { memory, iova }));
         let (region, shared) = in_host_memory(&pd, extent, access.unwrap_or(old.access))?;
         let new_pages = self.pages_to_watch(&region, shared)?;
         self.charge(&region)?;
@@ -159,11 +158,12 @@ type Shared = Option<Vec<SharedPages>>;
 
 /// Even an empty region touches the page that it begins inside.
 fn touched(region: &Region) -> std::ops::Range<u64> {
-    region.start.0..region.start.0.saturating_add(region.len.max(1))
+    region.memory.start().0..region.memory.start().0.saturating_add(region.size().max(1))
 }
 
 fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<(Region, Shared)> {
-    let Extent { start, len, iova } = extent;
+    let Extent { memory, iova } = extent;
+    let (start, len) = (memory.start(), memory.size());
     // A NIC maps whole pages.
     let page = rustix::param::page_size() as u64;
     let offset = (start.0 ^ iova) % page;
@@ -172,7 +172,7 @@ fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<(Region, Sh
         false if offset == 0 => iova,
         false => return Err(Error::invalid("the offset of iova from the address", offset)),
     };
-    let region = Region { pd: pd.id(), access, start, iova, len };
+    let region = Region { pd: pd.id(), access, memory, iova };
     region.check()?;
     // Linux refuses only a range that touches no page.
     if len == 0 && start.0.is_multiple_of(page) {
@@ -203,10 +203,10 @@ impl Pd {
         let write = advice == Advice::Write;
         let needed = Access::ON_DEMAND | if write { Access::LOCAL_WRITE } else { Access::empty() };
         let region = self.context().device().services().memory.region(key);
-        let start = region.and_then(|region| region.resolve(self.id(), needed, iova, len));
+        let bytes = region.and_then(|region| region.resolve(self.id(), needed, iova, len));
         let miss = || queue::Miss::new(Sge { iova, len, key }, region, self.id(), needed);
         let (Address(start), len) =
-            (start.ok_or_else(|| Error::Advice(miss().into()))?, len.into());
+            (bytes.ok_or_else(|| Error::Advice(miss().into()))?.start(), len.into());
         match advice == Advice::NoFault || os::memory::populate(start, len, write).is_ok() {
             true => Ok(()),
             false => Err(Error::Inaccessible { start, len, write }),

@@ -62,7 +62,8 @@ fn checksum(memory: &AppMemory, qp: &QueuePair, ticket: Ticket) -> Option<u32> {
     let send = qp.send(ticket).filter(|send| !send.operation.fetches())?;
     let (mut sum, mut buffer) = (crc32fast::Hasher::new(), [0; 4096]);
     let read = qp.visit(ticket, 0, send.len, memory, |piece| {
-        let Piece::Memory { address, len } = piece else { return Ok(()) };
+        let Piece::Memory(bytes) = piece else { return Ok(()) };
+        let (address, len) = (bytes.start(), bytes.size() as u32);
         (0..len).step_by(buffer.len()).try_for_each(|offset| {
             let part = &mut buffer[..((len - offset) as usize).min(4096)];
             memory.read(Address(address.0 + u64::from(offset)), part).map(|()| sum.update(part))

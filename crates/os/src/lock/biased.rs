@@ -142,7 +142,7 @@ impl<T> Lock<T> {
         let streak =
             if self.latest.load(Relaxed) == me { self.streak.load(Relaxed) + 1 } else { 0 };
         self.latest.store(me, Relaxed);
-        self.streak.store(streak % EARNS_PRIVILEGE, Relaxed);
+        self.streak.store(if streak < EARNS_PRIVILEGE { streak } else { 0 }, Relaxed);
         let earned = streak == EARNS_PRIVILEGE
             && [0, me].contains(&self.favourite.load(Relaxed))
             && may_be_favoured(me)

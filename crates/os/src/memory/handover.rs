@@ -28,22 +28,26 @@ thread_local! {
 }
 
 /// Unlike [`copy_out`], it stores in any order.
+///
+/// # Safety
+/// Whatever is mapped at the destination may be written.
 #[inline(always)]
-pub fn copy_for_another_core(to: u64, from: u64, len: usize) -> Result<(), Fault> {
-    if len >= SHORTEST && to.is_multiple_of(64) && from.is_multiple_of(8) {
-        copy_long(to, from, len)
-    } else {
-        copy_out(to, from, len)
-    }
+pub unsafe fn copy_for_another_core(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    let is_long = len >= SHORTEST && to.is_multiple_of(64) && from.is_multiple_of(8);
+    // SAFETY: the caller's promise.
+    unsafe { if is_long { copy_long(to, from, len) } else { copy_out(to, from, len) } }
 }
 
 #[inline(never)]
-fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+unsafe fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
     let mut known = EXPERIENCE.get();
     let (turn, started) = (known.copies % PERIOD, arch::ticks());
-    let copied = match turn == 1 || turn > 1 && known.votes > 0 {
-        true => copy_past_caches(to, from, len),
-        false => copy_out(to, from, len),
+    // SAFETY: the caller may have the destination written.
+    let copied = unsafe {
+        match turn == 1 || turn > 1 && known.votes > 0 {
+            true => copy_past_caches(to, from, len),
+            false => copy_out(to, from, len),
+        }
     };
     let cost = || arch::ticks().wrapping_sub(started) / (len as u64 >> 10);
     match turn {
@@ -59,10 +63,11 @@ fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
     copied
 }
 
-fn copy_past_caches(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+unsafe fn copy_past_caches(to: u64, from: u64, len: usize) -> Result<(), Fault> {
     let lines = len - len % 64;
     crate::simulation::count_copy(lines as u64);
     // SAFETY: `to` is aligned to a line and there is at least one. The routine recovers from faults.
     checked(unsafe { arch::softverbs_copy_uncached(to, from, lines) })?;
-    copy_out(to + lines as u64, from + lines as u64, len - lines)
+    // SAFETY: this is the rest of the destination.
+    unsafe { copy_out(to + lines as u64, from + lines as u64, len - lines) }
 }

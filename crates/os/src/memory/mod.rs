@@ -1,8 +1,7 @@
 //! The application's memory, reached by address as a NIC reaches it.
 //!
-//! We cannot pin pages, so any access may fault; here a fault is an error, not a crash. Addresses
-//! that are written must come from a region that the application registered, or from a buffer that
-//! the caller holds exclusively: Rust cannot check that, any more than for `/proc/self/mem`.
+//! We cannot pin pages, so any access may fault; here a fault is an error, not a crash. So any address
+//! may be read. The `memory` crate has the safe ways to write.
 
 mod access;
 mod file_hold;
@@ -40,31 +39,43 @@ const WORD: u64 = 8;
 
 /// Copies `len` bytes into the application's memory. No aligned word of that is seen half written.
 /// The last byte is stored last and only once, because programs poll on it.
+///
+/// # Safety
+/// Whatever is mapped at the destination may be written.
 #[inline(always)]
-pub fn copy_in(to: u64, from: u64, len: usize) -> Result<(), Fault> {
-    copy(to, from, len as u64, to)
+pub unsafe fn copy_in(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    // SAFETY: the caller's promise.
+    unsafe { copy(to, from, len as u64, to) }
 }
 
 /// Copies `len` bytes out of the application's memory. Each aligned word of that is read at once.
+///
+/// # Safety
+/// Whatever is mapped at the destination may be written.
 #[inline(always)]
-pub fn copy_out(to: u64, from: u64, len: usize) -> Result<(), Fault> {
-    copy(to, from, len as u64, from)
+pub unsafe fn copy_out(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+    // SAFETY: the caller's promise.
+    unsafe { copy(to, from, len as u64, from) }
 }
 
 /// `aligned_like` is the one of the two addresses whose words must stay whole.
 #[inline(always)]
-fn copy(to: u64, from: u64, len: u64, aligned_like: u64) -> Result<(), Fault> {
+unsafe fn copy(to: u64, from: u64, len: u64, aligned_like: u64) -> Result<(), Fault> {
     crate::simulation::count_copy(len);
-    match (aligned_like | len) % WORD {
-        0 => copy_piece(to, from, len),
-        _ => copy_in_pieces(to, from, len, aligned_like),
+    // SAFETY: the caller may have the destination written.
+    unsafe {
+        match (aligned_like | len) % WORD {
+            0 => copy_piece(to, from, len),
+            _ => copy_in_pieces(to, from, len, aligned_like),
+        }
     }
 }
 
 #[inline(never)]
-fn copy_in_pieces(to: u64, from: u64, len: u64, aligned_like: u64) -> Result<(), Fault> {
+unsafe fn copy_in_pieces(to: u64, from: u64, len: u64, aligned_like: u64) -> Result<(), Fault> {
     pieces(aligned_like, len).try_for_each(|(offset, len)| {
-        copy_piece(to.wrapping_add(offset), from.wrapping_add(offset), len)
+        // SAFETY: the piece is part of the destination.
+        unsafe { copy_piece(to.wrapping_add(offset), from.wrapping_add(offset), len) }
     })
 }
 
@@ -85,20 +96,16 @@ fn pieces(start: u64, len: u64) -> impl Iterator<Item = (u64, u64)> {
 }
 
 #[inline(always)]
-fn copy_piece(to: u64, from: u64, len: u64) -> Result<(), Fault> {
-    // SAFETY: the routine takes this length, and recovers from faults. The module's comment says
-    // which addresses may be written.
+unsafe fn copy_piece(to: u64, from: u64, len: u64) -> Result<(), Fault> {
+    // SAFETY: the routine takes this length, and recovers from faults. The caller may have the
+    // destination written.
     checked(unsafe { arch::softverbs_copy(to, from, len as usize) })
 }
 
 #[inline]
 pub fn read(from: u64, into: &mut [u8]) -> Result<(), Fault> {
-    copy_out(into.as_mut_ptr().expose_provenance() as u64, from, into.len())
-}
-
-#[inline]
-pub fn write(to: u64, bytes: &[u8]) -> Result<(), Fault> {
-    copy_in(to, address_of(bytes), bytes.len())
+    // SAFETY: the destination is ours alone.
+    unsafe { copy_out(into.as_mut_ptr().expose_provenance() as u64, from, into.len()) }
 }
 
 #[inline]
@@ -107,17 +114,23 @@ pub fn address_of<T: ?Sized>(value: &T) -> u64 {
 }
 
 /// Adds to the aligned word at `address`, and returns what it held.
-pub fn fetch_add(address: u64, amount: u64) -> Result<u64, Fault> {
+///
+/// # Safety
+/// Whatever is mapped at the destination may be written.
+pub unsafe fn fetch_add(address: u64, amount: u64) -> Result<u64, Fault> {
     let mut previous = 0;
-    // SAFETY: as for `copy`.
+    // SAFETY: the caller's promise, and the routine recovers from faults.
     checked(unsafe { arch::softverbs_fetch_add(address, amount, &mut previous) })?;
     Ok(previous)
 }
 
 /// Replaces the aligned word at `address` if it equals `expected`, and returns what it held.
-pub fn compare_swap(address: u64, expected: u64, new: u64) -> Result<u64, Fault> {
+///
+/// # Safety
+/// Whatever is mapped at the destination may be written.
+pub unsafe fn compare_swap(address: u64, expected: u64, new: u64) -> Result<u64, Fault> {
     let mut previous = 0;
-    // SAFETY: as for `copy`.
+    // SAFETY: the caller's promise, and the routine recovers from faults.
     checked(unsafe { arch::softverbs_compare_swap(address, expected, new, &mut previous) })?;
     Ok(previous)
 }
@@ -139,6 +152,26 @@ mod tests {
     use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
     use super::*;
+
+    fn write(to: u64, bytes: &[u8]) -> Result<(), Fault> {
+        // SAFETY: the tests pass only addresses from `three_pages`.
+        unsafe { copy_in(to, address_of(bytes), bytes.len()) }
+    }
+
+    fn fetch_add(word: u64, amount: u64) -> Result<u64, Fault> {
+        // SAFETY: as for `write`.
+        unsafe { super::fetch_add(word, amount) }
+    }
+
+    fn compare_swap(word: u64, expected: u64, new: u64) -> Result<u64, Fault> {
+        // SAFETY: as for `write`, or the address is null.
+        unsafe { super::compare_swap(word, expected, new) }
+    }
+
+    fn copy_for_another_core(to: u64, from: u64, len: usize) -> Result<(), Fault> {
+        // SAFETY: as for `write`, or the buffer is the test's own.
+        unsafe { super::copy_for_another_core(to, from, len) }
+    }
 
     pub const PAGE: u64 = 4096;
 

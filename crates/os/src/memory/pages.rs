@@ -34,7 +34,8 @@ pub fn populate(start: u64, len: u64, write: bool) -> io::Result<()> {
 /// Uses each page. Adding zero atomically loses no store of another thread.
 fn touch(start: u64, len: u64, write: bool) -> io::Result<()> {
     let touch_page = |page| match write {
-        true => super::fetch_add(page, 0).map(drop),
+        // SAFETY: adding zero changes nothing.
+        true => unsafe { super::fetch_add(page, 0) }.map(drop),
         false => super::read(page, &mut [0]),
     };
     let mut pages = (start..start.saturating_add(len)).step_by(rustix::param::page_size());

@@ -31,7 +31,7 @@ impl Miss {
     pub(crate) fn with_loss(self, memory: &impl Memory) -> Self {
         let Sge { iova, len, key } = self.named;
         let at = self.region.and_then(|it| it.resolve(self.pd, self.needed, iova, len));
-        Self { loss: at.and_then(|at| memory.loss(key, (at, len))), ..self }
+        Self { loss: at.and_then(|at| memory.loss(key, at)), ..self }
     }
 
     pub(crate) fn is_lost(&self) -> bool {
@@ -45,7 +45,7 @@ impl Miss {
     fn reason(&self, region: Region) -> Reason {
         let end = |start: u64, len: u64| u128::from(start) + u128::from(len);
         let Sge { iova, len, .. } = self.named;
-        match end(iova, len.into()).saturating_sub(end(region.iova, region.len)) {
+        match end(iova, len.into()).saturating_sub(end(region.iova, region.size())) {
             _ if region.pd != self.pd => Reason::OtherPd,
             _ if !region.access.contains(self.needed) => Reason::Rights,
             _ if iova < region.iova => Reason::Before(region.iova - iova),
@@ -63,7 +63,7 @@ impl Miss {
         let Sge { iova, len, .. } = self.named;
         [iova, iova.wrapping_add(u64::from(len) - 1)].into_iter().any(|iova| {
             let byte = self.region.and_then(|it| it.resolve(self.pd, self.needed, iova, 1));
-            byte.is_none_or(|byte| memory.read(byte, &mut [0]).is_err())
+            byte.is_none_or(|byte| memory.read(byte.start(), &mut [0]).is_err())
         })
     }
 
@@ -113,6 +113,6 @@ impl fmt::Display for Miss {
             }),
         }?;
         let (kind, number) = Key::window(key).map_or(("mr", key.place()), |number| ("mw", number));
-        write!(f, "{kind} {number} ({} bytes at {:#x})", region.len, region.iova)
+        write!(f, "{kind} {number} ({} bytes at {:#x})", region.size(), region.iova)
     }
 }

@@ -7,7 +7,7 @@ use super::Receives;
 use super::responder::Arrival;
 use crate::{
     Access, Address, Completion, Ending, Fault, Inbound, Key, Memory, Opcode, Outcome, QueuePair,
-    SendFlags, Sge, Side, Status, limits,
+    SendFlags, Sge, Side, Span, Status, limits,
 };
 
 impl QueuePair {
@@ -32,14 +32,15 @@ impl QueuePair {
         memory: &impl Memory,
         copy: impl FnOnce(Address) -> Result<(), Fault>,
     ) -> Option<()> {
-        let (key, from) = match flags.contains(SendFlags::INLINE) {
-            true => (Key::NULL, Address(sge.iova)),
+        let (key, bytes, from) = match flags.contains(SendFlags::INLINE) {
+            true => (Key::NULL, Span::default(), Address(sge.iova)),
             false => {
                 let region = memory.region(sge.key)?;
-                (sge.key, region.resolve(self.config.pd, Access::empty(), sge.iova, sge.len)?)
+                let bytes = region.resolve(self.config.pd, Access::empty(), sge.iova, sge.len)?;
+                (sge.key, bytes, bytes.start())
             }
         };
-        memory.access(key, (from, sge.len), || copy(from)).ok()
+        memory.access(key, bytes, || copy(from)).ok()
     }
 
     /// Like [`Self::finish_send`].
@@ -69,11 +70,8 @@ impl QueuePair {
         let (wr_id, sge) = queue.next_if_single()?;
         let (region, len) = (memory.region(sge.key)?, payload.size());
         let to = region.resolve(self.config.pd, Access::LOCAL_WRITE, sge.iova, sge.len)?;
-        if len > sge.len
-            || memory.access(sge.key, (to, len), || payload.copy_to(0, len, to, memory)).is_err()
-        {
-            return None;
-        }
+        let to = to.part(0, len.into())?;
+        memory.access(sge.key, to, || payload.copy_to(0, to, memory)).ok()?;
         queue.pass();
         self.receive_bytes = self.receive_bytes.wrapping_add(len.into());
         let bare = Completion::bare(wr_id, self.qpn, Status::Success, Opcode::Receive);

@@ -85,11 +85,11 @@ impl QueuePair {
         if srq.is_some() || config.qp_type.is_xrc() {
             (capacity.recv_wr, capacity.recv_sge) = (0, 0);
         }
-        Error::check_range("max_send_wr", capacity.send_wr, 0, limits::MAX_WR)?;
-        Error::check_range("max_recv_wr", capacity.recv_wr, 0, limits::MAX_WR)?;
-        Error::check_range("max_send_sge", capacity.send_sge, 0, limits::MAX_SGE)?;
-        Error::check_range("max_recv_sge", capacity.recv_sge, 0, limits::MAX_SGE)?;
-        Error::check_range("max_inline_data", capacity.inline, 0, limits::MAX_INLINE)?;
+        Error::check_limit("max_send_wr", capacity.send_wr, 0, limits::MAX_WR)?;
+        Error::check_limit("max_recv_wr", capacity.recv_wr, 0, limits::MAX_WR)?;
+        Error::check_limit("max_send_sge", capacity.send_sge, 0, limits::MAX_SGE)?;
+        Error::check_limit("max_recv_sge", capacity.recv_sge, 0, limits::MAX_SGE)?;
+        Error::check_limit("max_inline_data", capacity.inline, 0, limits::MAX_INLINE)?;
         // The smallest WQE of a NIC has room for one entry.
         capacity.send_sge = capacity.send_sge.max(1);
         let receives = match srq {

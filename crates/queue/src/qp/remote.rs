@@ -2,8 +2,8 @@
 
 use super::Receives;
 use crate::{
-    Access, Address, Atomic, Command, Fault, Flush, Ground, Key, Memory, Miss, PdId, Piece,
-    QueuePair, Refusal, Region, Remote, Sge, limits,
+    Access, Atomic, Command, Fault, Flush, Ground, Key, Memory, Miss, PdId, Piece, QueuePair,
+    Refusal, Region, Remote, Sge, Span, limits,
 };
 
 /// What a QP lets its peer do to memory.
@@ -22,16 +22,12 @@ impl Rights {
         needed: Access,
         iova: u64,
         len: u32,
-    ) -> Option<Address> {
+    ) -> Option<Span> {
         if !self.access.contains(needed) || len > limits::MAX_MESSAGE {
             return None;
         }
         // Where no memory is named, no key is checked.
-        if len == 0 {
-            Some(Address::default())
-        } else {
-            region?.resolve(self.pd, needed, iova, len)
-        }
+        if len == 0 { Some(Span::default()) } else { region?.resolve(self.pd, needed, iova, len) }
     }
 }
 
@@ -39,15 +35,18 @@ impl Rights {
 pub struct ReadSource<'a, M> {
     memory: &'a M,
     key: Key,
-    address: Address,
-    pub len: u32,
+    bytes: Span,
 }
 
 impl<M: Memory> ReadSource<'_, M> {
     #[inline]
     pub fn visit(&self, visitor: impl FnOnce(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
-        let Self { memory, key, address, len } = *self;
-        memory.access(key, (address, len), || visitor(Piece::Memory { address, len }))
+        self.memory.access(self.key, self.bytes, || visitor(Piece::Memory(self.bytes)))
+    }
+
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.bytes.size() as u32
     }
 }
 
@@ -71,9 +70,9 @@ impl QueuePair {
         memory: &'a M,
     ) -> Result<ReadSource<'a, M>, Refusal> {
         let extent = extent.max(len);
-        let address = self.resolve(remote, Access::REMOTE_READ, extent, memory);
-        let address = address.ok_or_else(|| self.refuse_read(remote, extent, memory))?;
-        Ok(ReadSource { memory, key: remote.key, address, len })
+        let bytes = self.resolve(remote, Access::REMOTE_READ, extent, memory);
+        let bytes = bytes.ok_or_else(|| self.refuse_read(remote, extent, memory))?;
+        Ok(ReadSource { memory, key: remote.key, bytes: bytes.first(len) })
     }
 
     /// The bytes for a READ that has been served before, if the peer may still have them. A miss is
@@ -91,8 +90,8 @@ impl QueuePair {
             rights.pd = domain.find(number)?.pd();
         }
         let region = self.reach(remote.key, memory);
-        let address = rights.resolve(region, Access::REMOTE_READ, remote.iova, len)?;
-        Some(ReadSource { memory, key: remote.key, address, len })
+        let bytes = rights.resolve(region, Access::REMOTE_READ, remote.iova, len)?;
+        Some(ReadSource { memory, key: remote.key, bytes })
     }
 
     #[cold]
@@ -130,14 +129,14 @@ impl QueuePair {
         remote: Remote,
         needed: Access,
         memory: &impl Memory,
-        work: impl FnOnce(Address) -> Result<T, Fault>,
+        work: impl FnOnce(Span) -> Result<T, Fault>,
     ) -> Result<T, Refusal> {
         if !remote.iova.is_multiple_of(Atomic::LEN.into()) {
             return Err(self.refuse(Ground::Misaligned(remote.iova)));
         }
         let done = self
             .resolve(remote, needed, Atomic::LEN, memory)
-            .and_then(|at| memory.access(remote.key, (at, Atomic::LEN), || work(at)).ok());
+            .and_then(|at| memory.access(remote.key, at, || work(at)).ok());
         done.ok_or_else(|| self.refuse(self.diagnose(remote, needed, Atomic::LEN, memory)))
     }
 
@@ -146,14 +145,14 @@ impl QueuePair {
         let needed = flush.needs();
         let whole = self.reach(remote.key, memory).filter(|_| flush.is_for_whole_region());
         let (remote, checked, len) = match whole {
-            Some(region) => (Remote { iova: region.iova, ..remote }, 1, region.len),
+            Some(region) => (Remote { iova: region.iova, ..remote }, 1, region.size()),
             None if flush.is_for_whole_region() => (remote, 1, 0),
             None => (remote, flush.len, flush.len.into()),
         };
         let persists = needed.contains(Access::FLUSH_PERSISTENT) && len > 0;
-        let start = self.resolve(remote, needed, checked, memory);
-        let start = start.filter(|&start| memory.loss(remote.key, (start, checked)).is_none());
-        let done = start.filter(|&start| !persists || memory.persist(start, len).is_ok());
+        let bytes = self.resolve(remote, needed, checked, memory);
+        let bytes = bytes.filter(|&bytes| memory.loss(remote.key, bytes).is_none());
+        let done = bytes.filter(|bytes| !persists || memory.persist(bytes.start(), len).is_ok());
         done.map(drop).ok_or_else(|| self.refuse(self.diagnose(remote, needed, checked, memory)))
     }
 
@@ -176,7 +175,7 @@ impl QueuePair {
         needed: Access,
         len: u32,
         memory: &impl Memory,
-    ) -> Option<Address> {
+    ) -> Option<Span> {
         self.rights().resolve(self.reach(remote.key, memory), needed, remote.iova, len)
     }
 

@@ -172,7 +172,7 @@ impl QueuePair {
             // A bad key late in the list must stop the message before any of it has left.
             buffer.check(send.len, memory)?;
         }
-        buffer.visit(offset, len, memory, |address, len| visitor(Piece::Memory { address, len }))
+        buffer.visit(offset, len, memory, |bytes| visitor(Piece::Memory(bytes)))
     }
 
     /// Places part of the response to the oldest request, a READ or an atomic.

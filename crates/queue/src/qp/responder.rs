@@ -184,9 +184,8 @@ impl QueuePair {
             }
             return Err(Refusal::NoReceive);
         }
-        let copy =
-            |to| memory.access(remote.key, (to, size), || payload.copy_to(0, size, to, memory));
-        if to.is_none_or(|to| copy(to).is_err()) {
+        let copy = |to| memory.access(remote.key, to, || payload.copy_to(0, to, memory));
+        if to.is_none_or(|to| copy(to.first(size)).is_err()) {
             let fails_receive = notice.is_some() && self.config.qp_type.is_reliable();
             let ground = self.diagnose(remote, needed, len, memory);
             return Err(self.refuse_with(ground, fails_receive.then_some(Status::LocalAccess)));

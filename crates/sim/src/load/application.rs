@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use device::{Channel, Context, Cookie, Cq, CqSetup, Extent, Mr, Pd};
-use queue::{Access, Address, Arm, Completion};
+use queue::{Access, Address, Arm, Completion, Span};
 use wire::Gid;
 
 use super::scenario::{Habit, ProcessPlan};
@@ -27,7 +27,9 @@ impl Resources {
         let setup = CqSetup { entries, channel: Some(&channel), ..CqSetup::default() };
         let cq = Cq::new(context, setup, Cookie(1)).unwrap();
         // The watch on pinned pages belongs to the real process, which all of ours share.
-        let everything = Extent { start: Address(0), len: u64::MAX, iova: 0 };
+        #[expect(unsafe_code)]
+        // SAFETY: requests name only the flows' buffers, which are atomic and outlive their QPs.
+        let everything = Extent { memory: unsafe { Span::new(Address(0), u64::MAX) }, iova: 0 };
         let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
         let memory = Mr::new(&pd, everything, access | Access::ON_DEMAND).unwrap();
         Self { memory, cq, channel, pd, gid: context.device().gid(0).unwrap().unwrap() }

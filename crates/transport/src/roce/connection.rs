@@ -274,7 +274,8 @@ impl Connection {
                     self.requester.skip_to_new();
                 }
                 Some(Caution::Silence) => {
-                    lost = host.round_trip.on_late_answer(world.clock.now()) && self.requester.in_flight() > 0;
+                    lost = host.round_trip.on_late_answer(world.clock.now())
+                        && self.requester.in_flight() > 0;
                     self.timed = None;
                 }
                 _ => {}

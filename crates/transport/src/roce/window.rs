@@ -2,16 +2,11 @@
 //!
 //! Sizes are loads: payload bytes, and some more for each packet.
 
+use progress::tuning::{INITIAL_WINDOW, LARGEST_WINDOW, SMALLEST_WINDOW, WINDOW_GROWTH};
 use wire::Mtu;
 
 use crate::requester::load;
 
-/// Fits a socket buffer of the default size.
-const INITIAL: u64 = 128 << 10;
-const SMALLEST: u64 = 16 << 10;
-const LARGEST: u64 = 1 << 20;
-/// Added in each round trip, once a loss has shown how much is too much.
-const GROWTH: u64 = 8 << 10;
 /// The payload that one system call sends, which is also a QP's turn while others wait.
 pub(super) const BATCH: u32 = 62 << 10;
 const LONGEST_READ: u64 = 64 << 10;
@@ -29,7 +24,7 @@ pub(super) struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: INITIAL, used: 0, has_lost: false, recovering: 0, cuts: 0 }
+        Self { size: INITIAL_WINDOW, used: 0, has_lost: false, recovering: 0, cuts: 0 }
     }
 }
 
@@ -65,8 +60,9 @@ impl Window {
         let was_in_use = self.used >= self.size / 2;
         self.recovering = self.recovering.saturating_sub(load);
         if was_in_use && self.recovering == 0 {
-            let growth = if self.has_lost { (GROWTH * load).div_ceil(self.size) } else { load };
-            self.size = LARGEST.min(self.size + growth);
+            let growth =
+                if self.has_lost { (WINDOW_GROWTH * load).div_ceil(self.size) } else { load };
+            self.size = LARGEST_WINDOW.min(self.size + growth);
         }
     }
 
@@ -89,7 +85,7 @@ impl Window {
     }
 
     fn shrink(&mut self) {
-        self.size = SMALLEST.max(self.size * 7 / 10);
+        self.size = SMALLEST_WINDOW.max(self.size * 7 / 10);
         (self.has_lost, self.recovering) = (true, self.used.min(self.size));
         self.cuts = self.cuts.wrapping_add(1);
     }

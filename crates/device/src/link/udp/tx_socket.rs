@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use control::tap::Direction;
 use os::clock;
 use os::lock::{Guard, Lock};
-use os::memory;
+
 use os::udp::{self, Addressing};
 use progress::Work;
 use progress::tuning::FULL_SOCKET_PAUSE;
@@ -182,9 +182,7 @@ impl PacketLink for Batch<'_> {
             let part = rest.split_off_mut(..piece.size() as usize).ok_or(Fault)?;
             match piece {
                 Piece::Bytes(bytes) => part.copy_from_slice(bytes),
-                Piece::Memory { address, .. } => {
-                    memory::read(address.0, part).map_err(|_| Fault)?
-                }
+                Piece::Memory(bytes) => memory::read(bytes.start(), part)?,
             }
             Ok(())
         })?;
