@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use control::connection::{Connection, Delivery};
-use control::protocol::{FromBroker, Identity, MAX_CARD_FDS, Reach};
+use control::protocol::{FromBroker, Identity, MAX_PEER_INFO_FDS, Reach};
 use control::{MemberKey, Owner, RunId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::FallocateFlags;
@@ -75,12 +75,12 @@ pub struct Client {
     pub slot: Option<Slot>,
 }
 
-/// A client that is a process with a slot, or the keeper of a run.
+/// A client that is a process with a slot, or the monitor of a run.
 pub struct Member {
     pub owner: Owner,
     pub run: Option<RunId>,
     pub outer_runs: Vec<RunId>,
-    /// A keeper has none.
+    /// A monitor has none.
     pub ledger: Option<OwnedFd>,
     pub pidfd: Option<OwnedFd>,
 }
@@ -92,7 +92,7 @@ impl Member {
     }
 }
 
-pub struct Card {
+pub struct PeerInfo {
     pub bytes: Vec<u8>,
     pub fds: Vec<OwnedFd>,
 }
@@ -100,7 +100,7 @@ pub struct Card {
 /// A client that holds a slot.
 pub struct Process {
     pub client: ClientId,
-    pub card: Rc<Card>,
+    pub peer_info: Rc<PeerInfo>,
     pub reach: Reach,
     /// Those to whom it has been introduced.
     pub peers: HashSet<Slot>,
@@ -159,10 +159,12 @@ impl Clients {
         mut fds: Vec<OwnedFd>,
     ) -> io::Result<()> {
         let client = self.by_id.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
-        if self.members.contains_key(&id) || identity.card_fds > fds.len().min(MAX_CARD_FDS) {
+        if self.members.contains_key(&id)
+            || identity.peer_info_fds > fds.len().min(MAX_PEER_INFO_FDS)
+        {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let mut own_fds = fds.split_off(identity.card_fds).into_iter();
+        let mut own_fds = fds.split_off(identity.peer_info_fds).into_iter();
         let (ledger, pidfd) = (own_fds.next().ok_or(io::ErrorKind::InvalidData)?, own_fds.next());
         // Only a memfd has seals, and reading one never blocks.
         rustix::fs::fcntl_get_seals(&ledger)?;
@@ -173,10 +175,10 @@ impl Clients {
         let member = Member { owner, run, outer_runs, ledger: Some(ledger), pidfd };
         self.members.insert(id, member.into());
         client.slot = Some(slot);
-        let card = Rc::new(Card { bytes: identity.card, fds });
+        let peer_info = Rc::new(PeerInfo { bytes: identity.peer_info, fds });
         self.processes.insert(
             slot,
-            Process { client: id, card, reach: identity.reach, peers: HashSet::new() },
+            Process { client: id, peer_info, reach: identity.reach, peers: HashSet::new() },
         );
         Ok(())
     }
@@ -191,7 +193,7 @@ impl Clients {
         }
         let slot = client.slot?;
         let process = self.processes.remove(&slot)?;
-        process.card.fds.first().map(zero_second_half);
+        process.peer_info.fds.first().map(zero_second_half);
         for peer in process.peers {
             let Some(Process { client, peers, .. }) = self.processes.get_mut(&peer) else {
                 continue;
@@ -231,7 +233,7 @@ impl Clients {
         else {
             return;
         };
-        // A client that is told nothing would come back and ask again, until its patience ends.
+        // A client that is told nothing would come back and ask again, until its timeout.
         let _ = connection.send(&FromBroker::Dismissed(refusal(error)), &[], Delivery::Reliable);
         self.failed.push(id);
     }

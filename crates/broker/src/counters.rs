@@ -2,7 +2,7 @@
 
 use control::connection::Delivery;
 use control::protocol::FromBroker;
-use control::survey::Totals;
+use control::stats::Totals;
 use control::{Scope, records};
 
 use crate::clients::Member;
@@ -27,7 +27,7 @@ impl Broker {
         totals
     }
 
-    /// Keeps the counts of a member that is leaving, and gives its runs' keepers a copy.
+    /// Keeps the counts of a member that is leaving, and gives its runs' monitors a copy.
     pub fn keep_counters(&mut self, member: &Member) {
         let own = counters_of(member);
         if own.is_empty() {
@@ -37,9 +37,9 @@ impl Broker {
         for run in member.runs() {
             let Some(run) = self.runs.get_mut(&run) else { continue };
             add(&mut run.counted, &own);
-            if let Some(keeper) = run.keeper {
+            if let Some(monitor) = run.monitor {
                 let counted = FromBroker::Counted(run.counted.clone());
-                self.clients.send(keeper, &counted, &[], Delivery::Latest);
+                self.clients.send(monitor, &counted, &[], Delivery::Latest);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use control::connection::Delivery;
 use control::protocol::{CallId, FromBroker, Refusal, Reply};
-use control::{Effect, FaultSpec, Injection, Moment, RunId, Scope, Standing};
+use control::{ActiveFaults, Effect, FaultSpec, Injection, Moment, RunId, Scope};
 
 use crate::clients::ClientId;
 use crate::runs::Run;
@@ -39,7 +39,7 @@ impl Broker {
             let mut faults = run.faults.clone();
             faults.add(injection);
             [Scope::Run(*id), Scope::All].contains(&scope)
-                && faults.injections().len() > Standing::MOST
+                && faults.injections().len() > ActiveFaults::MOST
         };
         if self.runs.iter().any(overflows) {
             let refusal = FromBroker::Reply(call, Err(Refusal::TooManyFaults));

@@ -6,10 +6,12 @@
 #![forbid(unsafe_code)]
 
 mod clients;
+mod cm_router;
 mod counters;
 mod faults;
 mod group;
 mod multicast;
+mod on_exit_messages;
 mod peers;
 mod ports;
 mod qp1;
@@ -17,9 +19,7 @@ mod requests;
 mod runs;
 mod server;
 mod slots;
-mod switchboard;
 mod tables;
-mod wills;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

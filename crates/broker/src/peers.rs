@@ -11,7 +11,7 @@ use wire::Slot;
 use crate::clients::Clients;
 
 impl Clients {
-    /// Gives two processes a socket, memory and each other's cards, unless they have them.
+    /// Gives two processes a socket, memory and each other's peer info, unless they have them.
     /// Returns whether there is another process in `other`.
     pub fn introduce(&mut self, asker: Slot, other: Slot, shared_len: u64) -> io::Result<bool> {
         if asker == other {
@@ -30,13 +30,14 @@ impl Clients {
 
         // The other side first, so that it has heard of the asker before the asker can act.
         let sides = [
-            (second.client, asker, first.card.clone(), sockets.0),
-            (first.client, other, second.card.clone(), sockets.1),
+            (second.client, asker, first.peer_info.clone(), sockets.0),
+            (first.client, other, second.peer_info.clone(), sockets.1),
         ];
-        for (client, slot, card, socket) in sides {
+        for (client, slot, peer_info, socket) in sides {
             let fds: Vec<_> =
-                [&socket, &shared].into_iter().chain(&card.fds).map(AsFd::as_fd).collect();
-            let notice = FromBroker::Peer { slot, first: slot == other, card: card.bytes.clone() };
+                [&socket, &shared].into_iter().chain(&peer_info.fds).map(AsFd::as_fd).collect();
+            let notice =
+                FromBroker::Peer { slot, first: slot == other, peer_info: peer_info.bytes.clone() };
             self.send(client, &notice, &fds, Delivery::Reliable);
         }
         Ok(true)

@@ -172,7 +172,7 @@ mod tests {
     use os::netlink::Link;
     use wire::cm::{IpHeader, Path, Req};
 
-    use wire::packet::{Header, Rider};
+    use wire::packet::{Header, ImmOrInv};
 
     use super::*;
 
@@ -195,7 +195,7 @@ mod tests {
     }
 
     fn datagram(qkey: u32, source: u32) -> Body {
-        Body::Datagram { qkey, source: Qpn::new(source), end: Rider::None }
+        Body::Datagram { qkey, source: Qpn::new(source), end: ImmOrInv::None }
     }
 
     fn verdict(spoil: fn(&mut Probe)) -> Result<Origin, Discard> {

@@ -54,7 +54,7 @@ impl Broker {
                         Ok(Reply::Done)
                     }
                     (Call::Counters(scope), _) => Ok(Reply::Counters(self.counters(scope))),
-                    (Call::Settle, None) => {
+                    (Call::FlushEvents, None) => {
                         self.dismiss_the_dead();
                         Ok(Reply::Done)
                     }
@@ -62,21 +62,21 @@ impl Broker {
                         let found = self.clients.introduce(slot, other, shared_len);
                         found.map(Reply::Introduced).map_err(Refusal::from)
                     }
-                    (Call::PortStatus, _) => self.switchboard.qp1.status().map(Reply::PortStatus),
+                    (Call::PortStatus, _) => self.cm_router.qp1.status().map(Reply::PortStatus),
                     (Call::OpenWire, Some(slot)) => self.open_wire(id, slot),
                     (Call::Claim { holder, claim, spares }, Some(slot)) => {
-                        let ports = &mut self.switchboard.ports;
+                        let ports = &mut self.cm_router.ports;
                         let granted = ports.claim((slot, holder), claim).map(|claim| {
                             let spares = ports.claim_spares(slot, claim, spares);
                             Reply::Claimed { holder, claim, spares }
                         });
                         if claim.listening {
-                            self.switchboard.deliver_early(&mut self.clients);
+                            self.cm_router.deliver_early(&mut self.clients);
                         }
                         granted
                     }
                     (Call::Members(group), Some(_)) => {
-                        Ok(Reply::Members(group, self.switchboard.memberships.tell(id, group)))
+                        Ok(Reply::Members(group, self.cm_router.memberships.tell(id, group)))
                     }
                     _ => return Err(io::ErrorKind::InvalidData.into()),
                 };
@@ -95,7 +95,7 @@ impl Broker {
                 self.keep(id, (run, owner, audit), &counted, fds.unwrap_or_default().pop())?
             }
             (ToBroker::Mention(finding), Some(_)) => self.pass_on(id, vec![finding]),
-            (ToBroker::Survey(key), None) => self.pass_form(key.into(), &fds?),
+            (ToBroker::StatsSnapshot(key), None) => self.pass_stats_request(key.into(), &fds?),
             (ToBroker::FaultTaken(at), Some(_)) => self.note_taken(id, at),
             (ToBroker::Parked, Some(_)) => self.adopt_group(fds?)?,
             (ToBroker::Resumed, Some(slot)) => {
@@ -103,7 +103,7 @@ impl Broker {
             }
             (ToBroker::Cm(actions), Some(slot)) => {
                 for action in actions {
-                    self.switchboard.act(&mut self.clients, &self.host, slot, action);
+                    self.cm_router.act(&mut self.clients, &self.host, slot, action);
                 }
             }
             (ToBroker::Forget(other), Some(slot)) => self.clients.forget_introduction(slot, other),
@@ -128,7 +128,7 @@ impl Broker {
         let in_use = |slot| self.clients.processes.contains_key(&slot);
         let (slot, lease) = self.slots.lease(Instant::now(), in_use)?;
         self.enrol(id, slot, identity, fds?)?;
-        if let Some(group) = &self.switchboard.qp1.group {
+        if let Some(group) = &self.cm_router.qp1.group {
             group.clear(slot);
         }
         Ok((slot, lease))
@@ -153,7 +153,7 @@ impl Broker {
     }
 
     fn open_wire(&mut self, id: ClientId, slot: Slot) -> Result<Reply, Refusal> {
-        let fds = self.switchboard.qp1.open()?.share(slot)?;
+        let fds = self.cm_router.qp1.open()?.share(slot)?;
         self.clients.send(id, &FromBroker::Wire, &fds, Delivery::Reliable);
         Ok(Reply::WireOpened)
     }
@@ -161,7 +161,7 @@ impl Broker {
     /// The lock allows only one group at a time, so every process offers the same.
     fn adopt_group(&mut self, fds: Vec<OwnedFd>) -> io::Result<()> {
         let parking = Parking::from_fds(fds.try_into().map_err(|_| io::ErrorKind::InvalidData)?);
-        let group = &mut self.switchboard.qp1.group;
+        let group = &mut self.cm_router.qp1.group;
         if group.is_none() {
             // Without the group, the process is still better off served than turned away.
             *group = Group::adopt(parking).ok();

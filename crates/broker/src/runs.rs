@@ -1,4 +1,4 @@
-//! Runs: who belongs to each, and what its keeper hears of them.
+//! Runs: who belongs to each, and what its monitor hears of them.
 
 use std::collections::HashMap;
 use std::io;
@@ -8,8 +8,8 @@ use std::rc::Rc;
 
 use control::connection::Delivery;
 use control::protocol::{CallId, FromBroker, Reply};
-use control::survey::Totals;
-use control::{Finding, MemberKey, Owner, Profile, Role, RunId, Standing};
+use control::stats::Totals;
+use control::{ActiveFaults, Finding, MemberKey, Owner, Profile, Role, RunId};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::clients::{ClientId, Member};
@@ -19,12 +19,12 @@ use crate::server::Broker;
 /// It lasts while it has a member.
 #[derive(Default)]
 pub struct Run {
-    pub keeper: Option<ClientId>,
-    /// Whether its keeper has asked for findings.
+    pub monitor: Option<ClientId>,
+    /// Whether its monitor has asked for findings.
     audit: bool,
     /// The counters of its processes that have gone.
     pub counted: Totals,
-    pub faults: Standing,
+    pub faults: ActiveFaults,
     /// By pid, since a process attaches again each time that it has closed all its devices.
     ordinals: HashMap<u32, u32>,
 }
@@ -43,7 +43,7 @@ impl Broker {
         let member = Member { owner, run: Some(run), outer_runs: Vec::new(), ledger: None, pidfd };
         self.clients.members.insert(id, member.into());
         let run = self.runs.entry(run).or_default();
-        (run.keeper, run.audit) = (Some(id), audit);
+        (run.monitor, run.audit) = (Some(id), audit);
         counters::add(&mut run.counted, counted);
         Ok(())
     }
@@ -65,7 +65,7 @@ impl Broker {
         let next = next.map(|(id, member)| (*id, Rc::clone(member)));
         let profile = next.as_ref().map(|(id, member)| Profile {
             key: (*id).into(),
-            role: if member.ledger.is_some() { Role::Process } else { Role::Keeper },
+            role: if member.ledger.is_some() { Role::Process } else { Role::RunMonitor },
             owner: member.owner.clone(),
             run: member.run,
             outer_runs: member.outer_runs.clone(),
@@ -77,10 +77,10 @@ impl Broker {
         self.clients.send(asker, &reply, &fds, Delivery::Reliable);
     }
 
-    pub fn pass_form(&mut self, to: ClientId, form: &[OwnedFd]) {
+    pub fn pass_stats_request(&mut self, to: ClientId, request: &[OwnedFd]) {
         if self.clients.get(to).is_some_and(|client| client.slot.is_some()) {
-            let fds: Vec<_> = form.iter().map(AsFd::as_fd).collect();
-            self.clients.send(to, &FromBroker::Survey, &fds, Delivery::Lossy);
+            let fds: Vec<_> = request.iter().map(AsFd::as_fd).collect();
+            self.clients.send(to, &FromBroker::StatsSnapshot, &fds, Delivery::Lossy);
         }
     }
 
@@ -91,10 +91,10 @@ impl Broker {
         }
     }
 
-    /// The keepers that want a member's findings. An inner run hides nothing from an outer one.
+    /// The monitors that want a member's findings. An inner run hides nothing from an outer one.
     fn auditors_of(&self, id: ClientId) -> Vec<ClientId> {
         let runs = self.clients.members.get(&id).into_iter().flat_map(|member| member.runs());
-        runs.filter_map(|run| self.runs.get(&run).filter(|it| it.audit)?.keeper).collect()
+        runs.filter_map(|run| self.runs.get(&run).filter(|it| it.audit)?.monitor).collect()
     }
 
     /// Deals now with the processes that have ended, ahead of their events.

@@ -14,12 +14,12 @@ use rustix::event::epoll;
 use wire::{Psn, Slot};
 
 use crate::clients::{ClientId, Clients, Source};
+use crate::cm_router::CmRouter;
 use crate::faults::Underway;
 use crate::ports::Ports;
 use crate::qp1::Qp1;
 use crate::runs::Run;
 use crate::slots::Slots;
-use crate::switchboard::Switchboard;
 use crate::{Error, Result};
 
 /// How long the broker waits for its first client, and for another after its last.
@@ -34,7 +34,7 @@ const TURN: usize = 64;
 
 pub struct Broker {
     /// Before the listener, so that the RoCEv2 port is free by the time that another broker starts.
-    pub switchboard: Switchboard,
+    pub cm_router: CmRouter,
     /// Whether the poller reports QP 1's packets.
     receiving: bool,
     listener: OwnedFd,
@@ -51,7 +51,7 @@ pub struct Broker {
     pub runs: HashMap<RunId, Run>,
     pub faults: Vec<Underway>,
     /// The counters of the processes that have gone.
-    pub counted: control::survey::Totals,
+    pub counted: control::stats::Totals,
 }
 
 /// The wait for the processes of an earlier broker. Until they are back, this one would deny
@@ -80,7 +80,7 @@ impl Broker {
             (!absent.is_empty()).then(|| Recovery { deadline, absent, postponed: Vec::new() });
         let buffer = Buffer::default();
         let ports = Ports::new(os::route::ephemeral_ports(), random());
-        let switchboard = Switchboard::new(ports, Qp1::new(Psn::new(random() as u32)));
+        let cm_router = CmRouter::new(ports, Qp1::new(Psn::new(random() as u32)));
         Ok(Self {
             listener,
             paused_until: None,
@@ -89,7 +89,7 @@ impl Broker {
             clients,
             slots,
             receiving: false,
-            switchboard,
+            cm_router,
             host,
             recovery,
             inherited,
@@ -106,7 +106,7 @@ impl Broker {
                 Some(TICK)
             } else {
                 let faults = self.faults.iter().map(|fault| fault.deadline);
-                let next = faults.chain(exit_at).chain(self.switchboard.deadline()).min();
+                let next = faults.chain(exit_at).chain(self.cm_router.deadline()).min();
                 next.map(|at| at.saturating_duration_since(Instant::now()))
             };
             for token in os::poller::wait(self.clients.poller.as_fd(), timeout)? {
@@ -130,7 +130,7 @@ impl Broker {
         match source {
             Source::Listener => self.accept()?,
             Source::Netlink => self.follow_changes(),
-            Source::Qp1 => self.switchboard.receive(&mut self.clients, &self.host),
+            Source::Qp1 => self.cm_router.receive(&mut self.clients, &self.host),
             Source::Socket(id) => {
                 self.clients.flush(id);
                 if self.read(id, TURN).is_err() {
@@ -158,7 +158,7 @@ impl Broker {
     }
 
     fn tick(&mut self) -> io::Result<()> {
-        self.switchboard.expire(&mut self.clients, Instant::now());
+        self.cm_router.expire(&mut self.clients, Instant::now());
         if self.paused_until.take_if(|until| Instant::now() >= *until).is_some() {
             Source::Listener.watch(&self.clients.poller, &self.listener)?;
         }
@@ -181,7 +181,7 @@ impl Broker {
     /// Packets wait in the socket until the processes that they may be for are back.
     fn start_receiving(&mut self) -> io::Result<()> {
         if let (false, None, Some(socket)) =
-            (self.receiving, &self.recovery, self.switchboard.qp1.socket())
+            (self.receiving, &self.recovery, self.cm_router.qp1.socket())
         {
             Source::Qp1.watch(&self.clients.poller, socket)?;
             self.receiving = true;
@@ -222,12 +222,12 @@ impl Broker {
 
     fn remove(&mut self, id: ClientId) {
         if let Some(ledger) = self.clients.members.get(&id).and_then(|it| it.ledger.as_ref()) {
-            self.switchboard.qp1.send_owed_acks(ledger);
+            self.cm_router.qp1.send_owed_acks(ledger);
         }
         self.leave_run(id);
         if let Some((slot, reach)) = self.clients.remove(id) {
             self.slots.release(slot, Instant::now());
-            self.switchboard.settle_estate(&mut self.clients, &self.host, slot, reach);
+            self.cm_router.clean_up_process(&mut self.clients, &self.host, slot, reach);
         }
     }
 }

@@ -48,9 +48,9 @@ impl Broker {
             let process = self.clients.processes.get(&slot);
             process.is_some_and(|it| it.reach.default_devices && !it.reach.local)
         };
-        if self.switchboard.ports.wildcard_listeners().any(is_exposed) {
+        if self.cm_router.ports.wildcard_listeners().any(is_exposed) {
             // No call is waiting to be told of a failure, and `doctor` names the cause.
-            let _ = self.switchboard.qp1.open();
+            let _ = self.cm_router.qp1.open();
         }
     }
 

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 
 use control::connection::{Connection, Delivery};
 use control::protocol::Version;
-use control::{Card, Client, CmAction, Error, Keeper, Notice, PortClaim, PortHolder, Settings};
+use control::{
+    Client, CmAction, Error, Notice, PeerInfo, PortClaim, PortHolder, RunMonitor, Settings,
+};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal};
 use wire::Slot;
@@ -50,7 +52,7 @@ impl Stopped {
     fn attach(settings: &Settings, name: &str) -> Self {
         let client = Client::connect(settings).unwrap();
         let fds = vec![std::fs::File::open("/dev/null").unwrap().into()];
-        let slot = client.attach(Card { bytes: name.into(), fds }).unwrap().slot;
+        let slot = client.attach(PeerInfo { bytes: name.into(), fds }).unwrap().slot;
         Self(client, slot)
     }
 
@@ -125,7 +127,7 @@ fn broker() {
         return;
     }
     let settings = settings("second");
-    let _keeper = Keeper::hold(&settings).unwrap();
+    let _monitor = RunMonitor::hold(&settings).unwrap();
     let second = softverbs_broker::serve(&settings);
     assert!(matches!(second, Err(softverbs_broker::Error::AlreadyRunning(_))));
 }
@@ -160,11 +162,12 @@ fn a_pair_is_introduced_once_even_if_one_side_is_stopped() {
         assert!(asker.client.introduce(other.1, SHARED_LEN).unwrap());
     }
     assert!(!asker.client.introduce(Slot::new(99).unwrap(), SHARED_LEN).unwrap());
-    let Ok(Notice::Peer { slot, first: true, card, socket, shared }) = asker.notices.try_recv()
+    let Ok(Notice::Peer { slot, first: true, peer_info, socket, shared }) =
+        asker.notices.try_recv()
     else {
         panic!("the notice must precede the reply");
     };
-    assert_eq!((slot, &card.bytes[..], card.fds.len()), (other.1, &b"b"[..], 1));
+    assert_eq!((slot, &peer_info.bytes[..], peer_info.fds.len()), (other.1, &b"b"[..], 1));
     assert_eq!(rustix::fs::fstat(&shared).unwrap().st_size, SHARED_LEN as i64);
     assert!(rustix::fs::ftruncate(&shared, 0).is_err());
     std::fs::File::from(socket).write_all(b"hello").unwrap();
@@ -183,16 +186,16 @@ fn slots_and_cards_outlive_a_killed_server() {
     let settings = settings("killed");
     let stopped = Stopped::attach(&settings, "stopped");
     let survivor = Stopped::attach(&settings, "survivor").start();
-    let keeper = Keeper::hold(&settings).unwrap();
-    assert!(!is_readable(&keeper, Duration::ZERO));
+    let monitor = RunMonitor::hold(&settings).unwrap();
+    assert!(!is_readable(&monitor, Duration::ZERO));
     rustix::process::kill_process(server_pids(&settings)[0], Signal::KILL).unwrap();
-    assert!(is_readable(&keeper, LIMIT));
+    assert!(is_readable(&monitor, LIMIT));
 
     let newcomer = Stopped::attach(&settings, "newcomer").start();
     assert_eq!([stopped.1, survivor.slot, newcomer.slot].map(Slot::index), [1, 2, 3]);
     assert!(newcomer.client.introduce(survivor.slot, SHARED_LEN).unwrap());
     let notice = newcomer.notices.try_recv();
-    assert!(matches!(notice, Ok(Notice::Peer { card, .. }) if card.bytes == b"survivor"));
+    assert!(matches!(notice, Ok(Notice::Peer { peer_info, .. }) if peer_info.bytes == b"survivor"));
     assert!(stopped.start().client.introduce(newcomer.slot, SHARED_LEN).unwrap());
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use control::{Client, Fault, FaultSpec, LinkChoice, Scope, Settings, Standing, When};
+use control::{ActiveFaults, Client, Fault, FaultSpec, LinkChoice, Scope, Settings, When};
 
 use crate::members::scope_of;
 
@@ -39,7 +39,11 @@ pub fn start_with(
 ) -> Result<()> {
     settings.faults.extend(faults);
     settings.seed = seed.or(settings.seed);
-    ensure!(settings.faults.len() <= Standing::MOST, "there are over {} faults", Standing::MOST);
+    ensure!(
+        settings.faults.len() <= ActiveFaults::MOST,
+        "there are over {} faults",
+        ActiveFaults::MOST
+    );
     if settings.faults.iter().any(|spec| spec.fault.is_random()) {
         settings.link = LinkChoice::Udp;
         settings.seed.get_or_insert_with(take_seed);
@@ -55,7 +59,7 @@ fn take_seed() -> u64 {
 
 /// The faults of our run that wait for nothing.
 pub fn in_force(client: &Client, settings: &Settings) -> Result<Vec<Fault>> {
-    let mut faults = Standing::from_start(settings);
+    let mut faults = ActiveFaults::from_start(settings);
     client.for_each_member(|member| -> Result<()> {
         if member.profile.run == settings.run {
             faults.merge(&member.profile.faults);

@@ -10,7 +10,7 @@ pub fn scope_of(client: &Client, pid: u32) -> Result<Scope> {
         if member.pid == Some(pid) {
             scope = match member.profile.role {
                 Role::Process => Some(Scope::Process(member.profile.key)),
-                Role::Keeper => member.profile.run.map(Scope::Run),
+                Role::RunMonitor => member.profile.run.map(Scope::Run),
             };
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::process::Command;
 
 use anyhow::Result;
-use control::{Client, Host, Keeper, Published, RunId, Settings};
+use control::{Client, Host, Published, RunId, RunMonitor, Settings};
 
 use crate::libraries::{self, Libraries};
 
@@ -15,20 +15,20 @@ pub const NO_DEVICES: &str = "there are no devices, because no network interface
 /// AddressSanitizer otherwise refuses to start behind any preloaded library.
 const ASAN_OPTION: &str = "verify_asan_link_order=0";
 
-/// [`Keeper::hold`] or [`Keeper::audit`].
-pub type Keep = fn(&Settings) -> control::Result<Keeper>;
+/// [`RunMonitor::hold`] or [`RunMonitor::audit`].
+pub type Keep = fn(&Settings) -> control::Result<RunMonitor>;
 
 /// One run. There is a broker for as long as this lives.
 pub struct Session {
     pub settings: Settings,
     pub libraries: Libraries,
-    pub keeper: Option<Keeper>,
+    pub monitor: Option<RunMonitor>,
     _published: Published,
 }
 
 impl Session {
     pub fn start(settings: Settings) -> Result<Self> {
-        Self::start_with(settings, Keeper::hold)
+        Self::start_with(settings, RunMonitor::hold)
     }
 
     pub fn start_with(settings: Settings, keep: Keep) -> Result<Self> {
@@ -37,8 +37,8 @@ impl Session {
         let sysfs = Some(libraries.users_folder().join(format!("sys-{run}")));
         let settings = Settings { run: Some(run), sysfs, ..settings };
         let _published = Published::new(&settings)?;
-        let keeper = Some(keep(&settings)?);
-        Ok(Self { settings, libraries, keeper, _published })
+        let monitor = Some(keep(&settings)?);
+        Ok(Self { settings, libraries, monitor, _published })
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {

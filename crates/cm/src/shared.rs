@@ -36,7 +36,7 @@ pub trait World<D> {
     fn now(&self) -> Instant;
     /// Ends each step, for keeping up with [`Manager::next_change`].
     fn review(&self, _: &mut Manager<D>) {}
-    /// Takes all of `outputs`, and carries out the sends and the wills among them.
+    /// Takes all of `outputs`, and carries out the sends and the on-exit messages among them.
     fn submit(&self, outputs: impl Iterator<Item = Output>);
     /// Has [`Shared::expire`] called at `to`, and no longer at `from`.
     fn move_alarm(&self, from: Option<Instant>, to: Instant);
@@ -97,7 +97,7 @@ impl<D, T: Tokens> Shared<D, T> {
         world.submit(manager.outputs().inspect(|output| match output {
             Output::Queued(channel) => tokens.get(channel).into_iter().for_each(T::add),
             Output::Withdrawn(channel) => tokens.get(channel).into_iter().for_each(T::withdraw),
-            Output::Send(_) | Output::Will(..) => {}
+            Output::Send(_) | Output::OnExitMessage(..) => {}
         }));
         // An alarm that comes too early is cheaper than moving it for each answer.
         if let Some(deadline) = manager.deadline()

@@ -15,7 +15,7 @@ struct Side {
     cm: Manager<()>,
     channel: ChannelKey,
     address: IpAddr,
-    wills: HashMap<EndKey, Datagram>,
+    on_exit_messages: HashMap<EndKey, Datagram>,
     /// What the channels' descriptors would count.
     tokens: HashMap<ChannelKey, usize>,
     sent: VecDeque<Datagram>,
@@ -38,7 +38,7 @@ impl Side {
             cm,
             channel,
             address,
-            wills: HashMap::new(),
+            on_exit_messages: HashMap::new(),
             tokens: HashMap::new(),
             sent: VecDeque::new(),
         }
@@ -48,8 +48,10 @@ impl Side {
         for output in self.cm.outputs() {
             match output {
                 Output::Send(datagram) => self.sent.push_back(datagram),
-                Output::Will(key, Some(will)) => drop(self.wills.insert(key, will)),
-                Output::Will(key, None) => drop(self.wills.remove(&key)),
+                Output::OnExitMessage(key, Some(on_exit_message)) => {
+                    self.on_exit_messages.insert(key, on_exit_message);
+                }
+                Output::OnExitMessage(key, None) => drop(self.on_exit_messages.remove(&key)),
                 Output::Queued(channel) => *self.tokens.entry(channel).or_default() += 1,
                 Output::Withdrawn(channel) => *self.tokens.entry(channel).or_default() -= 1,
             }
@@ -203,7 +205,7 @@ fn an_unanswered_request_is_sent_sixteen_times() {
     let waited: Duration = std::iter::from_fn(|| world.wait()).sum();
     assert_eq!(world.client.events(), [Unreachable(UnreachableCause::TimedOut)]);
     assert_eq!((world.client.sent.len(), waited.as_millis()), (16, 16 * 4608));
-    assert!(world.client.wills.is_empty());
+    assert!(world.client.on_exit_messages.is_empty());
 }
 
 #[test]
@@ -272,7 +274,10 @@ fn a_full_backlog_delays_only_other_hosts() {
         world.start(proposal(11));
         world.start(proposal(12));
         world.deliver();
-        assert_eq!((world.server.events().len(), world.server.wills.len()), (at_once, at_once));
+        assert_eq!(
+            (world.server.events().len(), world.server.on_exit_messages.len()),
+            (at_once, at_once)
+        );
         world.wait();
         world.deliver();
         assert_eq!((world.client.events().len(), world.server.events().len()), (0, 2 - at_once));
@@ -360,7 +365,10 @@ fn nothing_is_left_whatever_is_lost_or_repeated() {
         while world.wait().is_some() {}
         world.carry(|| 0);
         for side in [&world.client, &world.server] {
-            assert!(side.cm.is_empty() && side.wills.is_empty(), "seed {seed} leaves something");
+            assert!(
+                side.cm.is_empty() && side.on_exit_messages.is_empty(),
+                "seed {seed} leaves something"
+            );
         }
     }
     assert!(completed > 2000, "only {completed} ends got as far as timewait");

@@ -1,4 +1,4 @@
-//! What a process keeps with the broker: its CM ports, its wills and its multicast groups.
+//! What a process keeps with the broker: its CM ports, its on-exit messages and its multicast groups.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -36,7 +36,7 @@ pub struct PortClaim {
 pub enum CmAction {
     Send(Datagram),
     /// Sets what the broker sends for an end if its process dies.
-    Will(EndKey, Option<Datagram>),
+    OnExitMessage(EndKey, Option<Datagram>),
     /// Changes or releases a claim, with no check for conflicts.
     Port(PortHolder, Option<PortClaim>),
     /// Joins or leaves a group.
@@ -47,7 +47,7 @@ pub enum CmAction {
 #[derive(Default)]
 pub(crate) struct Holdings {
     ports: HashMap<PortHolder, PortClaim>,
-    wills: HashMap<EndKey, Datagram>,
+    on_exit_messages: HashMap<EndKey, Datagram>,
     groups: HashMap<MulticastGroup, Reception>,
     unsent: Vec<Datagram>,
 }
@@ -58,8 +58,10 @@ impl Holdings {
         match action {
             CmAction::Send(_) if reachable || self.unsent.len() == MAX_UNSENT => {}
             CmAction::Send(datagram) => self.unsent.push(datagram.clone()),
-            CmAction::Will(key, Some(will)) => drop(self.wills.insert(*key, will.clone())),
-            CmAction::Will(key, None) => drop(self.wills.remove(key)),
+            CmAction::OnExitMessage(key, Some(on_exit_message)) => {
+                self.on_exit_messages.insert(*key, on_exit_message.clone());
+            }
+            CmAction::OnExitMessage(key, None) => drop(self.on_exit_messages.remove(key)),
             CmAction::Port(holder, Some(claim)) => drop(self.ports.insert(*holder, *claim)),
             CmAction::Port(holder, None) => drop(self.ports.remove(holder)),
             CmAction::Member(group, Some(how)) => drop(self.groups.insert(*group, *how)),
@@ -70,9 +72,11 @@ impl Holdings {
     /// The actions that bring a new broker up to date.
     pub fn restoration(&self) -> Vec<CmAction> {
         let ports = self.ports.iter().map(|(holder, claim)| CmAction::Port(*holder, Some(*claim)));
-        let wills = self.wills.iter().map(|(key, will)| CmAction::Will(*key, Some(will.clone())));
+        let on_exit_messages = self.on_exit_messages.iter().map(|(key, on_exit_message)| {
+            CmAction::OnExitMessage(*key, Some(on_exit_message.clone()))
+        });
         let groups = self.groups.iter().map(|(group, how)| CmAction::Member(*group, Some(*how)));
-        ports.chain(wills).chain(groups).collect()
+        ports.chain(on_exit_messages).chain(groups).collect()
     }
 
     pub fn take_unsent(&mut self) -> Vec<CmAction> {

@@ -1,6 +1,6 @@
 //! What processes share: broker messages, the GID table, records, faults and settings.
 //!
-//! A process talks to the broker through a [`Client`]. `softverbs run` holds a [`Keeper`] instead.
+//! A process talks to the broker through a [`Client`]. `softverbs run` holds a [`RunMonitor`] instead.
 //! The broker itself builds on [`protocol`] and [`connection`].
 
 #![forbid(unsafe_code)]
@@ -14,32 +14,32 @@ mod error;
 mod fault;
 mod finding;
 mod host;
-mod keeper;
 mod member;
+mod monitor;
 mod multicast;
 mod owner;
-mod patience;
 mod profile;
 pub mod protocol;
 pub mod records;
 mod rendezvous;
 mod settings;
 mod spares;
-pub mod survey;
+pub mod stats;
 pub mod tap;
+mod timeout;
 
-pub use client::{Card, Client, Notice, Welcome};
+pub use client::{Client, Notice, PeerInfo, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};
 pub use enclosing::Published;
 pub use error::{Error, Result};
 pub use fault::{
-    FAULT_FORMS, FallibleCall, Fault, FaultSpec, GidChoice, Injection, Limit, Mishap, Moment,
-    Scope, Standing, When,
+    ActiveFaults, FAULT_FORMS, FallibleCall, Fault, FaultSpec, GidChoice, Injection, Limit, Moment,
+    PacketFault, Scope, When,
 };
 pub use finding::{Finding, FindingKind, Frame};
 pub use host::{DeviceName, GID_TABLE_LEN, GidEntry, Host, Interface, Stamp};
-pub use keeper::{Keeper, Tidings};
 pub use member::{Effect, Member, MemberKey, Profile, Role};
+pub use monitor::{RunEvent, RunMonitor};
 pub use multicast::{Members, MulticastGroup, Reception};
 pub use owner::{Name, Owner, status_of};
 pub use profile::{DeviceProfile, GidKind};

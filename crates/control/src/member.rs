@@ -7,7 +7,7 @@ use rustix::fs::{self, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::records::Snapshot;
-use crate::{Owner, RunId, Scope, Standing, owner};
+use crate::{ActiveFaults, Owner, RunId, Scope, owner};
 
 /// A broker's name for one of its clients. It is never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -18,7 +18,7 @@ pub enum Role {
     /// It uses the libraries.
     Process,
     /// It is `softverbs run`.
-    Keeper,
+    RunMonitor,
 }
 
 /// Its descriptors are a process's ledger, then a pidfd if there is one.
@@ -30,7 +30,7 @@ pub struct Profile {
     pub run: Option<RunId>,
     pub outer_runs: Vec<RunId>,
     /// Those of its run.
-    pub faults: Standing,
+    pub faults: ActiveFaults,
 }
 
 impl Profile {

@@ -26,28 +26,28 @@ pub type Members = Arc<[(Slot, Reception)]>;
 
 /// The broker's last word on each group that was asked about.
 #[derive(Default)]
-pub(crate) struct Rosters(HashMap<MulticastGroup, Roster>);
+pub(crate) struct KnownGroups(HashMap<MulticastGroup, KnownMembers>);
 
-struct Roster {
+struct KnownMembers {
     members: Members,
     current: bool,
 }
 
-impl Rosters {
+impl KnownGroups {
     pub fn learn(&mut self, group: MulticastGroup, members: Members) {
-        self.0.insert(group, Roster { members, current: true });
+        self.0.insert(group, KnownMembers { members, current: true });
     }
 
     /// They are kept, for the sends that are under way and in case no broker can be asked.
     pub fn outdate(&mut self) {
-        self.0.values_mut().for_each(|roster| roster.current = false);
+        self.0.values_mut().for_each(|known| known.current = false);
     }
 
     pub fn is_current(&self, group: MulticastGroup) -> bool {
-        self.0.get(&group).is_some_and(|roster| roster.current)
+        self.0.get(&group).is_some_and(|known| known.current)
     }
 
     pub fn members(&self, group: MulticastGroup) -> Option<Members> {
-        self.0.get(&group).map(|roster| roster.members.clone())
+        self.0.get(&group).map(|known| known.members.clone())
     }
 }

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 use wire::Slot;
 use wire::cm::Datagram;
 
-use crate::survey::Totals;
+use crate::stats::Totals;
 use crate::{
-    CmAction, Effect, FaultSpec, Finding, Host, Injection, LinkChoice, MemberKey, Moment,
-    MulticastGroup, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope, Standing,
+    ActiveFaults, CmAction, Effect, FaultSpec, Finding, Host, Injection, LinkChoice, MemberKey,
+    Moment, MulticastGroup, Owner, PortClaim, PortHolder, Profile, Reception, RunId, Scope,
 };
 
-/// The most descriptors on a card.
-pub const MAX_CARD_FDS: usize = 4;
+/// The most descriptors in a `PeerInfo`.
+pub const MAX_PEER_INFO_FDS: usize = 4;
 
 /// The one message whose encoding never changes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,18 +45,18 @@ impl fmt::Display for Version {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CallId(pub u64);
 
-/// Who a process is. Its descriptors are the card's, its ledger, then a pidfd if the kernel gave
+/// Who a process is. Its descriptors are those of the peer info, its ledger, then a pidfd if the kernel gave
 /// one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
-    pub card: Vec<u8>,
-    pub card_fds: usize,
+    pub peer_info: Vec<u8>,
+    pub peer_info_fds: usize,
     pub reach: Reach,
     pub owner: Owner,
     pub run: Option<RunId>,
     pub outer_runs: Vec<RunId>,
     /// What it has heard of its run's faults, from earlier brokers.
-    pub faults: Standing,
+    pub faults: ActiveFaults,
 }
 
 /// Where a process's CM messages may go and come from, as its settings say.
@@ -97,8 +97,8 @@ pub enum ToBroker {
     FaultTaken(Moment),
     /// Like [`Call::Report`], for one who cannot wait.
     Mention(Finding),
-    /// Its descriptors are a form, for the broker to pass to that process.
-    Survey(MemberKey),
+    /// Its descriptors are a request for statistics, for the broker to pass to that process.
+    StatsSnapshot(MemberKey),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -123,10 +123,10 @@ pub enum Call {
     MemberAfter(MemberKey),
     /// With its seed. The reply comes once the fault has been taken.
     Inject(Scope, FaultSpec, u64),
-    /// For the keeper of the process's run.
+    /// For the monitor of the process's run.
     Report(Vec<Finding>),
     /// The reply follows all that there is to tell of the run's processes that have ended.
-    Settle,
+    FlushEvents,
     /// Processes that have ended count too, unless the scope is a single one.
     Counters(Scope),
 }
@@ -137,11 +137,11 @@ pub enum FromBroker {
     Host(Host),
     /// Its descriptors are the socket for the process's packets, then the parking of all such.
     Wire,
-    /// Its descriptors are the socket, the shared memory, then the card's.
+    /// Its descriptors are the socket, the shared memory, then those of the peer info.
     Peer {
         slot: Slot,
         first: bool,
-        card: Vec<u8>,
+        peer_info: Vec<u8>,
     },
     Cm {
         datagram: Box<Datagram>,
@@ -151,8 +151,8 @@ pub enum FromBroker {
     Survivors(Vec<Slot>),
     GroupsChanged,
     Fault(Injection),
-    /// Its descriptors are a form to fill.
-    Survey,
+    /// Its descriptors are a request for statistics.
+    StatsSnapshot,
     Findings(Vec<Finding>),
     /// A process of an audited run has ended or detached. Its descriptor is the ledger.
     Departed(Owner),
@@ -170,7 +170,7 @@ pub enum Reply {
     Attached {
         slot: Slot,
         host: Host,
-        faults: Standing,
+        faults: ActiveFaults,
         /// The process's place in its run, from 1.
         ordinal: u32,
     },
@@ -244,7 +244,7 @@ pub enum Refusal {
     PortInUse { port: u16, holder: IpAddr },
     #[error("port {port} is already bound on {holder}, and a wildcard shares its port with nobody")]
     WildcardConflict { port: u16, holder: IpAddr },
-    #[error("the run has {} faults already; `softverbs fault clear` ends them", Standing::MOST)]
+    #[error("the run has {} faults already; `softverbs fault clear` ends them", ActiveFaults::MOST)]
     TooManyFaults,
     #[error("shared memory does not fit the `ulimit -f` that the broker was started with")]
     FileSize,

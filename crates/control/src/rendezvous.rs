@@ -13,8 +13,8 @@ use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 
 use crate::connection::{Buffer, Connection, Delivery, Envelope};
-use crate::patience::Patience;
 use crate::protocol::Version;
+use crate::timeout::Timeout;
 use crate::{Error, Result, Settings, settings};
 
 /// How often to look while somebody else is about to start the broker.
@@ -26,10 +26,10 @@ const MAX_STARTS: u32 = 3;
 /// starts one.
 pub(crate) fn meet(settings: &Settings, deference: Duration) -> Result<Connection> {
     let name = settings.broker_socket();
-    let mut patience = Patience::new();
+    let mut timeout = Timeout::new();
     let mut starts = 0;
     loop {
-        let waited = patience.spend()?;
+        let waited = timeout.spend()?;
         let mut socket = os::unix::connect(&name)?;
         if socket.is_none()
             && waited >= deference
@@ -43,7 +43,7 @@ pub(crate) fn meet(settings: &Settings, deference: Duration) -> Result<Connectio
             socket = os::unix::connect(&name)?;
             start(settings, &listener)?;
         }
-        match socket.map(|socket| greet(socket, &name, &mut patience)) {
+        match socket.map(|socket| greet(socket, &name, &mut timeout)) {
             // A broker that has just seen its last client leave resets those who came too late.
             Some(Err(Error::Lost)) | None => sleep(None, LOOK_INTERVAL)?,
             Some(result) => return result,
@@ -58,7 +58,7 @@ fn start(settings: &Settings, listener: &impl AsFd) -> Result<()> {
         .map_err(|cause| Error::Spawn { executable: executable.clone(), cause })
 }
 
-fn greet(socket: OwnedFd, name: &str, patience: &mut Patience) -> Result<Connection> {
+fn greet(socket: OwnedFd, name: &str, timeout: &mut Timeout) -> Result<Connection> {
     let owner = os::unix::peer_uid(&socket)?;
     if owner != rustix::process::geteuid().as_raw() {
         return Err(Error::ForeignBroker { socket: name.to_owned(), owner });
@@ -66,7 +66,7 @@ fn greet(socket: OwnedFd, name: &str, patience: &mut Patience) -> Result<Connect
     let mut connection = Connection::new(socket);
     let ours = Version::ours();
     connection.send(&ours, &[], Delivery::Reliable).map_err(lost_or_io)?;
-    let theirs: Version = next_message(&connection, &mut Buffer::default(), patience)?.message;
+    let theirs: Version = next_message(&connection, &mut Buffer::default(), timeout)?.message;
     if theirs != ours {
         return Err(Error::Version { ours, theirs });
     }
@@ -77,14 +77,14 @@ fn greet(socket: OwnedFd, name: &str, patience: &mut Patience) -> Result<Connect
 pub(crate) fn next_message<T: DeserializeOwned>(
     connection: &Connection,
     buffer: &mut Buffer,
-    patience: &mut Patience,
+    timeout: &mut Timeout,
 ) -> Result<Envelope<T>> {
     loop {
         if let Some(envelope) = connection.receive(buffer).map_err(lost_or_io)? {
             return Ok(envelope);
         }
-        patience.spend()?;
-        sleep(Some(connection), Patience::SLICE)?;
+        timeout.spend()?;
+        sleep(Some(connection), Timeout::SLICE)?;
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use control::records::Ledger;
-use control::{Card, Client, Host, Notice, Owner, Settings, Welcome};
+use control::{Client, Host, Notice, Owner, PeerInfo, Settings, Welcome};
 use os::mapping::{Mapping, Sharing};
 use os::thread::Tid;
 use os::tokens::Tokens;
@@ -40,7 +40,7 @@ impl Process {
         };
         let broker = (Client::without_broker(&settings)?, welcome);
         let engine = Arc::new(Engine::new(settings, broker, (regions, endpoint), seed)?);
-        let mut background = Background::new(engine.clone(), card(&engine, &files)?)?;
+        let mut background = Background::new(engine.clone(), peer_info(&engine, &files)?)?;
         background.on_notice(Notice::Wire(socket));
         let device = Device::all_of(&Attachment::without_thread(engine).into()).remove(0);
         let context = Context::on(device, Tokens::new()?)?;
@@ -61,8 +61,8 @@ impl Process {
 
     fn meet(&mut self, peer: &Self, first: bool, socket: OwnedFd, shared: OwnedFd) -> Result<()> {
         let engine = &peer.background.engine;
-        let (slot, card) = (engine.numbers.slot, card(engine, &peer.files)?);
-        self.background.on_notice(Notice::Peer { slot, first, card, socket, shared });
+        let (slot, peer_info) = (engine.numbers.slot, peer_info(engine, &peer.files)?);
+        self.background.on_notice(Notice::Peer { slot, first, peer_info, socket, shared });
         Ok(())
     }
 
@@ -87,7 +87,7 @@ impl AsFd for Process {
     }
 }
 
-fn card(engine: &Engine, files: &[OwnedFd]) -> Result<Card> {
-    let bytes = engine.links.shm.endpoint.card(Tid::current());
-    crate::engine::card(bytes, &engine.services.settings, files)
+fn peer_info(engine: &Engine, files: &[OwnedFd]) -> Result<PeerInfo> {
+    let bytes = engine.links.shm.endpoint.peer_info(Tid::current());
+    crate::engine::peer_info(bytes, &engine.services.settings, files)
 }

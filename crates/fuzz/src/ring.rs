@@ -11,7 +11,7 @@ use os::memory::address_of;
 use queue::{
     Access, Address, Atomic, Fault, Key, Memory, PdId, QueuePair, Region, SendRequest, Span,
 };
-use shm::{Endpoint, Envelope, Introduction, Link, Mould, Receiver, Urgency};
+use shm::{ConnHeader, Endpoint, HeaderTemplate, Introduction, Link, Receiver, Urgency};
 use sim::host::{Host, KEY};
 use transport::roce::Connection;
 use wire::Slot;
@@ -23,8 +23,8 @@ const WORDS: usize = MEMORY as usize / 8;
 
 static ENDPOINT: LazyLock<(Endpoint, [OwnedFd; 2])> = LazyLock::new(|| {
     let (_, spare, regions) = memory::RegionTable::create().unwrap();
-    let (endpoint, bell) = Endpoint::new(spare).unwrap();
-    (endpoint, [bell, regions])
+    let (endpoint, doorbell) = Endpoint::new(spare).unwrap();
+    (endpoint, [doorbell, regions])
 });
 
 /// A region between two guards of its size.
@@ -54,7 +54,7 @@ impl Memory for Guarded {
 struct End {
     link: Arc<Link>,
     receiver: Receiver,
-    envelope: Envelope,
+    conn_header: ConnHeader,
     qp: QueuePair,
     transport: Connection,
 }
@@ -67,18 +67,19 @@ impl End {
             own_slot,
             peer_slot,
             first: side == 0,
-            card: &[],
+            peer_info: &[],
             files,
             socket,
             shared,
         };
         let (qp, transport) = Host::new(side, false, &[PAIRING]).qps.remove(0);
         let (source, destination) = (qp.qpn(), qp.qpn());
-        let envelope = Envelope { source, destination, reliable: true, ..Envelope::default() };
+        let conn_header =
+            ConnHeader { source, destination, reliable: true, ..ConnHeader::default() };
         Self {
             link: endpoint.link(peer).unwrap(),
             receiver: Receiver::default(),
-            envelope,
+            conn_header,
             qp,
             transport,
         }
@@ -88,13 +89,13 @@ impl End {
         let Self {
             link,
             receiver,
-            envelope,
+            conn_header,
             qp,
             transport: Connection { requester, responder, .. },
         } = self;
         receiver.has_work(link, urgency);
         for _ in 0..16 {
-            let mut handle = |it: &shm::Outcome| {
+            let mut handle = |it: &shm::RequestResult| {
                 it.payload.text();
                 requester.on_response(qp, it.response, &it.payload, memory, &now);
             };
@@ -104,12 +105,13 @@ impl End {
                 handle(&run.into());
             }
             if let Some(Some(send)) = receiver.whole_send(link)
-                && let Some((psn, ending, payload)) = send.open(&Mould::new(envelope))
-                && responder.on_express(qp, psn, ending, &payload, memory).is_some()
+                && let Some((psn, last_packet, payload)) =
+                    send.open(&HeaderTemplate::new(conn_header))
+                && responder.on_express(qp, psn, last_packet, &payload, memory).is_some()
             {
                 receiver.pass_express(link, &send);
             } else if let Some(incoming) = receiver.request(link) {
-                if let Some(from) = incoming.envelope() {
+                if let Some(from) = incoming.conn_header() {
                     let (request, payload) = incoming.request(from.mtu);
                     responder.on_request(
                         qp,
@@ -162,7 +164,7 @@ pub fn ring(input: &[u8]) {
                 }
             }
         }
-        let sender = &mut end.link.sender(&end.envelope, memory);
+        let sender = &mut end.link.sender(&end.conn_header, memory);
         end.transport.requester.transmit(&mut end.qp, sender, memory, &now);
     }
     let mut guards = memory.0[..WORDS].iter().chain(&memory.0[2 * WORDS..]);

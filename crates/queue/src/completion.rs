@@ -3,7 +3,7 @@
 use std::fmt;
 
 use wire::Qpn;
-use wire::packet::Rider;
+use wire::packet::ImmOrInv;
 
 macro_rules! statuses {
     ($($variant:ident = $code:literal $name:literal,)+) => {
@@ -110,14 +110,14 @@ pub struct Completion {
     pub status: Status,
     pub opcode: Opcode,
     pub len: u32,
-    pub rider: Rider,
+    pub imm_or_inv: ImmOrInv,
     pub origin: Option<Origin>,
 }
 
 impl Completion {
     /// A completion with no data.
     pub(crate) fn bare(wr_id: u64, qpn: Qpn, status: Status, opcode: Opcode) -> Self {
-        Self { wr_id, qpn, status, opcode, len: 0, rider: Rider::None, origin: None }
+        Self { wr_id, qpn, status, opcode, len: 0, imm_or_inv: ImmOrInv::None, origin: None }
     }
 }
 
@@ -129,7 +129,7 @@ pub enum Side {
 
 /// A completion on its way to a CQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Outcome {
+pub struct Cqe {
     pub completion: Completion,
     pub side: Side,
     pub solicited: bool,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::{Completion, Error, Occupancy, Outcome, Status, limits};
+use crate::{Completion, Cqe, Error, Occupancy, Status, limits};
 
 /// Which completion raises the next notification.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,7 +16,7 @@ pub enum Arm {
 
 /// A work queue's place at a CQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat(u32);
+pub struct WqId(u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pushed {
@@ -31,7 +31,7 @@ pub enum Pushed {
 
 struct Entry {
     completion: Completion,
-    seat: Seat,
+    wq: WqId,
     frees: u32,
     timestamp: u64,
 }
@@ -53,7 +53,7 @@ pub struct CompletionQueue {
     /// Removing a queue's entries at once would make destroying many QPs take quadratic time.
     purged: usize,
     capacity: u32,
-    seats: Slab<Member>,
+    work_queues: Slab<Member>,
     armed: Option<Arm>,
     broken: bool,
     /// Read for each completion, if the application wants timestamps.
@@ -106,14 +106,16 @@ impl CompletionQueue {
         self.broken
     }
 
-    pub fn attach(&mut self, queue: Arc<Occupancy>) -> Seat {
-        Seat(self.seats.insert(Member { queue: Some(queue), waiting: 0, frees: 0, purged: 0 })
-            as u32)
+    pub fn attach(&mut self, queue: Arc<Occupancy>) -> WqId {
+        WqId(
+            self.work_queues.insert(Member { queue: Some(queue), waiting: 0, frees: 0, purged: 0 })
+                as u32,
+        )
     }
 
     /// Removes a work queue's unpolled completions, as RESET and destroy do on a NIC.
-    pub fn purge(&mut self, seat: Seat) {
-        let member = &mut self.seats[seat.0 as usize];
+    pub fn purge(&mut self, wq: WqId) {
+        let member = &mut self.work_queues[wq.0 as usize];
         let (count, frees) =
             (std::mem::take(&mut member.waiting), std::mem::take(&mut member.frees));
         member.free(frees);
@@ -121,25 +123,25 @@ impl CompletionQueue {
         self.purged += count as usize;
     }
 
-    pub fn detach(&mut self, seat: Seat) {
-        self.purge(seat);
-        self.seats[seat.0 as usize].queue = None;
-        self.remove_if_gone(seat);
+    pub fn detach(&mut self, wq: WqId) {
+        self.purge(wq);
+        self.work_queues[wq.0 as usize].queue = None;
+        self.remove_if_gone(wq);
     }
 
-    fn remove_if_gone(&mut self, seat: Seat) {
-        if let Member { queue: None, purged: 0, .. } = self.seats[seat.0 as usize] {
-            self.seats.remove(seat.0 as usize);
+    fn remove_if_gone(&mut self, wq: WqId) {
+        if let Member { queue: None, purged: 0, .. } = self.work_queues[wq.0 as usize] {
+            self.work_queues.remove(wq.0 as usize);
         }
     }
 
     /// For the oldest entry that a work queue has left.
     #[cold]
-    fn forget_if_purged(&mut self, seat: Seat) -> bool {
-        let member = &mut self.seats[seat.0 as usize];
+    fn forget_if_purged(&mut self, wq: WqId) -> bool {
+        let member = &mut self.work_queues[wq.0 as usize];
         let Some(left) = member.purged.checked_sub(1) else { return false };
         (member.purged, self.purged) = (left, self.purged - 1);
-        self.remove_if_gone(seat);
+        self.remove_if_gone(wq);
         true
     }
 
@@ -148,7 +150,7 @@ impl CompletionQueue {
         let has_any = self.purged > 0;
         if has_any {
             let mut entries = std::mem::take(&mut self.entries);
-            entries.retain(|entry| !self.forget_if_purged(entry.seat));
+            entries.retain(|entry| !self.forget_if_purged(entry.wq));
             self.entries = entries;
         }
         has_any
@@ -160,17 +162,17 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, seat: Seat, outcome: &Outcome) -> Pushed {
+    pub fn push(&mut self, wq: WqId, cqe: &Cqe) -> Pushed {
         if self.broken || self.entries.len() == self.capacity as usize && !self.make_room() {
-            self.seats[seat.0 as usize].free(outcome.frees);
+            self.work_queues[wq.0 as usize].free(cqe.frees);
             let was_broken = std::mem::replace(&mut self.broken, true);
             return if was_broken { Pushed::Lost } else { Pushed::Overrun };
         }
-        let Outcome { completion, solicited, frees, .. } = *outcome;
-        let member = &mut self.seats[seat.0 as usize];
+        let Cqe { completion, solicited, frees, .. } = *cqe;
+        let member = &mut self.work_queues[wq.0 as usize];
         (member.waiting, member.frees) = (member.waiting + 1, member.frees.wrapping_add(frees));
         let timestamp = self.clock.map_or(0, |now| now());
-        self.entries.push_back(Entry { completion, seat, frees, timestamp });
+        self.entries.push_back(Entry { completion, wq, frees, timestamp });
         let urgent = solicited || completion.status != Status::Success;
         match self.armed.take_if(|arm| urgent || *arm == Arm::Any) {
             Some(_) => Pushed::Notify,
@@ -187,10 +189,10 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn pop(&mut self) -> Option<(Completion, u64)> {
         let mut entry = self.entries.pop_front()?;
-        while self.purged > 0 && self.forget_if_purged(entry.seat) {
+        while self.purged > 0 && self.forget_if_purged(entry.wq) {
             entry = self.entries.pop_front()?;
         }
-        let member = &mut self.seats[entry.seat.0 as usize];
+        let member = &mut self.work_queues[entry.wq.0 as usize];
         (member.waiting, member.frees) =
             (member.waiting - 1, member.frees.wrapping_sub(entry.frees));
         member.free(entry.frees);
@@ -209,51 +211,51 @@ mod tests {
     use super::*;
     use crate::{Opcode, Side};
 
-    fn outcome(status: Status, solicited: bool) -> Outcome {
+    fn cqe(status: Status, solicited: bool) -> Cqe {
         let completion = Completion::bare(1, Qpn::new(2), status, Opcode::Receive);
-        Outcome { completion, side: Side::Receive, solicited, frees: 1 }
+        Cqe { completion, side: Side::Receive, solicited, frees: 1 }
     }
 
     #[test]
     fn arming_gives_one_notification() {
         let mut cq = CompletionQueue::new(8).unwrap();
-        let seat = cq.attach(Arc::default());
-        let plain = outcome(Status::Success, false);
-        for urgent in [outcome(Status::Success, true), outcome(Status::Flushed, false)] {
+        let wq = cq.attach(Arc::default());
+        let plain = cqe(Status::Success, false);
+        for urgent in [cqe(Status::Success, true), cqe(Status::Flushed, false)] {
             cq.arm(Arm::Solicited);
-            assert_eq!(cq.push(seat, &plain), Pushed::Quietly);
-            assert_eq!(cq.push(seat, &urgent), Pushed::Notify);
-            assert_eq!(cq.push(seat, &urgent), Pushed::Quietly);
+            assert_eq!(cq.push(wq, &plain), Pushed::Quietly);
+            assert_eq!(cq.push(wq, &urgent), Pushed::Notify);
+            assert_eq!(cq.push(wq, &urgent), Pushed::Quietly);
         }
         cq.arm(Arm::Any);
         cq.arm(Arm::Solicited);
-        assert_eq!(cq.push(seat, &plain), Pushed::Notify);
+        assert_eq!(cq.push(wq, &plain), Pushed::Notify);
     }
 
     #[test]
     fn purged_completions_are_never_polled_and_take_no_room() {
         let mut cq = CompletionQueue::new(3).unwrap();
         let [gone, reset] = [(); 2].map(|()| cq.attach(Arc::default()));
-        let [old, new] = [Status::Flushed, Status::Success].map(|status| outcome(status, false));
+        let [old, new] = [Status::Flushed, Status::Success].map(|status| cqe(status, false));
         for pushes_after in [1, 3] {
             let gone = if pushes_after == 1 { gone } else { cq.attach(Arc::default()) };
-            [gone, reset].into_iter().for_each(|seat| _ = cq.push(seat, &old));
+            [gone, reset].into_iter().for_each(|wq| _ = cq.push(wq, &old));
             cq.detach(gone);
             cq.purge(reset);
             (0..pushes_after).for_each(|_| assert_eq!(cq.push(reset, &new), Pushed::Quietly));
             assert_eq!(cq.waiting(), pushes_after);
             let polled: Vec<_> = std::iter::from_fn(|| cq.pop()).map(|(it, _)| it.status).collect();
-            assert_eq!((polled, cq.seats.len()), (vec![Status::Success; pushes_after], 1));
+            assert_eq!((polled, cq.work_queues.len()), (vec![Status::Success; pushes_after], 1));
         }
     }
 
     #[test]
     fn an_overrun_breaks_the_queue_for_good() {
         let mut cq = CompletionQueue::new(2).unwrap();
-        let (seat, plain) = (cq.attach(Arc::default()), outcome(Status::Success, false));
-        let pushed = [(); 4].map(|()| cq.push(seat, &plain));
+        let (wq, plain) = (cq.attach(Arc::default()), cqe(Status::Success, false));
+        let pushed = [(); 4].map(|()| cq.push(wq, &plain));
         assert_eq!(pushed, [Pushed::Quietly, Pushed::Quietly, Pushed::Quietly, Pushed::Overrun]);
         assert!(cq.pop().is_some());
-        assert_eq!(cq.push(seat, &plain), Pushed::Lost);
+        assert_eq!(cq.push(wq, &plain), Pushed::Lost);
     }
 }

@@ -24,19 +24,21 @@ mod transition;
 mod window;
 
 pub use attributes::{AddressVector, Attributes, Capacity, Mask, Path, QpState, QpType};
-pub use completion::{Completion, Event, Network, Opcode, Origin, Outcome, Side, Status};
-pub use cq::{Arm, CompletionQueue, Pushed, Seat};
+pub use completion::{Completion, Cqe, Event, Network, Opcode, Origin, Side, Status};
+pub use cq::{Arm, CompletionQueue, Pushed, WqId};
 pub use error::{Error, ErrorKind};
-pub use failure::{Cause, Failure, Ground, Miss, Objection, Silence};
+pub use failure::{AckTimeout, Cause, Failure, KeyError, NakReason, ResponderError};
 pub use memory::{Address, Fault, Inbound, Loss, Memory, Piece};
-pub use qp::{Config, Ending, Gauge, QueuePair, ReadSource, Refusal, Rights, Traffic, Troubles};
-pub use receive_queue::{Claim, ReceiveQueue, SharedReceives, Srq, SrqDomain};
+pub use qp::{
+    Config, ErrorCounters, LastPacket, QueueDepths, QueuePair, ReadSource, Refusal, Rights, Traffic,
+};
+pub use receive_queue::{ReceiveQueue, RecvWqe, SharedReceives, Srq, SrqDomain};
 pub use region::{Access, Key, PdId, Region};
 pub use request::{
     Atomic, Command, Destination, Flush, Local, Operation, Remote, SendFlags, SendRequest, Sge,
 };
-pub use send_queue::{Defect, Posted, Ticket};
+pub use send_queue::{SendWqe, SqIndex, WqeError};
 pub use span::Span;
 pub use storage::Occupancy;
 pub use window::{Binding, Window, WindowError, WindowType};
-pub use wire::packet::Rider;
+pub use wire::packet::ImmOrInv;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::region::Buffer;
 use crate::storage::{Cells, Rows, Slots};
-use crate::{Access, Error, Occupancy, Outcome, PdId, Sge, Side, limits};
+use crate::{Access, Cqe, Error, Occupancy, PdId, Sge, Side, limits};
 
 #[derive(Clone, Copy, Default)]
 struct Receive {
@@ -16,14 +16,14 @@ struct Receive {
 
 /// The receive that a QP has taken off its queue to fill.
 #[derive(Default)]
-pub struct Claim {
+pub struct RecvWqe {
     pub(crate) wr_id: u64,
     pub(crate) capacity: u64,
     pd: PdId,
     sges: Vec<Sge>,
 }
 
-impl Claim {
+impl RecvWqe {
     #[inline]
     pub(crate) fn buffer(&self) -> Buffer<'_> {
         Buffer { sges: &self.sges, pd: self.pd, needed: Access::LOCAL_WRITE }
@@ -99,7 +99,7 @@ impl ReceiveQueue {
     }
 
     #[inline(always)]
-    pub(crate) fn claim(&mut self, claim: &mut Claim) -> bool {
+    pub(crate) fn claim(&mut self, claim: &mut RecvWqe) -> bool {
         if self.oldest == self.end {
             return false;
         }
@@ -162,8 +162,8 @@ impl ReceiveQueue {
 pub trait SharedReceives: Send + Sync {
     fn pd(&self) -> PdId;
     /// Hands a completion to the CQ of an XRC SRQ. Returns false if that is broken.
-    fn deliver(&self, outcome: &Outcome) -> bool;
-    fn claim(&self, claim: &mut Claim) -> bool;
+    fn deliver(&self, cqe: &Cqe) -> bool;
+    fn claim(&self, claim: &mut RecvWqe) -> bool;
     fn occupancy(&self) -> Arc<Occupancy>;
     fn exhausted_by(&self) -> Option<u32>;
 }
@@ -202,7 +202,7 @@ impl Srq {
 
     /// Calls `limit_reached`, and disarms the limit, if fewer receives than that remain.
     #[inline(always)]
-    pub fn claim(&mut self, claim: &mut Claim, limit_reached: impl FnOnce()) -> bool {
+    pub fn claim(&mut self, claim: &mut RecvWqe, limit_reached: impl FnOnce()) -> bool {
         let claimed = self.queue.claim(claim);
         if claimed && self.queue.end - self.queue.oldest < self.limit.into() {
             self.limit = 0;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, Fault, Inbound, Memory, Miss, Sge, Span};
+use crate::{Error, Fault, Inbound, KeyError, Memory, Sge, Span};
 
 /// An lkey or rkey: a place among the regions and windows, above a random tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -162,17 +162,18 @@ impl Buffer<'_> {
 
     /// Why a visit has failed.
     #[cold]
-    pub fn diagnose(self, memory: &impl Memory) -> Miss {
-        let misses = || {
+    pub fn diagnose(self, memory: &impl Memory) -> KeyError {
+        let key_errors = || {
             let sges = self.sges.iter().filter(|sge| sge.len > 0 && sge.key != Key::NULL);
             sges.map(|&sge| {
-                Miss::new(sge, memory.region(sge.key), self.pd, self.needed).with_loss(memory)
+                KeyError::new(sge, memory.region(sge.key), self.pd, self.needed).with_loss(memory)
             })
         };
-        let miss = misses().find(Miss::is_denied);
-        let miss = miss.or_else(|| misses().find(Miss::is_lost));
-        let miss = miss.or_else(|| misses().find(|miss| miss.is_unreadable(memory)));
-        miss.or_else(|| misses().next()).unwrap_or_default()
+        let key_error = key_errors().find(KeyError::is_denied);
+        let key_error = key_error.or_else(|| key_errors().find(KeyError::is_lost));
+        let key_error =
+            key_error.or_else(|| key_errors().find(|key_error| key_error.is_unreadable(memory)));
+        key_error.or_else(|| key_errors().next()).unwrap_or_default()
     }
 
     #[inline(never)]

@@ -2,7 +2,7 @@
 
 use wire::Qpn;
 
-use crate::{Access, Binding, Error, Key, Opcode, Path, Rider, limits};
+use crate::{Access, Binding, Error, ImmOrInv, Key, Opcode, Path, limits};
 
 /// A scatter/gather entry, laid out as `struct ibv_sge` so that a list needs no conversion.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,7 +85,7 @@ pub enum Local {
 /// Immediate data is kept in the byte order in which it was posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
-    Send { rider: Rider },
+    Send { imm_or_inv: ImmOrInv },
     Write { remote: Remote, immediate: Option<u32> },
     Read { remote: Remote },
     Atomic { remote: Remote, atomic: Atomic },
@@ -95,14 +95,14 @@ pub enum Operation {
 
 impl Default for Operation {
     fn default() -> Self {
-        Self::Send { rider: Rider::None }
+        Self::Send { imm_or_inv: ImmOrInv::None }
     }
 }
 
 impl Operation {
     /// Whether the responder sends more than an acknowledgement back.
     #[inline]
-    pub fn fetches(&self) -> bool {
+    pub fn is_rd_atomic(&self) -> bool {
         matches!(self, Self::Read { .. } | Self::Atomic { .. } | Self::Command { .. })
     }
 

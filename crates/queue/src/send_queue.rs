@@ -10,9 +10,9 @@ use crate::{
 
 /// A request's place in the order of posting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct SqIndex(u64);
 
-impl Ticket {
+impl SqIndex {
     #[inline]
     pub fn next(self) -> Self {
         Self(self.0 + 1)
@@ -26,7 +26,7 @@ impl Ticket {
 
 /// Why a request that was accepted will fail when its turn comes, as it would on a NIC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Defect {
+pub enum WqeError {
     Opcode,
     Length,
     /// The user asked for this fault.
@@ -37,19 +37,19 @@ pub enum Defect {
 
 /// A posted request.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Posted {
+pub struct SendWqe {
     pub wr_id: u64,
     pub operation: Operation,
     pub len: u32,
     pub flags: SendFlags,
-    pub defect: Option<Defect>,
+    pub wqe_error: Option<WqeError>,
     sge_count: u8,
     /// The list, if it has one entry.
     only: Sge,
 }
 
 pub(crate) struct SendQueue {
-    sends: Cells<Posted>,
+    sends: Cells<SendWqe>,
     /// The longer lists.
     sges: Rows<Sge>,
     inline: Rows<u8>,
@@ -61,8 +61,8 @@ pub(crate) struct SendQueue {
     /// Flags that every request gets.
     always: SendFlags,
     /// The unfinished requests are `oldest..end`.
-    oldest: Ticket,
-    end: Ticket,
+    oldest: SqIndex,
+    end: SqIndex,
     /// Finished requests whose slots no completion has taken charge of yet.
     unreported: u32,
 }
@@ -80,8 +80,8 @@ impl SendQueue {
             max_sge: capacity.send_sge,
             max_inline: capacity.inline,
             always: if signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
-            oldest: Ticket::default(),
-            end: Ticket::default(),
+            oldest: SqIndex::default(),
+            end: SqIndex::default(),
             unreported: 0,
         })
     }
@@ -95,7 +95,7 @@ impl SendQueue {
         &mut self,
         request: &SendRequest,
         len: u64,
-        defect: Option<Defect>,
+        wqe_error: Option<WqeError>,
         memory: &impl Memory,
     ) -> Result<(), Error> {
         let SendRequest { wr_id, operation, flags, sges, destination, srq } = *request;
@@ -117,7 +117,8 @@ impl SendQueue {
             self.srqs.reserve()?.get_mut(row, 1)[0] = srq;
         }
         let (len, sge_count, flags) = (len as u32, sges.len() as u8, flags | self.always);
-        *self.sends.get_mut(row) = Posted { wr_id, operation, len, flags, defect, sge_count, only };
+        *self.sends.get_mut(row) =
+            SendWqe { wr_id, operation, len, flags, wqe_error, sge_count, only };
         self.end = self.end.next();
         Ok(())
     }
@@ -138,7 +139,7 @@ impl SendQueue {
             let _ = memory.read(Address(sge.iova), self.inline.get_mut(row, len as usize));
         }
         *self.sends.get_mut(row) =
-            Posted { wr_id, len, flags, sge_count: 1, only: sge, ..Posted::default() };
+            SendWqe { wr_id, len, flags, sge_count: 1, only: sge, ..SendWqe::default() };
         self.end = self.end.next();
     }
 
@@ -161,17 +162,18 @@ impl SendQueue {
         self.slots.lack(count, unfinished)
     }
 
-    /// Gives the request that was posted last a defect, unless it has finished.
-    pub fn spoil_newest(&mut self, defect: Defect) {
+    /// Gives the request that was posted last an error, unless it has finished.
+    pub fn set_error_of_newest(&mut self, wqe_error: WqeError) {
         if self.oldest < self.end {
-            self.sends.get_mut(self.end.0 - 1).defect = Some(defect);
+            self.sends.get_mut(self.end.0 - 1).wqe_error = Some(wqe_error);
         }
     }
 
-    /// Keeps an unfinished request from beginning, or ends that. Another defect stays.
-    pub fn hold(&mut self, ticket: Ticket, held: bool) {
-        if self.get(ticket).is_some_and(|send| matches!(send.defect, None | Some(Defect::Held))) {
-            self.sends.get_mut(ticket.0).defect = held.then_some(Defect::Held);
+    /// Keeps an unfinished request from beginning, or ends that. Another error stays.
+    pub fn hold(&mut self, index: SqIndex, held: bool) {
+        if self.get(index).is_some_and(|send| matches!(send.wqe_error, None | Some(WqeError::Held)))
+        {
+            self.sends.get_mut(index.0).wqe_error = held.then_some(WqeError::Held);
         }
     }
 
@@ -191,49 +193,49 @@ impl SendQueue {
     }
 
     #[inline]
-    pub fn oldest(&self) -> Ticket {
+    pub fn oldest(&self) -> SqIndex {
         self.oldest
     }
 
     #[inline]
-    pub fn end(&self) -> Ticket {
+    pub fn end(&self) -> SqIndex {
         self.end
     }
 
     #[inline]
-    pub fn get(&self, ticket: Ticket) -> Option<&Posted> {
-        (self.oldest..self.end).contains(&ticket).then(|| self.sends.get(ticket.0))
+    pub fn get(&self, index: SqIndex) -> Option<&SendWqe> {
+        (self.oldest..self.end).contains(&index).then(|| self.sends.get(index.0))
     }
 
     #[inline]
-    pub fn sges<'a>(&'a self, ticket: Ticket, send: &'a Posted) -> &'a [Sge] {
+    pub fn sges<'a>(&'a self, index: SqIndex, send: &'a SendWqe) -> &'a [Sge] {
         match send.sge_count {
             1 => std::slice::from_ref(&send.only),
-            count => self.sges.get(ticket.0, count.into()),
+            count => self.sges.get(index.0, count.into()),
         }
     }
 
     #[inline]
-    pub fn inline_data(&self, ticket: Ticket, send: &Posted) -> &[u8] {
-        self.inline.get(ticket.0, send.len as usize)
+    pub fn inline_data(&self, index: SqIndex, send: &SendWqe) -> &[u8] {
+        self.inline.get(index.0, send.len as usize)
     }
 
-    pub fn destination(&self, ticket: Ticket) -> &Destination {
-        &self.destinations.get(ticket.0, 1)[0]
+    pub fn destination(&self, index: SqIndex) -> &Destination {
+        &self.destinations.get(index.0, 1)[0]
     }
 
-    pub fn srq(&self, ticket: Ticket) -> u32 {
-        self.srqs.get(ticket.0, 1)[0]
+    pub fn srq(&self, index: SqIndex) -> u32 {
+        self.srqs.get(index.0, 1)[0]
     }
 
     /// Takes the oldest request off the queue. Its slot stays taken.
     #[inline]
-    pub fn retire(&mut self) -> Option<&Posted> {
-        let ticket = self.oldest;
-        self.get(ticket)?;
-        self.oldest = ticket.next();
+    pub fn retire(&mut self) -> Option<&SendWqe> {
+        let index = self.oldest;
+        self.get(index)?;
+        self.oldest = index.next();
         self.unreported += 1;
-        Some(self.sends.get(ticket.0))
+        Some(self.sends.get(index.0))
     }
 
     /// Hands the slots of all retired requests over to a completion.

@@ -7,8 +7,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use softverbs_queue::{
     Access, Address, Atomic, Attributes, Capacity, Cause, CompletionQueue, Config, Error, Fault,
-    Key, Mask, Memory, Operation, PdId, Piece, Pushed, QpState, QpType, QueuePair, Region, Seat,
-    SendFlags, SendRequest, Sge, Side, Span, Status,
+    Key, Mask, Memory, Operation, PdId, Piece, Pushed, QpState, QpType, QueuePair, Region,
+    SendFlags, SendRequest, Sge, Side, Span, Status, WqId,
 };
 use wire::Qpn;
 
@@ -110,7 +110,7 @@ impl Model {
 struct Subject {
     qp: QueuePair,
     cq: CompletionQueue,
-    seat: Seat,
+    wq: WqId,
 }
 
 impl Subject {
@@ -120,8 +120,8 @@ impl Subject {
         let config = Config { qp_type: QpType::Rc, pd: PdId(1), capacity, signal_all: false };
         let qp = QueuePair::new(Qpn::new(9), config, None).unwrap();
         let mut cq = CompletionQueue::new(send_wr).unwrap();
-        let seat = cq.attach(qp.occupancy(Side::Send));
-        let mut subject = Self { qp, cq, seat };
+        let wq = cq.attach(qp.occupancy(Side::Send));
+        let mut subject = Self { qp, cq, wq };
         subject.reconnect();
         subject
     }
@@ -133,7 +133,7 @@ impl Subject {
 
     fn reconnect(&mut self) {
         self.enter(QpState::Reset, Mask::empty());
-        self.cq.purge(self.seat);
+        self.cq.purge(self.wq);
         self.enter(QpState::Init, Mask::PKEY_INDEX | Mask::PORT | Mask::ACCESS_FLAGS);
         let path = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
         self.enter(QpState::Rtr, path | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER);
@@ -142,7 +142,7 @@ impl Subject {
     }
 
     fn oldest_payload(&self) -> Vec<u8> {
-        let (ticket, mut payload) = (self.qp.oldest_send(), Vec::new());
+        let (index, mut payload) = (self.qp.oldest_send(), Vec::new());
         let collect = |piece: Piece| {
             match piece {
                 Piece::Bytes(bytes) => payload.extend(bytes),
@@ -150,7 +150,7 @@ impl Subject {
             }
             Ok(())
         };
-        self.qp.visit(ticket, 0, self.qp.send(ticket).unwrap().len, &Pattern, collect).unwrap();
+        self.qp.visit(index, 0, self.qp.send(index).unwrap().len, &Pattern, collect).unwrap();
         payload
     }
 }
@@ -162,8 +162,8 @@ fn bytes_at(address: u64, len: u32) -> impl Iterator<Item = u8> {
 fn check(depth: u32, steps: &[Step]) {
     let (mut subject, mut model) = (Subject::new(depth), Model::default());
     // The ending makes every request that is left show itself.
-    let ending = [Step::MoveToError, Step::Poll(usize::MAX)];
-    for (wr_id, step) in (1000..).zip(steps.iter().chain(&ending)) {
+    let last_packet = [Step::MoveToError, Step::Poll(usize::MAX)];
+    for (wr_id, step) in (1000..).zip(steps.iter().chain(&last_packet)) {
         match *step {
             Step::Post { sges, signaled, inline } => {
                 let sge = |at| Sge { iova: wr_id * 7 + at as u64 * 31, len: SGE_LEN, key: Key(1) };
@@ -217,8 +217,8 @@ fn check(depth: u32, steps: &[Step]) {
                 );
             }
         }
-        for outcome in subject.qp.outcomes.drain(..) {
-            assert_eq!(subject.cq.push(subject.seat, &outcome), Pushed::Quietly);
+        for cqe in subject.qp.cqes.drain(..) {
+            assert_eq!(subject.cq.push(subject.wq, &cqe), Pushed::Quietly);
         }
     }
 }

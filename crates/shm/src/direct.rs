@@ -1,7 +1,7 @@
 //! Direct copies: a WRITE or READ that the requester carries out alone, through the kernel.
 //!
-//! The copier announces each chunk in the owner's desks, checks the grants once more, and has the
-//! kernel read the remote range from there. The owner revokes, then looks at the desks: either the
+//! The copier announces each chunk in the owner's copy descriptors, checks the grants once more, and has the
+//! kernel read the remote range from there. The owner revokes, then looks at the copy descriptors: either the
 //! copier sees the revocation, or the owner sees the chunk and zeroes its length.
 
 use std::sync::atomic::AtomicBool;
@@ -11,12 +11,12 @@ use memory::{LocalBuffer, PeerRegions, tail_len};
 use os::lock::Lock;
 use os::thread::{Direction, Tid};
 use progress::tuning::{BYTES_PER_TURN, LONG_DIRECT_COPY};
-use queue::{Access, Address, Memory, Operation, Posted, QueuePair, Remote};
+use queue::{Access, Address, Memory, Operation, QueuePair, Remote, SendWqe};
 use rustix::io::Errno;
 
-use crate::desk::{Chunk, Desk};
+use crate::descriptor::{Chunk, CopyDescriptor};
 
-use crate::{Envelope, Grants};
+use crate::{ConnHeader, Grants};
 
 const CHUNK: u64 = BYTES_PER_TURN as u64;
 const WORD: u64 = 8;
@@ -34,7 +34,7 @@ pub(crate) struct Copier {
 
 struct Job<'a> {
     qp: &'a QueuePair,
-    envelope: &'a Envelope,
+    conn_header: &'a ConnHeader,
     direction: Direction,
     remote: Remote,
     len: u32,
@@ -47,7 +47,7 @@ impl Copier {
 
     /// Whether this is a kind of request that we may be able to copy.
     #[inline]
-    pub fn serves(&self, send: &Posted) -> Option<(Direction, Remote)> {
+    pub fn serves(&self, send: &SendWqe) -> Option<(Direction, Remote)> {
         let served = match send.operation {
             Operation::Write { remote, immediate: None } => (Direction::Write, remote),
             Operation::Read { remote } => (Direction::Read, remote),
@@ -63,22 +63,28 @@ impl Copier {
     #[inline]
     pub fn copy(
         &self,
-        desk: Desk,
+        descriptor: CopyDescriptor,
         (qp, offset): (&QueuePair, u32),
-        to: &Envelope,
+        to: &ConnHeader,
         memory: &impl Memory,
     ) -> Option<u32> {
         let send = qp.send(qp.oldest_send())?;
         let (direction, remote) = self.serves(send)?;
         self.copy_chunk(
-            desk,
-            &Job { qp, envelope: to, direction, remote, len: send.len },
+            descriptor,
+            &Job { qp, conn_header: to, direction, remote, len: send.len },
             offset,
             memory,
         )
     }
 
-    fn copy_chunk(&self, desk: Desk, job: &Job, offset: u32, memory: &impl Memory) -> Option<u32> {
+    fn copy_chunk(
+        &self,
+        descriptor: CopyDescriptor,
+        job: &Job,
+        offset: u32,
+        memory: &impl Memory,
+    ) -> Option<u32> {
         let target = self.granted(job, offset)?;
         let len = chunk_len(target, job.len - offset);
         // A short request is quicker through the ring than behind another thread's chunk.
@@ -88,11 +94,11 @@ impl Copier {
         let local = LocalBuffer::new(job.qp, (offset, len), (job.direction, target), memory)?;
 
         *serial = serial.wrapping_add(1);
-        let (qpn, key) = (job.envelope.destination, job.remote.key);
+        let (qpn, key) = (job.conn_header.destination, job.remote.key);
         let chunk = Chunk { start: target, len, qpn, key, serial: *serial, thread: Tid::current() };
-        let copied = desk.announce(chunk, || {
+        let copied = descriptor.announce(chunk, || {
             let is_granted = self.granted(job, offset) == Some(target);
-            is_granted.then(|| local.copy(self.target, desk.range))
+            is_granted.then(|| local.copy(self.target, descriptor.range))
         });
 
         os::simulation::count_copy(len.into());
@@ -109,9 +115,9 @@ impl Copier {
 
     /// Where the rest of the job lies in the peer's memory, if the peer allows all of it.
     fn granted(&self, job: &Job, offset: u32) -> Option<Address> {
-        let grant = self.grants.granted(job.envelope.destination);
+        let grant = self.grants.granted(job.conn_header.destination);
         // A dead peer's grants stay, and its thread's id may be another process's by now.
-        if (grant.requester, grant.epoch) != (job.envelope.source, job.envelope.epoch)
+        if (grant.requester, grant.epoch) != (job.conn_header.source, job.conn_header.epoch)
             || !self.grants.liveness().is_alive()
         {
             return None;

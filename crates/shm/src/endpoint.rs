@@ -11,16 +11,16 @@ use os::mapping::{Mapping, Sharing, View};
 use os::thread::{Tid, pid_namespace};
 use wire::Slot;
 
-use crate::bell::Bell;
-use crate::desk::{self, Desk};
+use crate::descriptor::{self, CopyDescriptor};
+use crate::doorbell::Doorbell;
 use crate::link::Role;
 use crate::{Grants, Link, Revoked};
 
-const BELL_LEN: usize = 8 * desk::WORDS;
+const DOORBELL_LEN: usize = 8 * descriptor::WORDS;
 
 pub struct Endpoint {
-    /// With the desks.
-    bell: View<{ desk::WORDS }>,
+    /// With the copy descriptors.
+    doorbell: View<{ descriptor::WORDS }>,
     /// No slot above this has had a link.
     highest_peer: AtomicUsize,
     pub grants: Grants,
@@ -35,8 +35,8 @@ pub struct Introduction<'a> {
     pub peer_slot: Slot,
     /// True on exactly one side.
     pub first: bool,
-    /// The peer's [`Endpoint::card`], and the files of its doorbell and its regions.
-    pub card: &'a [u8],
+    /// The peer's [`Endpoint::peer_info`], and the files of its doorbell and its regions.
+    pub peer_info: &'a [u8],
     pub files: &'a [OwnedFd],
     /// A byte sent here wakes the peer.
     pub socket: OwnedFd,
@@ -47,21 +47,22 @@ pub struct Introduction<'a> {
 impl Endpoint {
     /// `spare` is in the file of the table of regions. Also returns the file of the doorbell.
     pub fn new(spare: View<SPARE_WORDS>) -> io::Result<(Self, OwnedFd)> {
-        let (bell, bell_file) = Mapping::create("softverbs-bell", BELL_LEN, Sharing::Writable)?;
+        let (doorbell, doorbell_file) =
+            Mapping::create("softverbs-doorbell", DOORBELL_LEN, Sharing::Writable)?;
         Ok((
             Self {
-                bell: View::new(bell, 0),
+                doorbell: View::new(doorbell, 0),
                 highest_peer: 0.into(),
                 grants: Grants(spare),
                 pid_namespace: pid_namespace(),
                 is_under_valgrind: os::environment::is_under_valgrind(),
             },
-            bell_file,
+            doorbell_file,
         ))
     }
 
     /// Tells peers how to copy directly, through the thread that holds the grants' liveness.
-    pub fn card(&self, thread: Tid) -> Vec<u8> {
+    pub fn peer_info(&self, thread: Tid) -> Vec<u8> {
         let describe = |id: u64| [&id.to_ne_bytes()[..], &thread.0.to_ne_bytes()].concat();
         self.pid_namespace
             .filter(|_| self.grants.liveness().is_alive() && !self.is_under_valgrind)
@@ -70,19 +71,21 @@ impl Endpoint {
     }
 
     /// The peer's thread, if its number means the same here.
-    fn thread_on(&self, card: &[u8]) -> Option<Tid> {
-        let (namespace, thread) = card.split_first_chunk()?;
+    fn thread_on(&self, peer_info: &[u8]) -> Option<Tid> {
+        let (namespace, thread) = peer_info.split_first_chunk()?;
         let thread = Tid(u32::from_ne_bytes(thread.try_into().ok()?));
         (self.pid_namespace? == u64::from_ne_bytes(*namespace)).then_some(thread)
     }
 
     #[inline]
-    pub fn bell(&self) -> Bell<'_> {
-        Bell::new(self.bell.words())
+    pub fn doorbell(&self) -> Doorbell<'_> {
+        Doorbell::new(self.doorbell.words())
     }
 
     pub fn link(&self, peer: Introduction) -> io::Result<Arc<Link>> {
-        let [bell, regions, ..] = peer.files else { return Err(io::ErrorKind::InvalidData.into()) };
+        let [doorbell, regions, ..] = peer.files else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
         self.highest_peer.fetch_max(peer.peer_slot.index(), Relaxed);
         let role = match peer.first {
             _ if peer.peer_slot == peer.own_slot => Role::Both,
@@ -90,14 +93,14 @@ impl Endpoint {
             false => Role::Second,
         };
         let shared = Mapping::open(peer.shared, Link::SHARED_LEN, Sharing::Writable)?;
-        let bell = Mapping::open(bell, BELL_LEN, Sharing::Writable)?;
+        let doorbell = Mapping::open(doorbell, DOORBELL_LEN, Sharing::Writable)?;
         let (regions, spare) = PeerRegions::open(regions)?;
-        let (slots, thread) = ([peer.own_slot, peer.peer_slot], self.thread_on(peer.card));
+        let (slots, thread) = ([peer.own_slot, peer.peer_slot], self.thread_on(peer.peer_info));
         Ok(Arc::new(Link::new(
             slots,
             role,
             shared,
-            (bell, regions, Grants(spare)),
+            (doorbell, regions, Grants(spare)),
             peer.socket,
             thread,
         )))
@@ -112,7 +115,7 @@ impl Endpoint {
             Revoked::Region(_) | Revoked::Pages => os::memory::wait_for_accesses(),
         }
         for slot in (1..=self.highest_peer.load(Relaxed)).filter_map(Slot::new) {
-            Desk::new(self.bell.words(), slot).quiesce(revoked);
+            CopyDescriptor::new(self.doorbell.words(), slot).quiesce(revoked);
         }
     }
 }

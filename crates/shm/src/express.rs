@@ -3,10 +3,10 @@
 use std::sync::atomic::AtomicU64;
 
 use progress::tuning::FRAGMENT;
-use queue::{Address, Ending, Fault};
+use queue::{Address, Fault, LastPacket};
 use wire::{Psn, Qpn};
 
-use crate::record::{self, Mould};
+use crate::record::{self, HeaderTemplate};
 use crate::ring::Record;
 use crate::{Link, Payload};
 
@@ -15,22 +15,22 @@ impl Link {
     #[inline(always)]
     pub fn send_express(
         &self,
-        mould: &Mould,
-        (psn, len, ending): (Psn, u32, Ending),
+        template: &HeaderTemplate,
+        (psn, len, last_packet): (Psn, u32, LastPacket),
         fill: impl FnOnce(Room) -> Option<()>,
     ) -> bool {
-        let (ring, mut outbox) = (self.ours().requests(), self.outbox.lock());
-        if len > FRAGMENT || self.is_closed() || !outbox.waiting.is_empty() {
+        let (ring, mut tx) = (self.ours().requests(), self.tx.lock());
+        if len > FRAGMENT || self.is_closed() || !tx.waiting.is_empty() {
             return false;
         }
-        let Some(vacancy) = ring.reserve_if_known(&outbox.producer, len) else { return false };
-        if fill(Room(vacancy.payload, len)).is_none() {
+        let Some(reservation) = ring.reserve_if_known(&tx.producer, len) else { return false };
+        if fill(Room(reservation.payload, len)).is_none() {
             return false;
         }
-        let header = mould.header(psn, ending, self.theirs().requests().read_count());
-        self.publish(vacancy, &mut outbox.producer, header);
-        drop(outbox);
-        self.ring_bell();
+        let header = template.header(psn, last_packet, self.theirs().requests().read_count());
+        self.publish(reservation, &mut tx.producer, header);
+        drop(tx);
+        self.ring_doorbell();
         true
     }
 }
@@ -59,10 +59,10 @@ impl<'a> WholeSend<'a> {
         self.0.len
     }
 
-    /// Its PSN, ending and payload, if it is of the connection that `mould` stands for.
+    /// Its PSN, ending and payload, if it is of the connection that `template` stands for.
     #[inline(always)]
-    pub fn open(&self, mould: &Mould) -> Option<(Psn, Ending, Payload<'a>)> {
-        let (psn, ending) = mould.recognise(self.0.header)?;
-        Some((psn, ending, Payload(self.0.payload, self.0.len)))
+    pub fn open(&self, template: &HeaderTemplate) -> Option<(Psn, LastPacket, Payload<'a>)> {
+        let (psn, last_packet) = template.recognise(self.0.header)?;
+        Some((psn, last_packet, Payload(self.0.payload, self.0.len)))
     }
 }

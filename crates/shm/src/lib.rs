@@ -8,7 +8,7 @@
 
 #![forbid(unsafe_code)]
 
-pub mod bell;
+pub mod doorbell;
 pub mod ring;
 
 #[cfg(loom)]
@@ -21,19 +21,19 @@ use {os::barrier, os::lock::Backoff, std::sync::atomic};
 
 #[cfg(not(loom))]
 pub use self::{
-    desk::Revoked,
+    descriptor::Revoked,
     endpoint::{Endpoint, Introduction},
     express::{Room, WholeSend},
     grants::{Grant, Grants},
     link::{Link, RING_SLOTS},
-    message::{Acknowledged, Envelope, Epoch, Outcome, PathTag, Payload, Postmark},
+    message::{Acknowledged, ConnHeader, Epoch, PathTag, Payload, RequestResult, UdHeader},
     receiver::{Receiver, Responses, Urgency},
-    record::{Incoming, Mould},
+    record::{HeaderTemplate, Incoming},
     sender::Sender,
 };
 
 #[cfg_attr(loom, allow(dead_code))]
-mod desk;
+mod descriptor;
 #[cfg(not(loom))]
 mod direct;
 #[cfg(not(loom))]

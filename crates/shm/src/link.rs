@@ -17,9 +17,9 @@ use rustix::net::{self, SendFlags};
 use wire::{Qpn, Slot};
 
 use crate::Grants;
-use crate::bell::Bell;
-use crate::desk::{self, Desk};
+use crate::descriptor::{self, CopyDescriptor};
 use crate::direct::Copier;
+use crate::doorbell::Doorbell;
 use crate::ring::{Count, Producer};
 
 /// How many records a ring holds.
@@ -57,7 +57,7 @@ pub(crate) enum Role {
 
 /// The sending end of the request ring.
 #[derive(Default)]
-pub(crate) struct Outbox {
+pub(crate) struct TxRing {
     pub producer: Producer,
     /// The QPs that found no room, in turn.
     pub waiting: RunQueue<Qpn>,
@@ -66,7 +66,7 @@ pub(crate) struct Outbox {
     /// The QP that the latest unreliable message was for.
     pub last_unreliable: Option<Qpn>,
     /// Where the peer was seen to have stopped, and how often.
-    standstill: (Option<Count>, u32),
+    stalled_at: (Option<Count>, u32),
     /// Where the peer was when a datagram first found no room, and when.
     full_since: Option<(Count, Instant)>,
 }
@@ -76,12 +76,12 @@ pub struct Link {
     peer_slot: Slot,
     ours: View<{ Half::WORDS }>,
     theirs: View<{ Half::WORDS }>,
-    /// With the desks.
-    peer_bell: View<{ desk::WORDS }>,
+    /// With the copy descriptors.
+    peer_doorbell: View<{ descriptor::WORDS }>,
     peer_grants: Grants,
     socket: Private<OwnedFd>,
     pub(crate) copier: Option<Copier>,
-    pub(crate) outbox: Lock<Outbox>,
+    pub(crate) tx: Lock<TxRing>,
     bulk_limit: AtomicU32,
     closed: AtomicBool,
     corrupt: AtomicBool,
@@ -89,13 +89,13 @@ pub struct Link {
 
 impl Link {
     pub const SHARED_LEN: usize = 8 * 2 * Half::WORDS;
-    pub const PATIENCE: Duration = Duration::from_millis(200);
+    pub const DATAGRAM_TIMEOUT: Duration = Duration::from_millis(200);
 
     pub(crate) fn new(
         [own_slot, peer_slot]: [Slot; 2],
         role: Role,
         shared: Mapping,
-        (peer_bell, peer_regions, peer_grants): (Mapping, PeerRegions, Grants),
+        (peer_doorbell, peer_regions, peer_grants): (Mapping, PeerRegions, Grants),
         socket: OwnedFd,
         peer_thread: Option<Tid>,
     ) -> Self {
@@ -106,18 +106,18 @@ impl Link {
         };
         let shared = Arc::new(shared);
         let (ours, theirs) = (View::new(shared.clone(), ours), View::new(shared, theirs));
-        let (socket, outbox, closed) = (Private::new(socket), Lock::default(), false.into());
+        let (socket, tx, closed) = (Private::new(socket), Lock::default(), false.into());
         Self {
             own_slot,
             peer_slot,
             ours,
             theirs,
-            peer_bell: View::new(peer_bell, 0),
+            peer_doorbell: View::new(peer_doorbell, 0),
             socket,
             copier: peer_thread
                 .map(|thread| Copier::new(thread, peer_regions, peer_grants.clone())),
             peer_grants,
-            outbox,
+            tx,
             bulk_limit: BULK.into(),
             closed,
             corrupt: false.into(),
@@ -140,8 +140,8 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn own_desk(&self) -> Desk<'_> {
-        Desk::new(self.peer_bell.words(), self.own_slot)
+    pub(crate) fn own_descriptor(&self) -> CopyDescriptor<'_> {
+        CopyDescriptor::new(self.peer_doorbell.words(), self.own_slot)
     }
 
     /// Keeps the memory that a process fills with payloads from growing with its peers.
@@ -149,7 +149,7 @@ impl Link {
         let limit = (RING_BYTES_PER_PROCESS / links.next_power_of_two())
             .clamp(FRAGMENT as usize, BULK as usize);
         if self.bulk_limit.swap(limit as u32, Relaxed) != limit as u32 {
-            self.outbox.lock().producer.bulk_limit = self.bulk_limit();
+            self.tx.lock().producer.bulk_limit = self.bulk_limit();
         }
     }
 
@@ -175,8 +175,8 @@ impl Link {
 
     /// Tells the peer that there is work for it.
     #[inline(always)]
-    pub(crate) fn ring_bell(&self) {
-        Bell::new(self.peer_bell.words()).ring(self.own_slot, || self.wake_peer());
+    pub(crate) fn ring_doorbell(&self) {
+        Doorbell::new(self.peer_doorbell.words()).ring(self.own_slot, || self.wake_peer());
     }
 
     #[cold]
@@ -188,31 +188,31 @@ impl Link {
     /// Wakes a peer that has taken none of our requests since the last call. Its application may
     /// have stopped polling, which its own thread notices only much later.
     pub fn nudge(&self) {
-        let Some(mut outbox) = self.outbox.try_lock() else { return };
-        let at = self.ours().requests().backlog_at(&outbox.producer);
-        let (before, sightings) = outbox.standstill;
+        let Some(mut tx) = self.tx.try_lock() else { return };
+        let at = self.ours().requests().backlog_at(&tx.producer);
+        let (before, sightings) = tx.stalled_at;
         let sightings = if at == before { sightings.saturating_add(1) } else { 1 };
-        outbox.standstill = (at, sightings);
-        drop(outbox);
+        tx.stalled_at = (at, sightings);
+        drop(tx);
         if at.is_some() && sightings == 2 {
             self.wake_peer();
         }
     }
 
-    /// Whether it is time for [`Self::next_waiting`]. Say so if you have just `settled` requests.
+    /// Whether it is time for [`Self::next_waiting`]. Say so if you have just freed slots.
     #[inline]
-    pub fn has_new_room(&self, settled: bool) -> bool {
-        // Either a sender that finds no room sees what was settled, or we see that it waits.
-        let _outbox = settled.then(|| self.outbox.lock());
+    pub fn has_new_room(&self, has_freed_slots: bool) -> bool {
+        // Either a sender that finds no room sees the freed slots, or we see that it waits.
+        let _tx = has_freed_slots.then(|| self.tx.lock());
         self.ours().requests().has_new_room()
     }
 
     /// For a sender that has found no room.
     pub(crate) fn is_stuck(&self) -> bool {
-        let (read, mut outbox) = (self.ours().requests().read_count(), self.outbox.lock());
-        outbox.full_since.take_if(|(then, _)| *then != read);
+        let (read, mut tx) = (self.ours().requests().read_count(), self.tx.lock());
+        tx.full_since.take_if(|(then, _)| *then != read);
         let now = os::clock::now();
-        now - outbox.full_since.get_or_insert((read, now)).1 >= Self::PATIENCE
+        now - tx.full_since.get_or_insert((read, now)).1 >= Self::DATAGRAM_TIMEOUT
     }
 
     /// Whether some QP has found no room since [`Self::next_waiting`].
@@ -222,10 +222,10 @@ impl Link {
 
     /// The next QP that may try to send again.
     pub fn next_waiting(&self) -> Option<Qpn> {
-        let mut outbox = self.outbox.lock();
+        let mut tx = self.tx.lock();
         self.ours().requests().stop_waiting();
-        let next = outbox.waiting.pop();
-        outbox.turn = next.map(|qpn| (qpn, false));
+        let next = tx.waiting.pop();
+        tx.turn = next.map(|qpn| (qpn, false));
         next
     }
 
@@ -233,13 +233,13 @@ impl Link {
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
         let _ = net::shutdown(&self.socket, net::Shutdown::Both);
-        drop(self.outbox.lock());
+        drop(self.tx.lock());
         self.copier.iter().for_each(Copier::finish_chunk);
     }
 
     /// Closes a link whose memory makes no sense, and believes nothing more of it.
     #[cold]
-    pub(crate) fn condemn(&self) {
+    pub(crate) fn mark_corrupt(&self) {
         self.corrupt.store(true, Relaxed);
         self.close();
     }

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use queue::{Address, Ending, Fault, Inbound, Memory, Origin, Span};
+use queue::{Address, Fault, Inbound, LastPacket, Memory, Origin, Span};
 use transport::{Reply, Response};
 use wire::{Gid, Grh, Mtu, Psn, Qpn};
 
@@ -36,7 +36,7 @@ impl PathTag {
 
 /// What every request of one connection says about it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Envelope {
+pub struct ConnHeader {
     pub source: Qpn,
     pub destination: Qpn,
     pub epoch: Epoch,
@@ -76,17 +76,17 @@ impl Inbound for Payload<'_> {
 }
 
 /// What a datagram says besides its payload.
-pub struct Postmark {
+pub struct UdHeader {
     /// The interface that has its destination address.
     pub interface: u32,
     pub qkey: u32,
     pub origin: Origin,
-    pub ending: Ending,
+    pub last_packet: LastPacket,
     pub grh: [u8; Grh::LEN],
 }
 
 /// What became of one of our requests.
-pub struct Outcome<'a> {
+pub struct RequestResult<'a> {
     pub qpn: Qpn,
     pub epoch: Epoch,
     pub response: Response,
@@ -101,7 +101,7 @@ pub struct Acknowledged {
     pub end: Psn,
 }
 
-impl From<Acknowledged> for Outcome<'static> {
+impl From<Acknowledged> for RequestResult<'static> {
     fn from(Acknowledged { qpn, epoch, end }: Acknowledged) -> Self {
         let response = Response { psn: end.previous(), reply: Reply::Ack };
         Self { qpn, epoch, response, payload: Payload(&[], 0) }

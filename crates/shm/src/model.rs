@@ -11,8 +11,8 @@ use os::thread::Tid;
 use queue::{Address, Key};
 use wire::{Qpn, Slot};
 
-use crate::bell::Bell;
-use crate::desk::{Chunk, Desk, Revoked};
+use crate::descriptor::{Chunk, CopyDescriptor, Revoked};
+use crate::doorbell::Doorbell;
 use crate::ring::{HEADER_WORDS, Position, Producer, Ring};
 use crate::stand_ins::explore;
 
@@ -27,22 +27,22 @@ fn words(count: usize) -> Vec<AtomicU64> {
 
 /// A process, with a flag in place of the socket that wakes it.
 struct Process {
-    bell: Vec<AtomicU64>,
+    doorbell: Vec<AtomicU64>,
     woken: Mutex<bool>,
     changed: Condvar,
 }
 
 impl Process {
     fn new() -> Self {
-        Self { bell: words(Bell::WORDS), woken: Mutex::new(false), changed: Condvar::new() }
+        Self { doorbell: words(Doorbell::WORDS), woken: Mutex::new(false), changed: Condvar::new() }
     }
 
-    fn bell(&self) -> Bell<'_> {
-        Bell::new(&self.bell)
+    fn doorbell(&self) -> Doorbell<'_> {
+        Doorbell::new(&self.doorbell)
     }
 
     fn ring(&self) {
-        self.bell().ring(PEER, || {
+        self.doorbell().ring(PEER, || {
             *self.woken.lock().unwrap() = true;
             self.changed.notify_one();
         });
@@ -51,9 +51,9 @@ impl Process {
     /// What the background thread does, until the peer is active and `has_work`.
     fn sleep_until(&self, has_work: impl Fn() -> bool) {
         loop {
-            self.bell().ask_for_wake_up(false);
-            if self.bell().active(1).any(|_| has_work()) {
-                return self.bell().stay_awake();
+            self.doorbell().ask_for_wake_up(false);
+            if self.doorbell().active(1).any(|_| has_work()) {
+                return self.doorbell().stay_awake();
             }
             let mut woken = self.woken.lock().unwrap();
             while !std::mem::take(&mut *woken) {
@@ -64,9 +64,9 @@ impl Process {
 }
 
 fn try_send(ring: Tiny, producer: &mut Producer, serial: u64, len: u32) -> bool {
-    let Some(vacancy) = ring.reserve(producer, len) else { return false };
-    vacancy.payload[0].store(serial, Relaxed);
-    vacancy.publish(producer, [serial; HEADER_WORDS]);
+    let Some(reservation) = ring.reserve(producer, len) else { return false };
+    reservation.payload[0].store(serial, Relaxed);
+    reservation.publish(producer, [serial; HEADER_WORDS]);
     true
 }
 
@@ -112,7 +112,7 @@ fn a_consumer_that_dismisses_its_peer_and_sleeps_is_woken() {
         });
         let (ring, process, mut consumer) = (Tiny::new(&shared.0), &shared.1, Position::default());
         for serial in 1..=2 {
-            process.bell().dismiss(&[PEER], false, |_| ring.has_record(consumer));
+            process.doorbell().dismiss(&[PEER], false, |_| ring.has_record(consumer));
             process.sleep_until(|| ring.has_record(consumer));
             assert!(try_receive(ring, &mut consumer, serial));
         }
@@ -152,14 +152,14 @@ fn work_that_came_during_a_lease_is_seen_before_sleeping() {
             let shared = Arc::new((words(Tiny::WORDS), Process::new()));
             let (ring, process, consumer) = (Tiny::new(&shared.0), &shared.1, Position::default());
             process.ring();
-            assert!(process.bell().announce_polling());
+            assert!(process.doorbell().announce_polling());
             let theirs = shared.clone();
             let sender = thread::spawn(move || {
                 assert!(try_send(Tiny::new(&theirs.0), &mut Producer::default(), 1, 8));
                 theirs.1.ring();
             });
             if dismisses {
-                process.bell().dismiss(&[PEER], true, |_| ring.has_record(consumer));
+                process.doorbell().dismiss(&[PEER], true, |_| ring.has_record(consumer));
             }
             process.sleep_until(|| ring.has_record(consumer));
             sender.join().unwrap();
@@ -170,17 +170,21 @@ fn work_that_came_during_a_lease_is_seen_before_sleeping() {
 #[test]
 fn no_direct_copy_lands_after_its_revocation() {
     const KEY: Key = Key(7);
-    fn desk(words: &[AtomicU64]) -> Desk<'_> {
-        Desk { range: words.first_chunk().unwrap(), subject: &words[2], copier: &words[3] }
+    fn descriptor(words: &[AtomicU64]) -> CopyDescriptor<'_> {
+        CopyDescriptor {
+            range: words.first_chunk().unwrap(),
+            subject: &words[2],
+            copier: &words[3],
+        }
     }
     explore(|| {
         let shared = Arc::new((words(4), AtomicU64::new(1), AtomicU64::new(0)));
         let theirs = shared.clone();
         let copier = thread::spawn(move || {
-            let (desk, is_granted, memory) = (desk(&theirs.0), &theirs.1, &theirs.2);
+            let (descriptor, is_granted, memory) = (descriptor(&theirs.0), &theirs.1, &theirs.2);
             let (start, qpn, thread) = (Address(8), Qpn::new(2), Tid(3));
-            desk.announce(Chunk { start, len: 8, qpn, key: KEY, serial: 1, thread }, || {
-                if is_granted.load(Relaxed) != 0 && desk.range[1].load(Relaxed) != 0 {
+            descriptor.announce(Chunk { start, len: 8, qpn, key: KEY, serial: 1, thread }, || {
+                if is_granted.load(Relaxed) != 0 && descriptor.range[1].load(Relaxed) != 0 {
                     memory.store(1, Relaxed);
                 }
             });
@@ -188,7 +192,7 @@ fn no_direct_copy_lands_after_its_revocation() {
         let (is_granted, memory) = (&shared.1, &shared.2);
         is_granted.store(0, Relaxed);
         fence(SeqCst);
-        desk(&shared.0).quiesce(Revoked::Region(KEY));
+        descriptor(&shared.0).quiesce(Revoked::Region(KEY));
         memory.store(2, Relaxed);
         copier.join().unwrap();
         assert_eq!(memory.load(Relaxed), 2);

@@ -11,13 +11,13 @@ use std::sync::atomic::fence;
 use arrayvec::ArrayString;
 use os::clock::Ticks;
 use progress::tuning::*;
-use queue::{Fault, Objection, Piece};
+use queue::{Fault, Piece, ResponderError};
 use transport::{Outbound, Reply, Request, Response, ResponseLink};
 use wire::Qpn;
 
 use crate::link::{RING_SLOTS, Ring};
 use crate::ring::{Corrupt, Count, Position, Producer, Record};
-use crate::{Acknowledged, Envelope, Incoming, Link, Outcome, Payload, WholeSend, record};
+use crate::{Acknowledged, ConnHeader, Incoming, Link, Payload, RequestResult, WholeSend, record};
 
 /// How soon acknowledgements are wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,8 +34,8 @@ pub struct Receiver {
     requests: Position,
     responses: Position,
     answers: Producer,
-    /// Our own requests are in their ring until we know their outcome, and from here on we do not.
-    unsettled: Position,
+    /// Our own requests are in their ring until we know their result, and from here on we do not.
+    unacked: Position,
     /// How many of them the peer is known to have read.
     read_by_peer: Count,
     next_look: Ticks,
@@ -50,7 +50,7 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// Whether there is a request or an outcome, or a QP that waited for room can go on.
+    /// Whether there is a request or a result, or a QP that waited for room can go on.
     #[inline(always)]
     pub fn has_work(&mut self, link: &Link, urgency: Urgency) -> bool {
         let (ours, answers) = (link.ours().requests(), link.ours().responses());
@@ -62,7 +62,7 @@ impl Receiver {
             }
             return true;
         }
-        if ours.has_record(self.unsettled) {
+        if ours.has_record(self.unacked) {
             let now = Ticks::now();
             if std::mem::take(&mut self.expects_news) {
                 self.next_look = now.after(TICKS_AFTER_REQUEST);
@@ -74,7 +74,7 @@ impl Receiver {
                 self.read_by_peer = self.read_by_peer.later(ours.read_count());
             }
         }
-        self.has_outcome(link) || ours.has_new_room()
+        self.has_result(link) || ours.has_new_room()
     }
 
     #[inline]
@@ -109,8 +109,8 @@ impl Receiver {
     }
 
     #[inline]
-    pub fn has_outcome(&self, link: &Link) -> bool {
-        self.unsettled.count().precedes(self.read_by_peer) || self.has_response(link)
+    pub fn has_result(&self, link: &Link) -> bool {
+        self.unacked.count().precedes(self.read_by_peer) || self.has_response(link)
     }
 
     #[inline(always)]
@@ -132,7 +132,7 @@ impl Receiver {
     }
 
     /// Whether there is a next request, and then whether it is a whole SEND. If it is, take the
-    /// outcomes before handling it, as for [`Self::request`].
+    /// results before handling it, as for [`Self::request`].
     #[inline(always)]
     pub fn whole_send<'a>(&mut self, link: &'a Link) -> Option<Option<WholeSend<'a>>> {
         let record = self.next_record(link)?;
@@ -150,7 +150,7 @@ impl Receiver {
         self.acknowledge(link);
     }
 
-    /// The next request or datagram, if there is room to answer it. Take the outcomes before
+    /// The next request or datagram, if there is room to answer it. Take the results before
     /// handling it: those that the peer knew of when it sent this must complete first.
     #[inline(always)]
     pub fn request<'a>(&mut self, link: &'a Link) -> Option<Incoming<'a>> {
@@ -209,11 +209,11 @@ impl Receiver {
 
     /// The way back to the sender of the request that is being handled, for one response.
     #[inline]
-    pub fn responses<'a>(&'a mut self, link: &'a Link, to: &'a Envelope) -> Responses<'a> {
+    pub fn responses<'a>(&'a mut self, link: &'a Link, to: &'a ConnHeader) -> Responses<'a> {
         Responses { receiver: self, link, to }
     }
 
-    /// Whether [`Self::take_response`] is due. If not, all outcomes are [`Self::take_acknowledged`].
+    /// Whether [`Self::take_response`] is due. If not, all results are [`Self::take_acknowledged`].
     /// Any response to a request that we know to be read is visible by now.
     #[inline(always)]
     pub fn has_response(&self, link: &Link) -> bool {
@@ -223,48 +223,52 @@ impl Receiver {
     /// The next run of requests that have succeeded.
     #[inline(always)]
     pub fn take_acknowledged(&mut self, link: &Link) -> Option<Option<Acknowledged>> {
-        self.settle_run(link, self.read_by_peer)
+        self.complete_run(link, self.read_by_peer)
     }
 
     /// Hands over the next response, or else a run of the requests before the one that it answers.
-    pub fn take_response(&mut self, link: &Link, handle: impl FnOnce(&Outcome)) -> Option<()> {
+    pub fn take_response(
+        &mut self,
+        link: &Link,
+        handle: impl FnOnce(&RequestResult),
+    ) -> Option<()> {
         let responses = link.theirs().responses();
         let record = checked(link, responses.peek(self.responses))??;
-        let (request, outcome) = checked(link, record::parse_response(&record))?;
-        if self.unsettled.count().precedes(request) {
+        let (request, result) = checked(link, record::parse_response(&record))?;
+        if self.unacked.count().precedes(request) {
             return self
-                .settle_run(link, request)
+                .complete_run(link, request)
                 .map(|run| run.map_or((), |run| handle(&run.into())));
         }
-        let answered = self.next_unsettled(link)?;
-        link.ours().requests().consume(&mut self.unsettled, &answered);
-        handle(&outcome);
+        let answered = self.next_unacked(link)?;
+        link.ours().requests().consume(&mut self.unacked, &answered);
+        handle(&result);
         responses.consume(&mut self.responses, &record);
         self.took_responses = true;
         Some(())
     }
 
     #[inline(always)]
-    fn next_unsettled<'a>(&self, link: &'a Link) -> Option<Record<'a>> {
+    fn next_unacked<'a>(&self, link: &'a Link) -> Option<Record<'a>> {
         // The peer cannot have read what we have not sent.
-        checked(link, link.ours().requests().peek(self.unsettled).and_then(|it| it.ok_or(Corrupt)))
+        checked(link, link.ours().requests().peek(self.unacked).and_then(|it| it.ok_or(Corrupt)))
     }
 
-    /// Settles requests of one connection, up to `end`, if there are any. Only RC has an outcome.
+    /// Completes requests of one connection, up to `end`, if there are any. Only RC has a result.
     #[inline(always)]
-    fn settle_run(&mut self, link: &Link, end: Count) -> Option<Option<Acknowledged>> {
-        if !self.unsettled.count().precedes(end) || link.is_corrupt() {
+    fn complete_run(&mut self, link: &Link, end: Count) -> Option<Option<Acknowledged>> {
+        if !self.unacked.count().precedes(end) || link.is_corrupt() {
             return None;
         }
         let ring = link.ours().requests();
-        let mut last = self.next_unsettled(link)?;
+        let mut last = self.next_unacked(link)?;
         while last.after.count().precedes(end)
             && let Ok(Some(next)) = ring.peek(last.after)
             && record::same_connection(&last, &next)
         {
             last = next;
         }
-        ring.consume(&mut self.unsettled, &last);
+        ring.consume(&mut self.unacked, &last);
         Some(record::acknowledgement(&last))
     }
 
@@ -279,11 +283,11 @@ impl Receiver {
                 });
             }
             self.expects_news = true;
-            link.ring_bell();
+            link.ring_doorbell();
         } else if self.took_responses {
             fence(SeqCst);
             if link.theirs().responses().producer_waits() {
-                link.ring_bell();
+                link.ring_doorbell();
             }
         }
         self.took_responses = false;
@@ -294,7 +298,7 @@ impl Receiver {
 #[inline(always)]
 fn checked<T>(link: &Link, result: Result<T, Corrupt>) -> Option<T> {
     if result.is_err() {
-        link.condemn();
+        link.mark_corrupt();
     }
     result.ok()
 }
@@ -302,7 +306,7 @@ fn checked<T>(link: &Link, result: Result<T, Corrupt>) -> Option<T> {
 pub struct Responses<'a> {
     receiver: &'a mut Receiver,
     link: &'a Link,
-    to: &'a Envelope,
+    to: &'a ConnHeader,
 }
 
 impl Responses<'_> {
@@ -329,16 +333,16 @@ impl ResponseLink for Responses<'_> {
     fn respond(&mut self, response: Response, payload: &impl Outbound) -> Result<(), Fault> {
         let (ring, receiver) = (self.link.ours().responses(), &mut *self.receiver);
         // Room was checked before the request was handed over, unless the peer has gone.
-        let Some(vacancy) = ring.reserve_promised(&receiver.answers, payload.size()) else {
+        let Some(reservation) = ring.reserve_promised(&receiver.answers, payload.size()) else {
             return Ok(());
         };
-        record::fill(vacancy.payload, payload)?;
+        record::fill(reservation.payload, payload)?;
         let header = record::response_header(self.to, receiver.requests.count(), response);
-        vacancy.publish(&mut receiver.answers, header);
+        reservation.publish(&mut receiver.answers, header);
         Ok(())
     }
 
-    fn refuse(&mut self, response: Response, why: &Objection) {
+    fn refuse(&mut self, response: Response, why: &ResponderError) {
         let (pid, advice) = (std::process::id(), why.advice());
         self.explain(response, format_args!("{why} of pid {pid}; {advice}"));
     }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 0 | destination QPN (24), PSN (24), kind (8), flags or RNR timer (8) |
 //! | 1 | source QPN (24), path MTU (8), epoch (20), low half of the SRQ number (12) |
-//! | 2 | path tag (20) and high half of the SRQ number (12), or a datagram's interface; the rider, the length of a READ, or the mode of a flush (32) |
+//! | 2 | path tag (20) and high half of the SRQ number (12), or a datagram's interface; the immediate data or the rkey to invalidate, the length of a READ, or the mode of a flush (32) |
 //! | 3 | remote address; for a SEND, how many requests its sender has read; the result of an atomic |
 //! | 4 | rkey, Q_Key, or the number of the request that a response is to (32), length of the message (32) |
 //!
@@ -13,12 +13,12 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use queue::{Atomic, Command, Ending, Fault, Flush, Key, Origin, Remote, Rider};
-use transport::{Ask, Datagram, Nak, Outbound, Reply, Request, Response};
+use queue::{Atomic, Command, Fault, Flush, ImmOrInv, Key, LastPacket, Origin, Remote};
+use transport::{Datagram, Nak, Outbound, Reply, Request, RequestOp, Response};
 use wire::{Grh, Mtu, Psn, Qpn};
 
 use crate::ring::{Corrupt, Count, Header, Record};
-use crate::{Acknowledged, Envelope, Epoch, Outcome, PathTag, Payload, Postmark};
+use crate::{Acknowledged, ConnHeader, Epoch, PathTag, Payload, RequestResult, UdHeader};
 
 const SEND: u8 = 1;
 const WRITE: u8 = 2;
@@ -32,7 +32,7 @@ const DATAGRAM: u8 = 8;
 const ACK: u8 = 16;
 const DATA: u8 = 17;
 const ATOMIC_ACK: u8 = 18;
-const NOT_READY: u8 = 19;
+const RNR_NAK: u8 = 19;
 const DROPPED: u8 = 20;
 const NAK: u8 = 21;
 
@@ -98,12 +98,12 @@ impl Fields {
     }
 
     #[inline(always)]
-    fn set_ending(&mut self, ending: Option<Ending>) {
-        if let Some(Ending { rider, solicited }) = ending {
-            let (kind, value) = match rider {
-                Rider::None => (0, 0),
-                Rider::Immediate(value) => (IMMEDIATE, value),
-                Rider::Invalidate(key) => (INVALIDATE, key),
+    fn set_last_packet(&mut self, last_packet: Option<LastPacket>) {
+        if let Some(LastPacket { imm_or_inv, solicited }) = last_packet {
+            let (kind, value) = match imm_or_inv {
+                ImmOrInv::None => (0, 0),
+                ImmOrInv::Immediate(value) => (IMMEDIATE, value),
+                ImmOrInv::Invalidate(key) => (INVALIDATE, key),
             };
             self.flags |= LAST | kind | flag(SOLICITED, solicited);
             self.immediate = value;
@@ -111,13 +111,13 @@ impl Fields {
     }
 
     #[inline(always)]
-    fn ending(&self) -> Option<Ending> {
-        let rider = match self.flags & (IMMEDIATE | INVALIDATE) {
-            0 => Rider::None,
-            INVALIDATE if self.kind == SEND => Rider::Invalidate(self.immediate),
-            _ => Rider::Immediate(self.immediate),
+    fn last_packet(&self) -> Option<LastPacket> {
+        let imm_or_inv = match self.flags & (IMMEDIATE | INVALIDATE) {
+            0 => ImmOrInv::None,
+            INVALIDATE if self.kind == SEND => ImmOrInv::Invalidate(self.immediate),
+            _ => ImmOrInv::Immediate(self.immediate),
         };
-        self.has(LAST).then_some(Ending { rider, solicited: self.has(SOLICITED) })
+        self.has(LAST).then_some(LastPacket { imm_or_inv, solicited: self.has(SOLICITED) })
     }
 
     #[inline]
@@ -147,11 +147,13 @@ pub(crate) fn fill(words: &[AtomicU64], payload: &impl Outbound) -> Result<(), F
 }
 
 #[inline]
-pub(crate) fn operands(ask: &Ask) -> Option<[u8; 16]> {
-    let (first, second) = match *ask {
-        Ask::Atomic { atomic: Atomic::FetchAdd(amount), .. } => (amount, 0),
-        Ask::Atomic { atomic: Atomic::CompareSwap { expected, new }, .. } => (expected, new),
-        Ask::Command { command: Command::AtomicWrite(bytes), .. } => (u64::from_ne_bytes(bytes), 0),
+pub(crate) fn operands(op: &RequestOp) -> Option<[u8; 16]> {
+    let (first, second) = match *op {
+        RequestOp::Atomic { atomic: Atomic::FetchAdd(amount), .. } => (amount, 0),
+        RequestOp::Atomic { atomic: Atomic::CompareSwap { expected, new }, .. } => (expected, new),
+        RequestOp::Command { command: Command::AtomicWrite(bytes), .. } => {
+            (u64::from_ne_bytes(bytes), 0)
+        }
         _ => return None,
     };
     let mut bytes = [0; 16];
@@ -161,38 +163,39 @@ pub(crate) fn operands(ask: &Ask) -> Option<[u8; 16]> {
 }
 
 #[inline(always)]
-pub(crate) fn request_header(envelope: &Envelope, request: &Request, read: Count) -> Header {
-    let Envelope { source, destination, epoch, path: PathTag(path), mtu, reliable, .. } = *envelope;
+pub(crate) fn request_header(conn_header: &ConnHeader, request: &Request, read: Count) -> Header {
+    let ConnHeader { source, destination, epoch, path: PathTag(path), mtu, reliable, .. } =
+        *conn_header;
     let (psn, mtu) = (request.psn, mtu.code());
     let mut fields = Fields { destination, psn, source, mtu, epoch, path, ..Fields::default() };
-    fields.kind = match request.ask {
-        Ask::Send { first, ending } => {
+    fields.kind = match request.op {
+        RequestOp::Send { first, last_packet } => {
             (fields.flags, fields.address) = (flag(FIRST, first), read.0.into());
-            fields.set_ending(ending);
+            fields.set_last_packet(last_packet);
             SEND
         }
-        Ask::Write { target, ending } => {
+        RequestOp::Write { target, last_packet } => {
             if let Some((remote, len)) = target {
                 fields.flags = FIRST;
                 fields.set_remote(remote, len);
             }
-            fields.set_ending(ending);
+            fields.set_last_packet(last_packet);
             WRITE
         }
-        Ask::Read { remote, len, extent } => {
+        RequestOp::Read { remote, len, extent } => {
             fields.set_remote(remote, extent);
             fields.immediate = len;
             READ
         }
-        Ask::Atomic { remote, atomic } => {
+        RequestOp::Atomic { remote, atomic } => {
             fields.set_remote(remote, Atomic::LEN);
             if matches!(atomic, Atomic::FetchAdd(_)) { FETCH_ADD } else { COMPARE_SWAP }
         }
-        Ask::Command { remote, command: Command::AtomicWrite(_) } => {
+        RequestOp::Command { remote, command: Command::AtomicWrite(_) } => {
             fields.set_remote(remote, Atomic::LEN);
             ATOMIC_WRITE
         }
-        Ask::Command { remote, command: Command::Flush(Flush { len, mode }) } => {
+        RequestOp::Command { remote, command: Command::Flush(Flush { len, mode }) } => {
             fields.set_remote(remote, len);
             fields.immediate = mode.into();
             FLUSH
@@ -218,17 +221,17 @@ pub(crate) fn datagram_header(datagram: &Datagram) -> Header {
         key: to.qkey,
         ..Fields::default()
     };
-    fields.set_ending(Some(datagram.ending));
+    fields.set_last_packet(Some(datagram.last_packet));
     fields.pack()
 }
 
 #[inline]
-pub(crate) fn response_header(to: &Envelope, request: Count, response: Response) -> Header {
+pub(crate) fn response_header(to: &ConnHeader, request: Count, response: Response) -> Header {
     let (kind, flags, address) = match response.reply {
         Reply::Ack => (ACK, 0, 0),
         Reply::Data | Reply::Done => (DATA, 0, 0),
         Reply::Atomic { previous } => (ATOMIC_ACK, 0, previous),
-        Reply::NotReady { timer } => (NOT_READY, timer, 0),
+        Reply::RnrNak { timer } => (RNR_NAK, timer, 0),
         Reply::Dropped => (DROPPED, 0, 0),
         Reply::Nak(nak) => (NAK, nak as u8, 0),
     };
@@ -293,78 +296,84 @@ impl<'a> Incoming<'a> {
 
     /// `None` for a datagram.
     #[inline(always)]
-    pub fn envelope(&self) -> Option<Envelope> {
+    pub fn conn_header(&self) -> Option<ConnHeader> {
         let fields @ Fields { source, destination, epoch, .. } = self.fields();
         let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.kind != DATAGRAM)?;
         let path = PathTag(fields.path % (1 << PathTag::BITS));
         let (reliable, xrc) = (fields.has(RELIABLE), fields.has(XRC));
-        Some(Envelope { source, destination, epoch, path, mtu, reliable, xrc })
+        Some(ConnHeader { source, destination, epoch, path, mtu, reliable, xrc })
     }
 
-    /// For a record with an envelope, which has the `mtu`.
+    /// For a record with a connection header, which has the `mtu`.
     pub fn request(&self, mtu: Mtu) -> (Request, Payload<'a>) {
         let (fields, Record { payload, len, .. }) = (self.fields(), self.0);
         let remote = Remote { iova: fields.address, key: Key(fields.key) };
         let operand = |index: usize| payload[index].load(Relaxed);
-        let (ask, span, len) = match fields.kind {
-            SEND => (Ask::Send { first: fields.has(FIRST), ending: fields.ending() }, len, len),
+        let (op, span, len) = match fields.kind {
+            SEND => (
+                RequestOp::Send { first: fields.has(FIRST), last_packet: fields.last_packet() },
+                len,
+                len,
+            ),
             WRITE => {
                 let target = fields.has(FIRST).then_some((remote, fields.len));
-                (Ask::Write { target, ending: fields.ending() }, len, len)
+                (RequestOp::Write { target, last_packet: fields.last_packet() }, len, len)
             }
             READ => (
-                Ask::Read { remote, len: fields.immediate, extent: fields.len },
+                RequestOp::Read { remote, len: fields.immediate, extent: fields.len },
                 fields.immediate,
                 0,
             ),
-            FETCH_ADD => (Ask::Atomic { remote, atomic: Atomic::FetchAdd(operand(0)) }, 0, 0),
+            FETCH_ADD => (RequestOp::Atomic { remote, atomic: Atomic::FetchAdd(operand(0)) }, 0, 0),
             ATOMIC_WRITE => {
                 let command = Command::AtomicWrite(operand(0).to_ne_bytes());
-                (Ask::Command { remote, command }, 0, 0)
+                (RequestOp::Command { remote, command }, 0, 0)
             }
             FLUSH => {
                 let command =
                     Command::Flush(Flush { len: fields.len, mode: fields.immediate as u8 });
-                (Ask::Command { remote, command }, 0, 0)
+                (RequestOp::Command { remote, command }, 0, 0)
             }
             COMPARE_SWAP => {
                 let atomic = Atomic::CompareSwap { expected: operand(0), new: operand(1) };
-                (Ask::Atomic { remote, atomic }, 0, 0)
+                (RequestOp::Atomic { remote, atomic }, 0, 0)
             }
             kind => unreachable!("`check` has refused kind {kind}, or it has no envelope"),
         };
         let low = (self.0.header[1] >> (32 + Epoch::BITS)) as u32;
         let srq = fields.has(XRC).then_some(fields.path >> PathTag::BITS << SPARE | low);
-        (Request { psn: fields.psn, packets: mtu.packets(span), ask, srq }, Payload(payload, len))
+        (Request { psn: fields.psn, packets: mtu.packets(span), op, srq }, Payload(payload, len))
     }
 
-    /// For a record without an envelope.
-    pub fn datagram(&self) -> (Postmark, Payload<'a>) {
+    /// For a record without a connection header.
+    pub fn datagram(&self) -> (UdHeader, Payload<'a>) {
         let (fields, (header, data)) = (self.fields(), self.0.payload.split_at(Grh::LEN / 8));
         let mut grh = [0; Grh::LEN];
         for (bytes, word) in grh.as_chunks_mut().0.iter_mut().zip(header) {
             *bytes = word.load(Relaxed).to_ne_bytes();
         }
-        let postmark = Postmark {
+        let ud_header = UdHeader {
             interface: fields.path,
             qkey: fields.key,
             origin: Origin::over_ip(fields.source, fields.has(IPV4)),
-            ending: fields.ending().unwrap_or_default(),
+            last_packet: fields.last_packet().unwrap_or_default(),
             grh,
         };
-        (postmark, Payload(data, self.0.len - Grh::LEN as u32))
+        (ud_header, Payload(data, self.0.len - Grh::LEN as u32))
     }
 }
 
 #[inline]
-pub(crate) fn parse_response<'a>(record: &Record<'a>) -> Result<(Count, Outcome<'a>), Corrupt> {
+pub(crate) fn parse_response<'a>(
+    record: &Record<'a>,
+) -> Result<(Count, RequestResult<'a>), Corrupt> {
     let Fields { destination, psn, kind, flags, epoch, address, key, .. } =
         Fields::unpack(record.header);
     let reply = match kind {
         ACK => Reply::Ack,
         DATA => Reply::Data,
         ATOMIC_ACK => Reply::Atomic { previous: address },
-        NOT_READY => Reply::NotReady { timer: flags },
+        RNR_NAK => Reply::RnrNak { timer: flags },
         DROPPED => Reply::Dropped,
         NAK => Reply::Nak(Nak::from_code(flags).ok_or(Corrupt)?),
         _ => return Err(Corrupt),
@@ -372,7 +381,7 @@ pub(crate) fn parse_response<'a>(record: &Record<'a>) -> Result<(Count, Outcome<
     let payload = Payload(record.payload, record.len);
     Ok((
         Count(key),
-        Outcome { qpn: destination, epoch, response: Response { psn, reply }, payload },
+        RequestResult { qpn: destination, epoch, response: Response { psn, reply }, payload },
     ))
 }
 
@@ -408,29 +417,29 @@ pub(crate) fn whole_send_read_count(header: Header) -> Option<Count> {
 
 /// The header words that all whole SENDs of one RC connection have in common.
 #[derive(Clone, Copy)]
-pub struct Mould([u64; 3]);
+pub struct HeaderTemplate([u64; 3]);
 
-impl Mould {
-    pub fn new(envelope: &Envelope) -> Self {
-        let ask = Ask::Send { first: true, ending: Some(Ending::default()) };
-        let request = Request { psn: Psn::default(), packets: 1, ask, srq: None };
-        let [first, second, third, ..] = request_header(envelope, &request, Count(0));
+impl HeaderTemplate {
+    pub fn new(conn_header: &ConnHeader) -> Self {
+        let op = RequestOp::Send { first: true, last_packet: Some(LastPacket::default()) };
+        let request = Request { psn: Psn::default(), packets: 1, op, srq: None };
+        let [first, second, third, ..] = request_header(conn_header, &request, Count(0));
         Self([first, second, third])
     }
 
     #[inline(always)]
-    pub(crate) fn header(&self, psn: Psn, ending: Ending, read: Count) -> Header {
+    pub(crate) fn header(&self, psn: Psn, last_packet: LastPacket, read: Count) -> Header {
         let mut own = Fields { psn, address: read.0.into(), ..Fields::default() };
-        own.set_ending(Some(ending));
+        own.set_last_packet(Some(last_packet));
         let ([first, second, third], own) = (self.0, own.pack());
         [first | own[0], second, third | own[2], own[3], 0]
     }
 
     /// For the header of a whole RC SEND to the right QP.
     #[inline(always)]
-    pub(crate) fn recognise(&self, header: Header) -> Option<(Psn, Ending)> {
+    pub(crate) fn recognise(&self, header: Header) -> Option<(Psn, LastPacket)> {
         let fields = Fields::unpack(header);
         let is_ours = header[1] == self.0[1] && fields.path == self.0[2] as u32;
-        Some((fields.psn, fields.ending().filter(|_| is_ours)?))
+        Some((fields.psn, fields.last_packet().filter(|_| is_ours)?))
     }
 }

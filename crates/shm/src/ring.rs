@@ -88,7 +88,7 @@ pub struct Producer {
 }
 
 /// Room for one record. Dropping it instead of publishing it leaves the ring as it was.
-pub struct Vacancy<'a> {
+pub struct Reservation<'a> {
     slot: &'a [AtomicU64; SLOT_WORDS],
     pub payload: &'a [AtomicU64],
     len: u32,
@@ -179,28 +179,34 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
     }
 
     #[inline(always)]
-    pub fn reserve(self, producer: &mut Producer, len: u32) -> Option<Vacancy<'a>> {
+    pub fn reserve(self, producer: &mut Producer, len: u32) -> Option<Reservation<'a>> {
         self.has_room(producer, len).then(|| self.reserve_if_known(producer, len))?
     }
 
     /// Like [`Self::reserve`], without a look at the consumer.
     #[inline(always)]
-    pub fn reserve_if_known(self, producer: &Producer, len: u32) -> Option<Vacancy<'a>> {
+    pub fn reserve_if_known(self, producer: &Producer, len: u32) -> Option<Reservation<'a>> {
         self.reserve_at(producer, len, Self::should_restart(producer, len))
     }
 
     /// Succeeds if [`Self::has_room`] has, for at least `len`.
     #[inline(always)]
-    pub fn reserve_promised(self, producer: &Producer, len: u32) -> Option<Vacancy<'a>> {
+    pub fn reserve_promised(self, producer: &Producer, len: u32) -> Option<Reservation<'a>> {
         self.reserve_if_known(producer, len).or_else(|| self.reserve_at(producer, len, false))
     }
 
     #[inline(always)]
-    fn reserve_at(self, producer: &Producer, len: u32, restarts: bool) -> Option<Vacancy<'a>> {
+    fn reserve_at(self, producer: &Producer, len: u32, restarts: bool) -> Option<Reservation<'a>> {
         assert!(len <= Self::MAX_LEN);
         let (payload, after) = self.place(producer.head, len, restarts);
         let slot = self.slot(producer.head.slots);
-        Self::fits(after, producer.tail).then_some(Vacancy { slot, payload, len, restarts, after })
+        Self::fits(after, producer.tail).then_some(Reservation {
+            slot,
+            payload,
+            len,
+            restarts,
+            after,
+        })
     }
 
     /// The slot `ahead` records after the next one to be written, if it is known to be free.
@@ -299,7 +305,7 @@ impl<'a, const SLOTS: u32, const BULK: u32> Ring<'a, SLOTS, BULK> {
     }
 }
 
-impl Vacancy<'_> {
+impl Reservation<'_> {
     #[inline(always)]
     pub fn publish(self, producer: &mut Producer, header: Header) {
         for (word, value) in self.slot[1..].iter().zip(header) {
@@ -356,9 +362,9 @@ mod tests {
                 assert!(ring.has_new_room());
                 ring.stop_waiting();
             }
-            let vacancy = ring.reserve(&mut producer, len).unwrap();
-            vacancy.payload[..words].iter().for_each(|word| word.store(serial, Relaxed));
-            vacancy.publish(&mut producer, [serial; HEADER_WORDS]);
+            let reservation = ring.reserve(&mut producer, len).unwrap();
+            reservation.payload[..words].iter().for_each(|word| word.store(serial, Relaxed));
+            reservation.publish(&mut producer, [serial; HEADER_WORDS]);
             waiting.push_back((serial, len, words));
         }
         memory

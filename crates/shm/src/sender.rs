@@ -2,17 +2,17 @@
 
 use progress::Work;
 use progress::tuning::{FRAGMENT, LONG_DIRECT_COPY, SHORT_WRITE, WRITER_PREFETCH};
-use queue::{Fault, Memory, Piece, Posted, QueuePair};
+use queue::{Fault, Memory, Piece, QueuePair, SendWqe};
 use transport::{Datagram, Outbound, Request, RequestLink, Shortcut, Unsent};
 use wire::{Grh, Qpn};
 
-use crate::ring::{Header, Producer, Vacancy};
-use crate::{Envelope, Link, record};
+use crate::ring::{Header, Producer, Reservation};
+use crate::{ConnHeader, Link, record};
 
-/// One QP's use of a link. Dropping it rings the peer's bell, if anything was sent.
+/// One QP's use of a link. Dropping it rings the peer's doorbell, if anything was sent.
 pub struct Sender<'a, M> {
     link: &'a Link,
-    envelope: &'a Envelope,
+    conn_header: &'a ConnHeader,
     memory: &'a M,
     work: Work,
     was_cut_short: bool,
@@ -24,10 +24,10 @@ pub struct Sender<'a, M> {
 
 impl Link {
     #[inline]
-    pub fn sender<'a, M>(&'a self, envelope: &'a Envelope, memory: &'a M) -> Sender<'a, M> {
+    pub fn sender<'a, M>(&'a self, conn_header: &'a ConnHeader, memory: &'a M) -> Sender<'a, M> {
         Sender {
             link: self,
-            envelope,
+            conn_header,
             memory,
             work: Work::NONE,
             was_cut_short: false,
@@ -37,7 +37,7 @@ impl Link {
         }
     }
 
-    /// A peer that has read nothing for [`Self::PATIENCE`] loses the datagrams that find no room,
+    /// A peer that has read nothing for [`Self::DATAGRAM_TIMEOUT`] loses the datagrams that find no room,
     /// or it would hold up those for everybody else. After `Full`, try again by then.
     pub fn send_datagram(
         &self,
@@ -51,7 +51,10 @@ impl Link {
             traffic_class: path.vector.traffic_class,
             flow_label: path.vector.flow_label,
             hop_limit: path.vector.hop_limit,
-            payload_len: Grh::datagram_len(payload.size(), datagram.ending.rider.is_some()),
+            payload_len: Grh::datagram_len(
+                payload.size(),
+                datagram.last_packet.imm_or_inv.is_some(),
+            ),
         };
         let payload = Prefixed(&grh.encode(), payload);
         match self.push(
@@ -63,7 +66,7 @@ impl Link {
             Err(Unsent::Full) if self.is_stuck() => return Err(Unsent::Unreachable),
             pushed => pushed?,
         }
-        self.ring_bell();
+        self.ring_doorbell();
         Ok(())
     }
 
@@ -75,40 +78,44 @@ impl Link {
         header: Header,
         payload: &impl Outbound,
     ) -> Result<(), Unsent> {
-        let (ring, outbox) = (self.ours().requests(), &mut *self.outbox.lock());
+        let (ring, tx) = (self.ours().requests(), &mut *self.tx.lock());
         if self.is_closed() {
             return Err(Unsent::Unreachable);
         }
-        let turn = outbox.turn.take_if(|(holder, _)| *holder == qpn);
+        let turn = tx.turn.take_if(|(holder, _)| *holder == qpn);
         // Or a QP with a long message would refill the ring with each acknowledgement.
-        let is_first = outbox.waiting.is_empty() || turn.is_some();
-        let vacancy = is_first.then(|| ring.reserve(&mut outbox.producer, payload.size()));
-        let Some(vacancy) = vacancy.flatten() else {
+        let is_first = tx.waiting.is_empty() || turn.is_some();
+        let reservation = is_first.then(|| ring.reserve(&mut tx.producer, payload.size()));
+        let Some(reservation) = reservation.flatten() else {
             match turn {
-                Some((_, false)) => outbox.waiting.push_front(qpn),
-                _ => outbox.waiting.push(qpn),
+                Some((_, false)) => tx.waiting.push_front(qpn),
+                _ => tx.waiting.push(qpn),
             }
             // Unreliable messages may wait in the ring for a receive, but only if no other QP does too.
-            let holds_up_others =
-                unreliable_to != outbox.last_unreliable || outbox.waiting.len() > 1;
+            let holds_up_others = unreliable_to != tx.last_unreliable || tx.waiting.len() > 1;
             if holds_up_others && ring.producer_waits() {
                 ring.mark_contended();
             }
             return Err(Unsent::Full);
         };
         if turn.is_some() {
-            outbox.turn = Some((qpn, true));
+            tx.turn = Some((qpn, true));
         }
-        outbox.last_unreliable = unreliable_to;
-        record::fill(vacancy.payload, payload)?;
-        self.publish(vacancy, &mut outbox.producer, header);
+        tx.last_unreliable = unreliable_to;
+        record::fill(reservation.payload, payload)?;
+        self.publish(reservation, &mut tx.producer, header);
         Ok(())
     }
 
     #[inline(always)]
-    pub(crate) fn publish(&self, vacancy: Vacancy, producer: &mut Producer, header: Header) {
+    pub(crate) fn publish(
+        &self,
+        reservation: Reservation,
+        producer: &mut Producer,
+        header: Header,
+    ) {
         let ring = self.ours().requests();
-        vacancy.publish(producer, header);
+        reservation.publish(producer, header);
         ring.mark_written(producer);
         if let Some(slot) = ring.free_slot(producer, WRITER_PREFETCH) {
             os::memory::prefetch_for_write(slot);
@@ -146,16 +153,16 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         if self.ends_turn() {
             return Err(Unsent::Full);
         }
-        let unreliable_to = (!self.envelope.reliable).then_some(self.envelope.destination);
+        let unreliable_to = (!self.conn_header.reliable).then_some(self.conn_header.destination);
         let (qpn, header) = (
-            self.envelope.source,
+            self.conn_header.source,
             record::request_header(
-                self.envelope,
+                self.conn_header,
                 request,
                 self.link.theirs().requests().read_count(),
             ),
         );
-        if let Some(operands) = record::operands(&request.ask) {
+        if let Some(operands) = record::operands(&request.op) {
             self.link.push(qpn, unreliable_to, header, &Piece::Bytes(&operands))?;
         } else {
             self.link.push(qpn, unreliable_to, header, payload)?;
@@ -164,22 +171,23 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         // The peer should begin on a long message while we go on copying.
         self.unannounced = payload.size() < FRAGMENT;
         if !self.unannounced {
-            self.link.ring_bell();
+            self.link.ring_doorbell();
         }
         Ok(())
     }
 
     #[inline]
-    fn awaits_shortcut(&self, send: &Posted) -> bool {
+    fn awaits_shortcut(&self, send: &SendWqe) -> bool {
         send.len >= LONG_DIRECT_COPY
             && self.may_copy_directly
-            && !self.envelope.xrc
+            && !self.conn_header.xrc
             && self.link.copier.as_ref().is_some_and(|copier| copier.serves(send).is_some())
     }
 
     #[inline]
     fn take_shortcut(&mut self, qp: &QueuePair, offset: u32) -> Shortcut {
-        let is_short_write = |send: &Posted| send.len <= SHORT_WRITE && !send.operation.fetches();
+        let is_short_write =
+            |send: &SendWqe| send.len <= SHORT_WRITE && !send.operation.is_rd_atomic();
         let is_wanted = self.may_copy_directly
             && !(self.is_streaming && qp.send(qp.oldest_send()).is_some_and(is_short_write))
             && !self.link.is_closed();
@@ -189,7 +197,8 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         if self.ends_turn() {
             return Shortcut::Later;
         }
-        let copied = copier.copy(self.link.own_desk(), (qp, offset), self.envelope, self.memory);
+        let copied =
+            copier.copy(self.link.own_descriptor(), (qp, offset), self.conn_header, self.memory);
         copied.map_or(Shortcut::None, |len| {
             self.work += Work::SYSTEM_CALL + Work::copy(len);
             Shortcut::Copied(len)
@@ -201,7 +210,7 @@ impl<M> Drop for Sender<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.unannounced {
-            self.link.ring_bell();
+            self.link.ring_doorbell();
         }
     }
 }

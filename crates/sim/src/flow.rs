@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use queue::{
-    Atomic, Completion, Key, Operation, QueuePair, Remote, Rider, SendFlags, SendRequest, Sge,
+    Atomic, Completion, ImmOrInv, Key, Operation, QueuePair, Remote, SendFlags, SendRequest, Sge,
     Status,
 };
 
@@ -90,8 +90,11 @@ impl Flow {
             let key = if spoiled == Some(index) { Key(KEY.0 + 1) } else { KEY };
             let mut work = flow.random_work(rng, most, key, &mut model, &mut reads);
             let unfetched: Vec<_> = work.data.iter().map(|byte| !byte).collect();
-            work.local =
-                requester.allocate(if work.operation.fetches() { &unfetched } else { &work.data });
+            work.local = requester.allocate(if work.operation.is_rd_atomic() {
+                &unfetched
+            } else {
+                &work.data
+            });
             if work.takes_receive() {
                 // UC may lose messages, so any receive may get any of them.
                 let len = if reliable { work.data.len() } else { most };
@@ -120,7 +123,7 @@ impl Flow {
         let immediate = (!self.reliable || rng.bool()).then_some(self.works.len() as u32);
         let (mut data, mut changed) = (random_bytes(rng, len), None);
         let operation = match if self.reliable { rng.u32(..4) } else { 0 } {
-            0 => Operation::Send { rider: immediate.into() },
+            0 => Operation::Send { imm_or_inv: immediate.into() },
             1 => {
                 model[at..at + len].copy_from_slice(&data);
                 changed = Some(at..at + len);
@@ -146,7 +149,7 @@ impl Flow {
             |it: &Range<usize>| reads.iter().any(|read| read.start < it.end && it.start < read.end);
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::FENCE, changed.as_ref().is_some_and(overlaps));
-        flags.set(SendFlags::INLINE, data.len() <= 64 && !operation.fetches() && rng.bool());
+        flags.set(SendFlags::INLINE, data.len() <= 64 && !operation.is_rd_atomic() && rng.bool());
         let has_bad_key =
             key != KEY && !data.is_empty() && !matches!(operation, Operation::Send { .. });
         let change = changed.map(|range| (range.start, model[range].to_vec()));
@@ -212,19 +215,19 @@ impl Flow {
                 .filter(|&at| self.works[at].takes_receive())
                 .nth(self.received)
                 .unwrap(),
-            false => match completion.rider {
-                Rider::Immediate(index) => index as usize,
+            false => match completion.imm_or_inv {
+                ImmOrInv::Immediate(index) => index as usize,
                 other => panic!("a UC message came with {other:?}"),
             },
         };
         let work = &self.works[index];
         assert_eq!(completion.len as usize, work.data.len());
-        let (address, rider) = match work.operation {
+        let (address, imm_or_inv) = match work.operation {
             Operation::Write { remote, immediate } => (remote.iova, immediate.into()),
-            Operation::Send { rider } => (self.receives[self.received].0, rider),
+            Operation::Send { imm_or_inv } => (self.receives[self.received].0, imm_or_inv),
             _ => unreachable!(),
         };
-        assert_eq!(completion.rider, rider);
+        assert_eq!(completion.imm_or_inv, imm_or_inv);
         assert!(
             responder.get(address, work.data.len()) == work.data,
             "request {index} arrived damaged"

@@ -71,7 +71,7 @@ fn the_first_seeds_pass_and_reach_every_outcome() {
         "UNREACHABLE",
         "DISCONNECTED",
         "TIMEWAIT_EXIT",
-        "wills sent",
+        "on-exit messages sent",
         "left connected",
         "left half open",
     ] {

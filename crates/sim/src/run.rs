@@ -202,7 +202,7 @@ impl Run {
 
     fn collect_completions(&mut self, side: usize) {
         for index in 0..self.hosts[side].qps.len() {
-            for outcome in std::mem::take(&mut self.hosts[side].qps[index].0.outcomes) {
+            for outcome in std::mem::take(&mut self.hosts[side].qps[index].0.cqes) {
                 let (completion, ram) = (&outcome.completion, &self.hosts[side].ram);
                 if self.trace {
                     println!("{:?} host {side} {completion:?}", self.now);

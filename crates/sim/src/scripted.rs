@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use queue::{Operation, QpState, QpType, Remote, SendRequest, Sge};
-use wire::packet::{self, Ack, Body, Header, Nak, Rider, Syndrome, Target};
+use wire::packet::{self, Ack, Body, Header, ImmOrInv, Nak, Syndrome, Target};
 use wire::{Mtu, Psn};
 
 use crate::host::{Host, KEY, Pairing};
@@ -53,7 +53,7 @@ fn a_long_read_is_paced_and_later_responses_wait_behind_it() {
     let (mut host, now) = (host(1, 1), Instant::now());
     give(&mut host, 0, Body::Read(Target { address: 0, rkey: KEY.0, len: MIB }), now);
     let target = Some(Target { address: 0, rkey: 0, len: 0 });
-    give(&mut host, 1024, Body::Write { reliable: true, target, end: Some(Rider::None) }, now);
+    give(&mut host, 1024, Body::Write { reliable: true, target, end: Some(ImmOrInv::None) }, now);
     let mut all = take(&mut host);
     assert!((1..=128).contains(&all.len()));
     while run_timer(&mut host).is_some() {
@@ -111,7 +111,7 @@ fn qps_to_one_host_share_its_window_evenly() {
         sender.sent.iter().map(Vec::len).sum::<usize>() < 200 << 10,
         "the first burst fits a default buffer"
     );
-    while sender.qps.iter().all(|(qp, _)| qp.outcomes.len() < 10) {
+    while sender.qps.iter().all(|(qp, _)| qp.cqes.len() < 10) {
         for packet in std::mem::take(&mut sender.sent) {
             let index = receiver.receive(&packet, now).unwrap();
             receiver.with(index, now, |connection, qp, world| connection.acknowledge(qp, world));
@@ -121,7 +121,7 @@ fn qps_to_one_host_share_its_window_evenly() {
             sender.receive(&packet, now);
         }
     }
-    assert!(sender.qps.iter().all(|(qp, _)| qp.outcomes.len() >= 9));
+    assert!(sender.qps.iter().all(|(qp, _)| qp.cqes.len() >= 9));
 }
 
 fn sent_bytes(host: &mut Host) -> usize {

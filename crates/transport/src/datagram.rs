@@ -1,6 +1,8 @@
 //! UD sends: one packet each, finished once the link has it.
 
-use queue::{Cause, Defect, Destination, Ending, Memory, Operation, QpState, QueuePair, SendFlags};
+use queue::{
+    Cause, Destination, LastPacket, Memory, Operation, QpState, QueuePair, SendFlags, WqeError,
+};
 use wire::{Mtu, Qpn};
 
 use crate::link::Fragment;
@@ -10,7 +12,7 @@ use crate::{Outbound, Unsent};
 pub struct Datagram {
     pub source: Qpn,
     pub destination: Destination,
-    pub ending: Ending,
+    pub last_packet: LastPacket,
 }
 
 /// The way to every destination.
@@ -26,18 +28,20 @@ pub fn send_datagrams(
 ) {
     while qp.state() == QpState::Rts
         && let Some(&send) = qp.send(qp.oldest_send())
-        && send.defect != Some(Defect::Held)
+        && send.wqe_error != Some(WqeError::Held)
     {
-        let (Operation::Send { rider }, None) = (send.operation, send.defect) else {
-            return qp.fail_send(qp.explain(send.defect.unwrap_or(Defect::Opcode)));
+        let (Operation::Send { imm_or_inv }, None) = (send.operation, send.wqe_error) else {
+            return qp.fail_send(qp.explain(send.wqe_error.unwrap_or(WqeError::Opcode)));
         };
         if send.len > port_mtu.bytes() {
             return qp.fail_send(Cause::LongerThanMtu { len: send.len, mtu: port_mtu });
         }
-        let ticket = qp.oldest_send();
-        let ending = Ending { rider, solicited: send.flags.contains(SendFlags::SOLICITED) };
-        let datagram = Datagram { source: qp.qpn(), destination: qp.destination(ticket), ending };
-        let payload = Fragment { qp, ticket, offset: 0, len: send.len, memory };
+        let index = qp.oldest_send();
+        let last_packet =
+            LastPacket { imm_or_inv, solicited: send.flags.contains(SendFlags::SOLICITED) };
+        let datagram =
+            Datagram { source: qp.qpn(), destination: qp.destination(index), last_packet };
+        let payload = Fragment { qp, index, offset: 0, len: send.len, memory };
         match link.send(&datagram, &payload) {
             Ok(()) | Err(Unsent::Unreachable) => qp.finish_send(),
             Err(Unsent::Fault) => qp.fail_send(qp.explain_fault(memory)),

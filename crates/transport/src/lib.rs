@@ -16,7 +16,7 @@ mod timing;
 
 pub use datagram::{Datagram, DatagramLink, send_datagrams};
 pub use link::{Outbound, RequestLink, ResponseLink, Shortcut, Unsent};
-pub use packet::{Ask, Nak, Reply, Request, Response};
+pub use packet::{Nak, Reply, Request, RequestOp, Response};
 pub use requester::Requester;
 pub use responder::Responder;
 pub use timing::Clock;

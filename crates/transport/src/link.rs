@@ -1,6 +1,6 @@
 //! What the transport needs from a link.
 
-use queue::{Fault, Memory, Objection, Piece, Posted, QueuePair, ReadSource, Ticket};
+use queue::{Fault, Memory, Piece, QueuePair, ReadSource, ResponderError, SendWqe, SqIndex};
 
 use crate::{Request, Response};
 
@@ -40,7 +40,7 @@ impl<M: Memory> Outbound for ReadSource<'_, M> {
 /// Part of a posted request's buffer.
 pub(crate) struct Fragment<'a, M> {
     pub qp: &'a QueuePair,
-    pub ticket: Ticket,
+    pub index: SqIndex,
     pub offset: u32,
     pub len: u32,
     pub memory: &'a M,
@@ -54,7 +54,7 @@ impl<M: Memory> Outbound for Fragment<'_, M> {
 
     #[inline(always)]
     fn pieces(&self, visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault> {
-        self.qp.visit(self.ticket, self.offset, self.len, self.memory, visitor)
+        self.qp.visit(self.index, self.offset, self.len, self.memory, visitor)
     }
 }
 
@@ -97,7 +97,7 @@ pub trait RequestLink {
     fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent>;
 
     /// Whether it pays to hold `send` back until [`Self::take_shortcut`] may be tried.
-    fn awaits_shortcut(&self, _send: &Posted) -> bool {
+    fn awaits_shortcut(&self, _send: &SendWqe) -> bool {
         false
     }
 
@@ -116,7 +116,7 @@ pub trait ResponseLink {
     fn respond(&mut self, response: Response, payload: &impl Outbound) -> Result<(), Fault>;
 
     /// Sends a NAK. A link that has room for it tells the requester why.
-    fn refuse(&mut self, response: Response, _why: &Objection) {
+    fn refuse(&mut self, response: Response, _why: &ResponderError) {
         let _ = self.respond(response, &Piece::Bytes(&[]));
     }
 }

@@ -1,6 +1,6 @@
 //! What the two ends of a connection say to each other, whatever the link's format.
 
-use queue::{Atomic, Command, Ending, Remote};
+use queue::{Atomic, Command, LastPacket, Remote};
 use wire::Psn;
 pub use wire::packet::Nak;
 
@@ -9,22 +9,22 @@ pub struct Request {
     pub psn: Psn,
     /// How many PSNs the sender counts for this fragment.
     pub packets: u32,
-    pub ask: Ask,
+    pub op: RequestOp,
     /// Which of the target's SRQs an XRC request is for.
     pub srq: Option<u32>,
 }
 
-/// An `ending` marks the last fragment of a message.
+/// An `last_packet` marks the last fragment of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ask {
+pub enum RequestOp {
     Send {
         first: bool,
-        ending: Option<Ending>,
+        last_packet: Option<LastPacket>,
     },
     /// The first fragment has the `target` and length of the whole message.
     Write {
         target: Option<(Remote, u32)>,
-        ending: Option<Ending>,
+        last_packet: Option<LastPacket>,
     },
     /// Asks for `len` bytes, of the `extent` that the work request still lacks.
     Read {
@@ -42,10 +42,10 @@ pub enum Ask {
     },
 }
 
-impl Ask {
+impl RequestOp {
     /// Whether it is answered by more than an acknowledgement.
     #[inline]
-    pub(crate) fn fetches(&self) -> bool {
+    pub(crate) fn is_rd_atomic(&self) -> bool {
         !matches!(self, Self::Send { .. } | Self::Write { .. })
     }
 }
@@ -68,7 +68,7 @@ pub enum Reply {
         previous: u64,
     },
     /// No receive was posted; `timer` is the code of the time to wait.
-    NotReady {
+    RnrNak {
         timer: u8,
     },
     Nak(Nak),

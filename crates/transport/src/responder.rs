@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use queue::{Ending, Fault, Inbound, Memory, Outcome, Piece, QueuePair, Refusal, Remote, limits};
+use queue::{Cqe, Fault, Inbound, LastPacket, Memory, Piece, QueuePair, Refusal, Remote, limits};
 use wire::Psn;
 
-use crate::{Ask, Nak, Reply, Request, Response, ResponseLink};
+use crate::{Nak, Reply, Request, RequestOp, Response, ResponseLink};
 
 const NO_PAYLOAD: &Piece = &Piece::Bytes(&[]);
 
@@ -79,14 +79,14 @@ impl Responder {
         &mut self,
         qp: &mut QueuePair,
         psn: Psn,
-        ending: Ending,
+        last_packet: LastPacket,
         payload: &impl Inbound,
         memory: &impl Memory,
-    ) -> Option<Outcome> {
+    ) -> Option<Cqe> {
         if psn != self.expected {
             return None;
         }
-        let outcome = qp.receive_express(payload, ending, memory)?;
+        let outcome = qp.receive_express(payload, last_packet, memory)?;
         self.expected = psn + qp.attributes().mtu.packets(payload.size());
         self.latest_refused = None;
         Some(outcome)
@@ -127,12 +127,12 @@ impl Responder {
         if !is_well_formed(qp, request, payload.size()) {
             return Err(qp.refuse_malformed());
         }
-        match request.ask {
-            Ask::Read { remote, len, extent } => {
+        match request.op {
+            RequestOp::Read { remote, len, extent } => {
                 self.acknowledge(link);
                 read(qp, request.psn, remote, len, extent, link, memory)
             }
-            Ask::Atomic { remote, atomic } => {
+            RequestOp::Atomic { remote, atomic } => {
                 let previous = qp.run_atomic(remote, atomic, memory)?;
                 if self.atomics.len() >= limits::MAX_RD_ATOMIC.into() {
                     self.atomics.pop_front();
@@ -141,12 +141,12 @@ impl Responder {
                 self.reply(link, request.psn, Reply::Atomic { previous });
                 Ok(())
             }
-            Ask::Command { remote, command } => {
+            RequestOp::Command { remote, command } => {
                 qp.run_command(remote, command, memory)?;
                 self.reply(link, request.psn, Reply::Done);
                 Ok(())
             }
-            ask => place(qp, ask, payload, memory).map(|()| self.ack_due = true),
+            op => place(qp, op, payload, memory).map(|()| self.ack_due = true),
         }
     }
 
@@ -165,9 +165,9 @@ impl Responder {
                 _ => self.reply(link, self.expected, Reply::Nak(Nak::Sequence)),
             };
         }
-        match request.ask {
-            Ask::Send { .. } | Ask::Write { .. } => self.ack_due = true,
-            Ask::Read { remote, len, .. } => {
+        match request.op {
+            RequestOp::Send { .. } | RequestOp::Write { .. } => self.ack_due = true,
+            RequestOp::Read { remote, len, .. } => {
                 let data = qp.repeat_read(request.srq, remote, len, memory);
                 let data = data.filter(|_| len <= link.read_limit());
                 let response = Response { psn, reply: Reply::Data };
@@ -175,8 +175,8 @@ impl Responder {
                     self.reply(link, psn, Reply::Dropped);
                 }
             }
-            Ask::Command { .. } => self.reply(link, psn, Reply::Done),
-            Ask::Atomic { .. } => {
+            RequestOp::Command { .. } => self.reply(link, psn, Reply::Done),
+            RequestOp::Atomic { .. } => {
                 let earlier = self.atomics.iter().rfind(|(done, _)| *done == psn);
                 let reply = earlier.map(|&(_, previous)| Reply::Atomic { previous });
                 self.reply(link, psn, reply.unwrap_or(Reply::Dropped));
@@ -193,15 +193,15 @@ impl Responder {
         memory: &impl Memory,
     ) -> bool {
         let first = matches!(
-            request.ask,
-            Ask::Send { first: true, .. } | Ask::Write { target: Some(_), .. }
+            request.op,
+            RequestOp::Send { first: true, .. } | RequestOp::Write { target: Some(_), .. }
         );
         if first || request.psn != self.expected {
             qp.abandon_message();
         }
         self.expected = request.psn + request.packets;
         let placed = is_well_formed(qp, request, payload.size())
-            && place(qp, request.ask, payload, memory).is_ok();
+            && place(qp, request.op, payload, memory).is_ok();
         if !placed {
             qp.abandon_message();
         }
@@ -211,15 +211,15 @@ impl Responder {
     #[cold]
     fn refuse(&mut self, qp: &QueuePair, link: &mut impl ResponseLink, psn: Psn, why: Refusal) {
         let reply = match why {
-            Refusal::NoReceive => Reply::NotReady { timer: qp.attributes().min_rnr_timer },
+            Refusal::NoReceive => Reply::RnrNak { timer: qp.attributes().min_rnr_timer },
             Refusal::InvalidRequest => Reply::Nak(Nak::InvalidRequest),
             Refusal::Access => Reply::Nak(Nak::Access),
             Refusal::Operation => Reply::Nak(Nak::Operation),
         };
         self.latest_refused = Some(psn);
         self.acknowledge(link);
-        match qp.objection().filter(|_| why != Refusal::NoReceive) {
-            Some(objection) => link.refuse(Response { psn, reply }, objection),
+        match qp.responder_error().filter(|_| why != Refusal::NoReceive) {
+            Some(responder_error) => link.refuse(Response { psn, reply }, responder_error),
             None => self.reply(link, psn, reply),
         }
     }
@@ -234,12 +234,16 @@ impl Responder {
 #[inline(always)]
 fn is_well_formed(qp: &QueuePair, request: &Request, size: u32) -> bool {
     let mtu = qp.attributes().mtu;
-    let (continues_write, last, len) = match request.ask {
-        Ask::Send { first, ending } => ((!first).then_some(false), ending.is_some(), size),
-        Ask::Write { target, ending } => (target.is_none().then_some(true), ending.is_some(), size),
+    let (continues_write, last, len) = match request.op {
+        RequestOp::Send { first, last_packet } => {
+            ((!first).then_some(false), last_packet.is_some(), size)
+        }
+        RequestOp::Write { target, last_packet } => {
+            (target.is_none().then_some(true), last_packet.is_some(), size)
+        }
         _ if size != 0 => return false,
-        Ask::Read { len, .. } => (None, true, len),
-        Ask::Atomic { .. } | Ask::Command { .. } => (None, true, 0),
+        RequestOp::Read { len, .. } => (None, true, len),
+        RequestOp::Atomic { .. } | RequestOp::Command { .. } => (None, true, 0),
     };
     continues_write == qp.arriving_write()
         && request.packets == mtu.packets(len)
@@ -249,22 +253,22 @@ fn is_well_formed(qp: &QueuePair, request: &Request, size: u32) -> bool {
 #[inline(always)]
 fn place(
     qp: &mut QueuePair,
-    ask: Ask,
+    op: RequestOp,
     payload: &(impl Inbound + ?Sized),
     memory: &impl Memory,
 ) -> Result<(), Refusal> {
-    match ask {
-        Ask::Send { first, ending } => {
+    match op {
+        RequestOp::Send { first, last_packet } => {
             if first {
                 qp.begin_send()?;
             }
-            qp.place(payload, ending, memory)
+            qp.place(payload, last_packet, memory)
         }
-        Ask::Write { target, ending } => {
+        RequestOp::Write { target, last_packet } => {
             if let Some((remote, len)) = target {
                 qp.begin_write(remote, len);
             }
-            qp.place(payload, ending, memory)
+            qp.place(payload, last_packet, memory)
         }
         _ => Err(qp.refuse_malformed()),
     }

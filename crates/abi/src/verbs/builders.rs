@@ -3,7 +3,9 @@
 use std::ffi::{c_int, c_void};
 
 use device::{Draft, Error, Qp, Result};
-use queue::{Atomic, Command, Flush, Key, Local, Operation, QpType, Remote, Rider, SendFlags, Sge};
+use queue::{
+    Atomic, Command, Flush, ImmOrInv, Key, Local, Operation, QpType, Remote, SendFlags, Sge,
+};
 use wire::Qpn;
 
 use super::{object, post, window};
@@ -99,7 +101,7 @@ unsafe fn edit(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Draft, &Qp) -> Resul
         unsafe { (draft(qp).get(), object::usable::<ibv_qp>(qp.cast())) }
         && let Err(error) = change(draft, inner)
     {
-        draft.spoil(error);
+        draft.set_error(error);
     }
 }
 
@@ -131,9 +133,9 @@ fn remote(rkey: u32, iova: u64) -> Remote {
 }
 
 builders! {
-    begin fn send() || Ok(Operation::Send { rider: Rider::None });
-    begin fn send_immediate(data: be32) || Ok(Operation::Send { rider: Rider::Immediate(data) });
-    begin fn send_invalidate(rkey: u32) || Ok(Operation::Send { rider: Rider::Invalidate(rkey) });
+    begin fn send() || Ok(Operation::Send { imm_or_inv: ImmOrInv::None });
+    begin fn send_immediate(data: be32) || Ok(Operation::Send { imm_or_inv: ImmOrInv::Immediate(data) });
+    begin fn send_invalidate(rkey: u32) || Ok(Operation::Send { imm_or_inv: ImmOrInv::Invalidate(rkey) });
     begin fn read(rkey: u32, at: u64) || Ok(Operation::Read { remote: remote(rkey, at) });
     begin fn write(rkey: u32, at: u64)
         || Ok(Operation::Write { remote: remote(rkey, at), immediate: None });

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use device::{Channel, Cq, CqSetup, Error, Result};
-use queue::{Arm, Completion, Network, Rider};
+use queue::{Arm, Completion, ImmOrInv, Network};
 
 use super::cq_ex::WholeCq;
 use super::object::{self, Handle};
@@ -129,11 +129,11 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wc: *mut ibv_wc) 
 
 #[inline]
 pub(super) fn to_wc(completion: &Completion) -> ibv_wc {
-    let Completion { wr_id, qpn, status, opcode, len, rider, origin } = *completion;
-    let (rider_flag, imm_data) = match rider {
-        Rider::None => (0, 0),
-        Rider::Immediate(data) => (IBV_WC_WITH_IMM, data),
-        Rider::Invalidate(rkey) => (IBV_WC_WITH_INV, rkey),
+    let Completion { wr_id, qpn, status, opcode, len, imm_or_inv, origin } = *completion;
+    let (rider_flag, imm_data) = match imm_or_inv {
+        ImmOrInv::None => (0, 0),
+        ImmOrInv::Immediate(data) => (IBV_WC_WITH_IMM, data),
+        ImmOrInv::Invalidate(rkey) => (IBV_WC_WITH_INV, rkey),
     };
     let (has_grh, slid, sl) = match origin.map(|origin| origin.network) {
         None => (false, 0, 0),

@@ -6,7 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use device::{Error, Qp, Result};
 use queue::{
-    Atomic, Destination, Key, Local, Operation, QpType, Remote, Rider, SendFlags, SendRequest, Sge,
+    Atomic, Destination, ImmOrInv, Key, Local, Operation, QpType, Remote, SendFlags, SendRequest,
+    Sge,
 };
 use wire::Qpn;
 
@@ -71,9 +72,9 @@ unsafe fn operation(wr: &ibv_send_wr) -> Result<Operation> {
         atomic: operation,
     };
     Ok(match wr.opcode {
-        IBV_WR_SEND => Operation::Send { rider: Rider::None },
-        IBV_WR_SEND_WITH_IMM => Operation::Send { rider: Rider::Immediate(wr.imm_data) },
-        IBV_WR_SEND_WITH_INV => Operation::Send { rider: Rider::Invalidate(wr.imm_data) },
+        IBV_WR_SEND => Operation::Send { imm_or_inv: ImmOrInv::None },
+        IBV_WR_SEND_WITH_IMM => Operation::Send { imm_or_inv: ImmOrInv::Immediate(wr.imm_data) },
+        IBV_WR_SEND_WITH_INV => Operation::Send { imm_or_inv: ImmOrInv::Invalidate(wr.imm_data) },
         IBV_WR_RDMA_WRITE => Operation::Write { remote: remote(), immediate: None },
         IBV_WR_RDMA_WRITE_WITH_IMM => {
             Operation::Write { remote: remote(), immediate: Some(wr.imm_data) }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use control::records::{Detail, Kind, Label, QpDetail, Snapshot};
-use control::survey::{QpGauge, Survey, Totals};
+use control::stats::{QpStats, StatsSnapshot, Totals};
 use control::{Client, MemberKey, Name, Owner, Profile, Role, Scope, Settings};
 
 pub struct Process {
@@ -14,7 +14,7 @@ pub struct Process {
     /// Of all the QPs that it has had.
     pub totals: Totals,
     /// `None` if it is stopped, or does not answer.
-    pub survey: Option<Survey>,
+    pub stats: Option<StatsSnapshot>,
 }
 
 pub fn take(client: &Client, scope: Scope) -> Result<Vec<Process>> {
@@ -23,10 +23,10 @@ pub fn take(client: &Client, scope: Scope) -> Result<Vec<Process>> {
         let (key, profile) = (member.profile.key, member.profile.clone());
         if profile.role == Role::Process && profile.is_in(scope) {
             let stopped = member.is_stopped();
-            let survey = if stopped { None } else { client.survey(key)? };
+            let stats = if stopped { None } else { client.stats(key)? };
             let (owner, records) = (member.owner(), member.records()?);
             let totals = client.counters(Scope::Process(key))?;
-            processes.push(Process { key, profile, owner, stopped, records, totals, survey });
+            processes.push(Process { key, profile, owner, stopped, records, totals, stats });
         }
         Ok(())
     })?;
@@ -62,12 +62,12 @@ impl Process {
         }
     }
 
-    pub fn gauge(&self, qpn: u64) -> Option<&QpGauge> {
-        self.survey.as_ref()?.qps.get(&qpn)
+    pub fn stats(&self, qpn: u64) -> Option<&QpStats> {
+        self.stats.as_ref()?.qps.get(&qpn)
     }
 
-    /// Why there is no survey.
+    /// Why there are no statistics.
     pub fn silence(&self) -> Option<&'static str> {
-        self.survey.is_none().then_some(if self.stopped { "is stopped" } else { "does not answer" })
+        self.stats.is_none().then_some(if self.stopped { "is stopped" } else { "does not answer" })
     }
 }

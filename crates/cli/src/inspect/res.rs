@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use clap::Args;
 use control::records::{CmIdDetail, Detail, Kind, Label, Object, QpDetail};
-use control::survey::Arming;
+use control::stats::Arming;
 use control::{Client, Name, Settings};
 
 use super::census::{self, Process};
@@ -106,7 +106,7 @@ impl<'a> Lister<'a> {
     }
 
     fn describe(&self, row: Row, object: &Object) -> Row {
-        let (Label { kind, id }, survey) = (object.label, self.process.survey.as_ref());
+        let (Label { kind, id }, stats) = (object.label, self.process.stats.as_ref());
         let (users, context) = (self.users(object), object.context);
         match &object.detail {
             Detail::Qp(detail) => self.qp(row, id, detail),
@@ -120,13 +120,13 @@ impl<'a> Lister<'a> {
                     .with("addr", format!("{start:#x}"))
             }
             Detail::Cq { entries, channel } => {
-                let gauge = survey.and_then(|survey| survey.cqs.get(&id));
+                let stats = stats.and_then(|stats| stats.cqs.get(&id));
                 let row = row.with("cqn", id).with("cqe", *entries).with("users", users.len());
                 let row = row.text("adaptive-moderation off").json("adaptive-moderation", false);
                 self.owned(row.with("ctxn", context))
                     .with("comp_channeln", *channel)
-                    .with("waiting", gauge.map(|gauge| gauge.waiting))
-                    .with("armed", gauge.map(|gauge| gauge.arming != Arming::None))
+                    .with("waiting", stats.map(|stats| stats.waiting))
+                    .with("armed", stats.map(|stats| stats.arming != Arming::None))
             }
             Detail::Srq { pd, depth } => {
                 let mut row = row.with("srqn", id).with("type", "BASIC");
@@ -134,7 +134,7 @@ impl<'a> Lister<'a> {
                     let ranges = ranges(users);
                     row = row.text(format_args!("lqpn {}", ranges.join(","))).json("lqpn", ranges);
                 }
-                let posted = survey.and_then(|survey| survey.srqs.get(&id).copied());
+                let posted = stats.and_then(|stats| stats.srqs.get(&id).copied());
                 self.owned(row.with("pdn", *pd)).with("rq-size", *depth).with("rq-depth", posted)
             }
             Detail::Ah { pd, destination } => self
@@ -150,20 +150,20 @@ impl<'a> Lister<'a> {
     }
 
     fn qp(&self, row: Row, qpn: u64, qp: &QpDetail) -> Row {
-        let (gauge, is_connected) = (self.process.gauge(qpn), qp.qp_type != "UD");
+        let (stats, is_connected) = (self.process.stats(qpn), qp.qp_type != "UD");
         let row = row
             .with("lqpn", qpn)
             .with("rqpn", is_connected.then(|| qp.peer.map_or(0, |peer| peer.qpn)))
             .with("type", &*qp.qp_type)
             .with("state", &*qp.state)
-            .with("rq-psn", is_connected.then(|| gauge.map_or(qp.rq_psn, |it| it.rq_psn)))
-            .with("sq-psn", gauge.map_or(qp.sq_psn, |it| it.sq_psn))
+            .with("rq-psn", is_connected.then(|| stats.map_or(qp.rq_psn, |it| it.rq_psn)))
+            .with("sq-psn", stats.map_or(qp.sq_psn, |it| it.sq_psn))
             .with("path-mig-state", is_connected.then_some("MIGRATED"))
             .with("pdn", qp.pd);
         self.owned(row)
-            .with("sq-depth", gauge.map(|gauge| gauge.unfinished_sends))
+            .with("sq-depth", stats.map(|stats| stats.unfinished_sends))
             .with("sq-size", qp.send_depth)
-            .with("rq-depth", gauge.and_then(|gauge| gauge.posted_receives))
+            .with("rq-depth", stats.and_then(|stats| stats.posted_receives))
             .with("rq-size", qp.srq.is_none().then_some(qp.recv_depth))
             .with("srqn", qp.srq)
             .with("peer", qp.peer.map(|peer| peer.gid.ip().to_string()))

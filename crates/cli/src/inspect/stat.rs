@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use control::survey::{Counter, Counters};
+use control::stats::{Counter, Counters};
 use control::{Client, Name, Scope, Settings};
 
 use super::row::Row;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use control::records::{Detail, Kind, Label, QpDetail};
-use control::survey::{Arming, Counter, CqGauge, Handshake, PendingEvents, QpGauge, Survey};
+use control::stats::{Arming, Counter, CqStats, Handshake, PendingEvents, QpStats, StatsSnapshot};
 use control::{Client, Name, Scope, Settings};
 
 use super::Whom;
@@ -32,8 +32,8 @@ pub fn explain(client: &Client, scope: Scope) -> Result<Vec<String>> {
     let mut lines = Vec::new();
     for process in everyone.iter().filter(|it| it.profile.is_in(scope)) {
         let before =
-            earlier.iter().find(|it| it.key == process.key).and_then(|it| it.survey.as_ref());
-        let mut causes = match (before, &process.survey) {
+            earlier.iter().find(|it| it.key == process.key).and_then(|it| it.stats.as_ref());
+        let mut causes = match (before, &process.stats) {
             (Some(before), Some(now)) => {
                 Case { process, before, now, everyone: &everyone }.causes()
             }
@@ -53,8 +53,8 @@ pub fn explain(client: &Client, scope: Scope) -> Result<Vec<String>> {
 
 struct Case<'a> {
     process: &'a Process,
-    before: &'a Survey,
-    now: &'a Survey,
+    before: &'a StatsSnapshot,
+    now: &'a StatsSnapshot,
     everyone: &'a [Process],
 }
 
@@ -115,7 +115,7 @@ impl Case<'_> {
         causes
     }
 
-    fn stuck_qp(&self, qp: &QpDetail, before: &QpGauge, now: &QpGauge) -> Option<String> {
+    fn stuck_qp(&self, qp: &QpDetail, before: &QpStats, now: &QpStats) -> Option<String> {
         if let Some(oldest) = now.oldest.as_ref().filter(|_| before.oldest == now.oldest) {
             let (wr_id, operation, len) = (oldest.wr_id, &oldest.operation, oldest.len);
             return Some(format!(
@@ -137,7 +137,7 @@ impl Case<'_> {
     }
 
     /// Programs that signal only some sends rest in this state too, so it is no sure cause.
-    fn unsignaled(&self, qp: &QpDetail, now: &QpGauge) -> Option<String> {
+    fn unsignaled(&self, qp: &QpDetail, now: &QpStats) -> Option<String> {
         let is_idle = now.unfinished_sends == 0 && qp.state == "RTS";
         (is_idle && (1..qp.send_depth).contains(&now.unreported_sends)).then(|| {
             format!(
@@ -176,12 +176,12 @@ impl Case<'_> {
     }
 
     /// What keeps a QP's oldest request from finishing.
-    fn obstacle(&self, qp: &QpDetail, before: &QpGauge, now: &QpGauge) -> String {
+    fn obstacle(&self, qp: &QpDetail, before: &QpStats, now: &QpStats) -> String {
         let Some(peer) = qp.peer.filter(|_| now.port_up) else {
             return if now.port_up { "its receiver is not reading" } else { "its port is down" }
                 .into();
         };
-        let (qpn, naks) = (u64::from(peer.qpn), Counter::NotReadyNaks);
+        let (qpn, naks) = (u64::from(peer.qpn), Counter::RnrNaks);
         let is_refused = now.awaits_receive || now.counters[naks] > before.counters[naks];
         // Another host's QP may have the number of one of ours.
         let found =
@@ -194,13 +194,13 @@ impl Case<'_> {
             };
             return format!("its peer, qp {qpn} at {}, {problem}", peer.gid.ip());
         };
-        let problem = match (process.silence(), theirs.peer, process.gauge(qpn)) {
+        let problem = match (process.silence(), theirs.peer, process.stats(qpn)) {
             (Some(silence), ..) => silence.into(),
             _ if !["RTR", "RTS"].contains(&&*theirs.state) => {
                 format!("is in {}", Name::from(&*theirs.state))
             }
             _ if is_refused => "has no receive posted".into(),
-            (_, _, Some(gauge)) if !gauge.port_up => "has its port down".into(),
+            (_, _, Some(stats)) if !stats.port_up => "has its port down".into(),
             (_, Some(back), _) if self.process.qp(back.qpn.into()) != Some(qp) => {
                 format!("is connected to qp {} instead", back.qpn)
             }
@@ -212,7 +212,7 @@ impl Case<'_> {
         format!("its peer, qp {qpn} of {}, {problem}", process.owner)
     }
 
-    fn waiting_qp(&self, qp: &QpDetail, now: &QpGauge) -> Option<String> {
+    fn waiting_qp(&self, qp: &QpDetail, now: &QpStats) -> Option<String> {
         match (&*qp.state, now.posted_receives) {
             ("RESET" | "INIT", _) => Some(format!("is still in {}", qp.state)),
             (_, Some(posted @ 1..)) => {
@@ -231,7 +231,7 @@ impl Case<'_> {
         })
     }
 
-    fn stuck_cq(&self, id: u64, now: &CqGauge) -> Option<String> {
+    fn stuck_cq(&self, id: u64, now: &CqStats) -> Option<String> {
         if now.overrun {
             return Some("has overrun, and takes no more completions".into());
         }

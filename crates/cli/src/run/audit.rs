@@ -11,7 +11,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 use clap::Args;
 use control::records::Kind;
-use control::{Finding, FindingKind, Name, Tidings};
+use control::{Finding, FindingKind, Name, RunEvent};
 use serde::Serialize;
 
 use super::symbols::{Place, Symbols};
@@ -19,7 +19,7 @@ use crate::list::List;
 use crate::{complain, json};
 
 #[derive(Args)]
-pub struct Wishes {
+pub struct AuditOptions {
     /// Write each leak and misuse to this file, as JSON Lines; `-` is standard output
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -28,19 +28,19 @@ pub struct Wishes {
     strict: bool,
     /// Accept findings of a kind (leak, misuse, excess-ack), or of a kind and type (leak:cq)
     #[arg(long, value_name = "KIND[:TYPE]")]
-    ignore: Vec<List<Excuse>>,
+    ignore: Vec<List<IgnoreRule>>,
     /// Show where each leaked object was created
     #[arg(long)]
     pub backtrace: bool,
 }
 
 #[derive(Clone)]
-pub struct Excuse {
+pub struct IgnoreRule {
     kind: FindingKind,
     subject: Option<&'static str>,
 }
 
-impl FromStr for Excuse {
+impl FromStr for IgnoreRule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -51,14 +51,14 @@ impl FromStr for Excuse {
     }
 }
 
-impl fmt::Display for Excuse {
+impl fmt::Display for IgnoreRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.kind)?;
         self.subject.map_or(Ok(()), |subject| write!(f, ":{subject}"))
     }
 }
 
-impl Excuse {
+impl IgnoreRule {
     fn covers(&self, finding: &Finding) -> bool {
         self.kind == finding.kind && self.subject.is_none_or(|subject| subject == finding.subject)
     }
@@ -77,7 +77,7 @@ struct Line<'a> {
 }
 
 pub struct Audit {
-    wishes: Wishes,
+    options: AuditOptions,
     quiet: bool,
     file: Option<File>,
     symbols: Symbols,
@@ -87,12 +87,12 @@ pub struct Audit {
 
 impl Audit {
     /// `None` if nothing is wished for.
-    pub fn begin(wishes: Wishes, quiet: bool) -> Result<Option<Self>> {
+    pub fn begin(options: AuditOptions, quiet: bool) -> Result<Option<Self>> {
         let create = |path| create_report(path).with_context(|| cannot_write(path));
-        let file = wishes.report.as_deref().map(create).transpose()?;
-        let is_wanted = file.is_some() || wishes.strict || wishes.backtrace;
+        let file = options.report.as_deref().map(create).transpose()?;
+        let is_wanted = file.is_some() || options.strict || options.backtrace;
         let (symbols, counts) = Default::default();
-        Ok(is_wanted.then_some(Self { wishes, quiet, file, symbols, counts, write_error: None }))
+        Ok(is_wanted.then_some(Self { options, quiet, file, symbols, counts, write_error: None }))
     }
 
     /// Processes that a timeout has killed had no chance to free anything. Their objects still go
@@ -101,13 +101,13 @@ impl Audit {
         self.quiet = true;
     }
 
-    pub fn hear(&mut self, tidings: Tidings) {
-        match tidings {
+    pub fn hear(&mut self, event: RunEvent) {
+        match event {
             // The process has printed those that have no stack.
-            Tidings::Findings(findings) => {
+            RunEvent::Findings(findings) => {
                 findings.iter().for_each(|finding| self.note(finding, !finding.stack.is_empty()))
             }
-            Tidings::Departed(owner, records) => {
+            RunEvent::Departed(owner, records) => {
                 let objects = records.leaks(&owner, "exit", |_| true);
                 let leaks = objects.into_iter().chain(records.stray_holds(&owner, "exit"));
                 leaks.for_each(|leak| self.note(&leak, true));
@@ -116,7 +116,7 @@ impl Audit {
     }
 
     fn note(&mut self, finding: &Finding, print: bool) {
-        if self.wishes.ignore.iter().flat_map(List::iter).any(|excuse| excuse.covers(finding)) {
+        if self.options.ignore.iter().flat_map(List::iter).any(|rule| rule.covers(finding)) {
             return;
         }
         *self.counts.entry(finding.kind).or_default() += 1;
@@ -137,10 +137,10 @@ impl Audit {
 
     /// Whether the findings fail a program that has succeeded.
     pub fn conclude(self, succeeded: bool) -> Result<bool> {
-        if let (Some(error), Some(path)) = (self.write_error, &self.wishes.report) {
+        if let (Some(error), Some(path)) = (self.write_error, &self.options.report) {
             return Err(error.context(cannot_write(path)));
         }
-        let fails = succeeded && self.wishes.strict && !self.counts.is_empty();
+        let fails = succeeded && self.options.strict && !self.counts.is_empty();
         if fails {
             let counts: Vec<_> =
                 self.counts.iter().map(|(kind, n)| format!("{kind}: {n}")).collect();

@@ -16,14 +16,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use control::{Keeper, LinkChoice, Settings};
+use control::{LinkChoice, RunMonitor, Settings};
 use os::signals::{Received, Signals};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStatus};
 
 use self::audit::Audit;
-pub use self::audit::Excuse;
+pub use self::audit::IgnoreRule;
 use self::pcap::Capture;
 use crate::complain;
 use crate::session::{self, NO_DEVICES, Session};
@@ -41,7 +41,7 @@ const STOP_SIGNALS: [Signal; 3] = [Signal::TSTP, Signal::TTIN, Signal::TTOU];
 #[derive(Args)]
 pub struct Request {
     #[command(flatten)]
-    wishes: audit::Wishes,
+    options: audit::AuditOptions,
     /// Exit with 99 if the command succeeds, but no RDMA request has completed
     #[arg(long)]
     require_rdma: bool,
@@ -57,18 +57,18 @@ pub struct Request {
 }
 
 pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
-    let Request { wishes, require_rdma, timeout, pcap, command } = request;
+    let Request { options, require_rdma, timeout, pcap, command } = request;
     let (program, arguments) = command.split_first().context("there is no command to run")?;
-    let mut settings = Settings { backtrace: settings.backtrace || wishes.backtrace, ..settings };
+    let mut settings = Settings { backtrace: settings.backtrace || options.backtrace, ..settings };
     let mut capture = pcap.map(Capture::create).transpose()?;
     if let Some(capture) = &capture {
         (settings.capture, settings.link) = (Some(capture.address()), LinkChoice::Udp);
         crate::check_link(&settings)?;
     }
-    let mut audit = Audit::begin(wishes, settings.quiet)?;
+    let mut audit = Audit::begin(options, settings.quiet)?;
     let is_audited = audit.is_some();
     settings.audited |= is_audited;
-    let keep = if is_audited { Keeper::audit } else { Keeper::hold };
+    let keep = if is_audited { RunMonitor::audit } else { RunMonitor::hold };
     let mut session = Session::start_with(settings, keep)?;
     let settings = &session.settings;
     if session::host(settings)?.devices(settings)?.is_empty() && !settings.quiet {
@@ -92,18 +92,18 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     let status = loop {
         let limit = timeout.filter(|_| diagnosis.is_none());
         let left = limit.map(|limit| limit.saturating_sub(started.elapsed()));
-        wait_for_news(&signals, session.keeper.as_ref(), left)?;
-        let hear = |tidings| audit.as_mut().map_or((), |audit| audit.hear(tidings));
-        if let Some(keeper) = &mut session.keeper
-            && keeper.receive(hear).is_err()
+        wait_for_news(&signals, session.monitor.as_ref(), left)?;
+        let hear = |event| audit.as_mut().map_or((), |audit| audit.hear(event));
+        if let Some(monitor) = &mut session.monitor
+            && monitor.receive(hear).is_err()
         {
             if is_audited {
                 complain(
                     "the broker was killed, so a process that ends just now may go unexamined",
                 );
             }
-            session.keeper =
-                keeper.renew(&session.settings).inspect_err(|error| complain(error)).ok();
+            session.monitor =
+                monitor.renew(&session.settings).inspect_err(|error| complain(error)).ok();
         }
         while let Some(received) = signals.take()? {
             child.relay(received);
@@ -136,9 +136,9 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
 
 /// Whether the run passes, as far as its findings go.
 fn conclude(mut audit: Audit, session: &mut Session, succeeded: bool) -> Result<bool> {
-    let keeper = session.keeper.as_mut().ok_or(control::Error::Lost);
-    let settled = keeper.and_then(|keeper| keeper.settle(|tidings| audit.hear(tidings)));
-    settled.context("cannot learn what the program has left behind")?;
+    let monitor = session.monitor.as_mut().ok_or(control::Error::Lost);
+    let flushed = monitor.and_then(|monitor| monitor.flush_events(|event| audit.hear(event)));
+    flushed.context("cannot learn what the program has left behind")?;
     Ok(!audit.conclude(succeeded)?)
 }
 
@@ -151,11 +151,11 @@ fn release_streams() -> Result<()> {
 
 fn wait_for_news(
     signals: &Signals,
-    keeper: Option<&Keeper>,
+    monitor: Option<&RunMonitor>,
     limit: Option<Duration>,
 ) -> Result<()> {
     let mut watched = vec![PollFd::new(signals, PollFlags::IN)];
-    watched.extend(keeper.map(|keeper| PollFd::new(keeper, PollFlags::IN)));
+    watched.extend(monitor.map(|monitor| PollFd::new(monitor, PollFlags::IN)));
     let limit = limit.and_then(|limit| limit.try_into().ok());
     retry_on_intr(|| rustix::event::poll(&mut watched, limit.as_ref()))?;
     Ok(())

@@ -1,7 +1,7 @@
 //! `run --require-rdma`: noticing that a program has fallen back to another transport.
 
 use anyhow::{Context, Result};
-use control::survey::Counter;
+use control::stats::Counter;
 use control::{Client, Scope, Settings};
 
 use crate::complain;

@@ -14,9 +14,9 @@ use clap::Args;
 use control::{Fault, FaultSpec, Settings, When};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use self::trial::{Bench, Trial};
+use self::trial::{Runner, Trial};
 use crate::list::List;
-use crate::run::{Excuse, FINDINGS};
+use crate::run::{FINDINGS, IgnoreRule};
 
 #[derive(Args)]
 pub struct Request {
@@ -28,7 +28,7 @@ pub struct Request {
     first: Option<NonZeroU64>,
     /// Accept findings of a kind (leak, misuse), or of a kind and type (leak:cq)
     #[arg(long, value_name = "KIND[:TYPE]")]
-    ignore: Vec<List<Excuse>>,
+    ignore: Vec<List<IgnoreRule>>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -40,8 +40,8 @@ pub fn sweep(settings: Settings, request: Request) -> Result<ExitCode> {
         ignore.into_iter().flatten().map(|it| it.to_string()).collect(),
         crate::libraries::scratch_folder()?,
     );
-    let bench = Bench { settings, command, timeout, ignore, folder };
-    let sound = bench.run(None)?;
+    let runner = Runner { settings, command, timeout, ignore, folder };
+    let sound = runner.run(None)?;
     ensure!(
         sound.status.success(),
         "the command must succeed without a fault, but ended with {}:\n{}",
@@ -55,7 +55,7 @@ pub fn sweep(settings: Settings, request: Request) -> Result<ExitCode> {
     let (bar, mut troubled) = (ProgressBar::new(faults.len() as u64).with_style(style), 0);
     for &(ordinal, fault) in &faults {
         bar.set_message(fault.to_string());
-        if let Some(trouble) = judge(&bench.run(Some(fault))?, &sound, ordinal) {
+        if let Some(trouble) = judge(&runner.run(Some(fault))?, &sound, ordinal) {
             troubled += 1;
             bar.suspend(|| writeln!(io::stdout(), "--fault {fault}: {trouble}"))?;
         }

@@ -25,7 +25,7 @@ const CRASHES: [(Signal, &str); 6] = [
     (Signal::TRAP, "SIGTRAP"),
 ];
 
-pub struct Bench {
+pub struct Runner {
     pub settings: Settings,
     pub command: Vec<OsString>,
     pub timeout: Duration,
@@ -47,7 +47,7 @@ struct Finding {
     pid: u32,
 }
 
-impl Bench {
+impl Runner {
     pub fn run(&self, fault: Option<FaultSpec>) -> Result<Trial> {
         let [calls, report, output] =
             ["calls", "report", "output"].map(|name| self.folder.path().join(name));
@@ -59,7 +59,7 @@ impl Bench {
         let (log, mut run) = (File::create(&output)?, Command::new(std::env::current_exe()?));
         run.envs(settings.to_env()).args(["run", "--report"]).arg(&report);
         run.arg(format!("--timeout={}", humantime::format_duration(self.timeout)));
-        run.args(self.ignore.iter().map(|excuse| format!("--ignore={excuse}")));
+        run.args(self.ignore.iter().map(|rule| format!("--ignore={rule}")));
         run.arg("--").args(&self.command).process_group(0);
         let mut child = run.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
         // What it leaves running would hold the next trial's ports. Unreaped, it keeps its number.

@@ -91,11 +91,11 @@ impl Connections {
     }
 
     pub fn insert(&mut self, connection: Connection, outputs: &mut Vec<Output>) {
-        outputs.push(Output::Will(connection.key, connection.farewell()));
+        outputs.push(Output::OnExitMessage(connection.key, connection.farewell()));
         self.file(Box::new(connection));
     }
 
-    /// The only way to change a connection, so that its index entries and its will cannot lag.
+    /// The only way to change a connection, so that its index entries and its on-exit message cannot lag.
     pub fn update<T>(
         &mut self,
         id: CommId,
@@ -103,10 +103,10 @@ impl Connections {
         change: impl FnOnce(&mut Connection) -> T,
     ) -> Option<T> {
         let mut connection = self.take(id)?;
-        let will = connection.farewell();
+        let on_exit_message = connection.farewell();
         let result = change(&mut connection);
-        if connection.farewell() != will {
-            outputs.push(Output::Will(connection.key, connection.farewell()));
+        if connection.farewell() != on_exit_message {
+            outputs.push(Output::OnExitMessage(connection.key, connection.farewell()));
         }
         if connection.owner.is_some() || connection.state != State::Idle {
             self.file(connection);

@@ -58,7 +58,7 @@ impl<D> Manager<D> {
         if let (Addressee::Passive(key), Some(_)) = (datagram.addressee(), datagram.request()) {
             let end = self.connections.find(datagram).and_then(|id| self.connections.get(id));
             if end.and_then(Connection::farewell).is_none() {
-                self.outputs.push(Output::Will(key, None));
+                self.outputs.push(Output::OnExitMessage(key, None));
             }
         }
     }

@@ -29,7 +29,7 @@ use crate::{
 pub enum Output {
     Send(Datagram),
     /// From now on, this is what to send for an end if the process dies.
-    Will(EndKey, Option<Datagram>),
+    OnExitMessage(EndKey, Option<Datagram>),
     /// The channel has one more unread event.
     Queued(ChannelKey),
     /// It has one fewer, though none was fetched.

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::{Client, State, meet};
 use crate::connection::{Delivery, Envelope};
-use crate::patience::Patience;
 use crate::protocol::{Call, CallId, FromBroker, Refusal, Reply, ToBroker};
 use crate::rendezvous::{self, lost_or_io};
+use crate::timeout::Timeout;
 use crate::{Error, Result, cm};
 
 /// How long the RoCEv2 port's last holder gets to let go of it. A broker lingers for 100 ms.
@@ -57,7 +57,7 @@ impl Client {
     /// Makes a call and waits for the reader to bring its reply. If the broker goes first, what
     /// it did has gone with it, so the next one is asked.
     pub(super) fn call(&self, call: impl Fn() -> Call) -> Result<Reply> {
-        let mut patience = Patience::new();
+        let mut timeout = Timeout::new();
         let mut state = self.lock();
         let id = state.next_call();
         loop {
@@ -66,14 +66,14 @@ impl Client {
                 Some(Some(outcome)) => return outcome,
                 Some(None) => true,
             };
-            patience.spend()?;
+            timeout.spend()?;
             if state.connection.is_some() {
                 if !asked {
                     self.post(&mut state, &ToBroker::Call(id, call()));
                 }
                 state.calls.insert(id, None);
             }
-            let woken = self.changed.wait_timeout(state, Patience::SLICE);
+            let woken = self.changed.wait_timeout(state, Timeout::SLICE);
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
     }
@@ -85,13 +85,13 @@ impl Client {
         call: impl Fn() -> Call,
         fds: &[BorrowedFd<'_>],
     ) -> Result<Envelope<Reply>> {
-        let mut patience = Patience::new();
+        let mut timeout = Timeout::new();
         let id = state.next_call();
         loop {
             let answer = state.connection.as_mut().ok_or(Error::Lost).and_then(|connection| {
                 let message = ToBroker::Call(id, call());
                 connection.send(&message, fds, Delivery::Reliable).map_err(lost_or_io)?;
-                rendezvous::next_message(connection, &mut state.buffer, &mut patience)
+                rendezvous::next_message(connection, &mut state.buffer, &mut timeout)
             });
             match answer {
                 Ok(Envelope { message: FromBroker::Reply(to, reply), fds }) if to == id => {
@@ -100,7 +100,7 @@ impl Client {
                 Ok(Envelope { message: FromBroker::Dismissed(why), .. }) => return Err(why.into()),
                 Ok(_) => return Err(Error::Unexpected),
                 Err(Error::Lost) => {
-                    patience.spend()?;
+                    timeout.spend()?;
                     self.resume(state, meet(&self.settings)?)?;
                 }
                 Err(error) => return Err(error),

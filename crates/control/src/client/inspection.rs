@@ -5,7 +5,7 @@ use rustix::io::Errno;
 use super::Client;
 use crate::connection::Delivery;
 use crate::protocol::{Call, Reply, ToBroker};
-use crate::survey::{Form, Survey, Totals};
+use crate::stats::{StatsRequest, StatsSnapshot, Totals};
 use crate::{Effect, Error, FaultSpec, Member, MemberKey, Result, Scope};
 
 impl Client {
@@ -33,11 +33,12 @@ impl Client {
     }
 
     /// Asks a process for what its records lack. `None` if it has ended or does not answer.
-    pub fn survey(&self, process: MemberKey) -> Result<Option<Survey>> {
-        let [ours, theirs] = Form::pair()?;
+    pub fn stats(&self, process: MemberKey) -> Result<Option<StatsSnapshot>> {
+        let [ours, theirs] = StatsRequest::pair()?;
         let mut state = self.lock();
         let connection = state.connection.as_mut().ok_or(Error::Lost)?;
-        let sent = connection.send(&ToBroker::Survey(process), &theirs.fds(), Delivery::Reliable);
+        let sent =
+            connection.send(&ToBroker::StatsSnapshot(process), &theirs.fds(), Delivery::Reliable);
         drop((state, theirs));
         Ok(if sent.is_ok() { ours.collect()? } else { None })
     }

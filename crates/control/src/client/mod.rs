@@ -18,13 +18,15 @@ use wire::Slot;
 pub use self::reader::Notice;
 use crate::cm::{self, Holdings};
 use crate::connection::{Buffer, Connection};
-use crate::multicast::Rosters;
-use crate::protocol::{Call, CallId, Identity, MAX_CARD_FDS, PortStatus, Reach, Reply, ToBroker};
+use crate::multicast::KnownGroups;
+use crate::protocol::{
+    Call, CallId, Identity, MAX_PEER_INFO_FDS, PortStatus, Reach, Reply, ToBroker,
+};
 use crate::records::Ledger;
 use crate::spares::Spares;
 use crate::{
-    CmAction, Error, Finding, Host, Members, MulticastGroup, Owner, PortClaim, PortHolder, Result,
-    Settings, Standing, owner, rendezvous,
+    ActiveFaults, CmAction, Error, Finding, Host, Members, MulticastGroup, Owner, PortClaim,
+    PortHolder, Result, Settings, owner, rendezvous,
 };
 
 /// How long a process leaves it to its run to start a broker. The run may have ended.
@@ -34,9 +36,9 @@ const FINDINGS_BATCH: usize = 16;
 
 /// What a process shows its peers. The broker only keeps it and hands it on.
 #[derive(Debug, Default)]
-pub struct Card {
+pub struct PeerInfo {
     pub bytes: Vec<u8>,
-    /// At most [`MAX_CARD_FDS`]. When the process ends, the second half of the first file is zeroed.
+    /// At most [`MAX_PEER_INFO_FDS`]. When the process ends, the second half of the first file is zeroed.
     pub fds: Vec<OwnedFd>,
 }
 
@@ -46,7 +48,7 @@ pub struct Welcome {
     pub owner: Owner,
     pub ledger: Arc<Ledger>,
     /// Those of the process's run.
-    pub faults: Standing,
+    pub faults: ActiveFaults,
     /// The process's place in its run, from 1.
     pub ordinal: u32,
     /// Whether the run wants [`Client::report`] to be called.
@@ -76,7 +78,7 @@ struct State {
     attachment: Option<Attachment>,
     holdings: Holdings,
     spares: Spares,
-    rosters: Rosters,
+    known_groups: KnownGroups,
     last_call: CallId,
     /// The calls that somebody waits for, each with its outcome once that is known.
     calls: HashMap<CallId, Option<Result<Reply>>>,
@@ -112,7 +114,7 @@ impl Client {
             attachment: None,
             holdings: Holdings::default(),
             spares: Spares::default(),
-            rosters: Rosters::default(),
+            known_groups: KnownGroups::default(),
             last_call: CallId::default(),
             calls: HashMap::new(),
         });
@@ -139,24 +141,25 @@ impl Client {
         }
     }
 
-    /// Leases a slot, and makes this process known to others by `card`. Call it once.
-    pub fn attach(&self, card: Card) -> Result<Welcome> {
-        assert!(card.fds.len() <= MAX_CARD_FDS);
+    /// Leases a slot, and makes this process known to others by `peer_info`. Call it once.
+    pub fn attach(&self, peer_info: PeerInfo) -> Result<Welcome> {
+        assert!(peer_info.fds.len() <= MAX_PEER_INFO_FDS);
         let Settings { link, local, ref devices, .. } = self.settings;
         let reach = Reach { link, local, default_devices: devices.is_empty() };
         let (owner, ledger) = (Owner::this_process(), Ledger::new()?);
         let mut identity = Identity {
-            card: card.bytes,
-            card_fds: card.fds.len(),
+            peer_info: peer_info.bytes,
+            peer_info_fds: peer_info.fds.len(),
             reach,
             owner: owner.clone(),
             run: self.settings.run,
             outer_runs: self.settings.outer_runs.clone(),
-            faults: Standing::default(),
+            faults: ActiveFaults::default(),
         };
         // Without a pidfd, the closing of the socket is the only sign of our death.
         let own_fds = [ledger.as_fd().try_clone_to_owned()?].into_iter().chain(owner::own_pidfd());
-        let identity_fds: Vec<_> = card.fds.into_iter().chain(own_fds).map(Private::new).collect();
+        let identity_fds: Vec<_> =
+            peer_info.fds.into_iter().chain(own_fds).map(Private::new).collect();
 
         let mut state = self.lock();
         let attach = || Call::Attach(identity.clone());
@@ -239,13 +242,13 @@ impl Client {
     /// a change before it confirms it, so an unread message is the only way to have missed one.
     pub fn knows_members(&self, group: MulticastGroup) -> bool {
         let state = self.lock();
-        state.rosters.is_current(group)
+        state.known_groups.is_current(group)
             && state.connection.as_ref().is_some_and(Connection::is_read)
     }
 
     /// The last answer to [`Self::ask_for_members`].
     pub fn members(&self, group: MulticastGroup) -> Option<Members> {
-        self.lock().rosters.members(group)
+        self.lock().known_groups.members(group)
     }
 
     /// Has the broker carry out `actions`, in order. Any thread may call this.

@@ -6,11 +6,11 @@ use os::parking::Parking;
 use wire::Slot;
 use wire::cm::Datagram;
 
-use super::{Attachment, Card, Client, State, borrowed, meet};
+use super::{Attachment, Client, PeerInfo, State, borrowed, meet};
 use crate::connection::{Connection, Delivery, Envelope};
 use crate::protocol::{FromBroker, Reply, ToBroker};
 use crate::rendezvous::lost_or_io;
-use crate::survey::Form;
+use crate::stats::StatsRequest;
 use crate::{CmAction, Error, Host, Injection, PortHolder, Result, cm};
 
 /// The most messages in one `receive`, so that a flood cannot starve the caller's other work.
@@ -27,7 +27,7 @@ pub enum Notice {
     Peer {
         slot: Slot,
         first: bool,
-        card: Card,
+        peer_info: PeerInfo,
         socket: OwnedFd,
         shared: OwnedFd,
     },
@@ -44,11 +44,11 @@ pub enum Notice {
         datagram: Box<Datagram>,
         listener: Option<PortHolder>,
     },
-    /// The slots that outlived the earlier broker. The wills of any others were lost with it.
+    /// The slots that outlived the earlier broker. The on-exit messages of any others were lost with it.
     Survivors(Vec<Slot>),
     /// Whoever asked for it is told that it has taken effect once this notice has been handled.
     Fault(Injection),
-    Survey(Form),
+    StatsSnapshot(StatsRequest),
 }
 
 impl Client {
@@ -113,7 +113,7 @@ impl Client {
         if let Some(connection) = state.connection.take() {
             connection.close(&self.poller);
         }
-        state.rosters.outdate();
+        state.known_groups.outdate();
         for outcome in state.calls.values_mut() {
             outcome.get_or_insert(Err(Error::Lost));
         }
@@ -141,7 +141,7 @@ impl Client {
                     }
                 }
                 if let Ok(Reply::Members(group, members)) = &reply {
-                    state.rosters.learn(*group, members[..].into());
+                    state.known_groups.learn(*group, members[..].into());
                 }
                 *outcome = Some(reply.map_err(Error::from));
                 self.changed.notify_all();
@@ -165,7 +165,7 @@ impl Client {
                 Some(Notice::Wire(socket))
             }
             FromBroker::GroupsChanged => {
-                state.rosters.outdate();
+                state.known_groups.outdate();
                 None
             }
             FromBroker::PeerLeft(slot) => Some(Notice::PeerLeft(slot)),
@@ -176,16 +176,18 @@ impl Client {
                 }
                 Some(Notice::Fault(injection))
             }
-            FromBroker::Survey => Form::from_fds(envelope.fds?).map(Notice::Survey),
+            FromBroker::StatsSnapshot => {
+                StatsRequest::from_fds(envelope.fds?).map(Notice::StatsSnapshot)
+            }
             FromBroker::Findings(_) | FromBroker::Departed(_) | FromBroker::Counted(_) => None,
-            FromBroker::Peer { slot, first, card } => {
+            FromBroker::Peer { slot, first, peer_info } => {
                 let mut fds = envelope.fds.unwrap_or_default().into_iter();
                 let (Some(socket), Some(shared)) = (fds.next(), fds.next()) else {
                     self.post(state, &ToBroker::Forget(slot));
                     return Some(Notice::MissedPeer { slot });
                 };
-                let card = Card { bytes: card, fds: fds.collect() };
-                Some(Notice::Peer { slot, first, card, socket, shared })
+                let peer_info = PeerInfo { bytes: peer_info, fds: fds.collect() };
+                Some(Notice::Peer { slot, first, peer_info, socket, shared })
             }
         }
     }

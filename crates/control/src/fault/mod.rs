@@ -1,7 +1,7 @@
 //! Faults that the user asks for.
 //!
 //! A [`FaultSpec`] comes from the environment, or from the broker to each process in its [`Scope`],
-//! and the process lays it over the host's real state. The broker keeps a run's in a [`Standing`],
+//! and the process lays it over the host's real state. The broker keeps a run's in a [`ActiveFaults`],
 //! for the processes that start later.
 
 mod calls;
@@ -30,8 +30,8 @@ pub enum Fault {
     PortUp,
     GidRemove(GidChoice),
     GidAdd(IpAddr),
-    /// It befalls so many in a million of the packets that arrive.
-    Packets(Mishap, u32),
+    /// It hits so many in a million of the packets that arrive.
+    Packets(PacketFault, u32),
     Delay(Duration),
     Partition,
     Request(Status),
@@ -49,14 +49,14 @@ pub enum GidChoice {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mishap {
+pub enum PacketFault {
     Loss,
     Reorder,
     Duplicate,
     Corrupt,
 }
 
-impl Mishap {
+impl PacketFault {
     const ALL: [Self; 4] = [Self::Loss, Self::Reorder, Self::Duplicate, Self::Corrupt];
 
     fn name(self) -> &'static str {
@@ -184,9 +184,9 @@ impl Injection {
 
 /// The faults that no later one has replaced, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing(Vec<Injection>);
+pub struct ActiveFaults(Vec<Injection>);
 
-impl Standing {
+impl ActiveFaults {
     /// They must all fit in one message.
     pub const MOST: usize = 200;
 
@@ -229,7 +229,7 @@ mod tests {
     fn the_latest_word_stands_in_whatever_order_it_is_heard() {
         let specs = ["late@9s", "clear", "port-up", "remove", "port-up@1s", "port-down"];
         for order in [[0, 1, 2, 3, 4, 5], [5, 4, 3, 2, 1, 0], [3, 5, 1, 0, 4, 2]] {
-            let mut standing = Standing::default();
+            let mut standing = ActiveFaults::default();
             for at in order {
                 let spec = specs[at].parse().unwrap();
                 standing.add(Injection { spec, seed: 0, at: Moment(at as u64), run_wide: true });

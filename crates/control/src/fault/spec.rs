@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use queue::Status;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, GidChoice, Limit, Mishap};
+use super::{Fault, GidChoice, Limit, PacketFault};
 use crate::{GID_TABLE_LEN, choose, duration};
 
 const LONGEST: usize = 200;
@@ -82,8 +82,8 @@ fn parse_fault(name: &str, value: Option<&str>) -> Result<Fault, String> {
     if let Ok(fault) = choose(name, &Fault::PLAIN, Fault::name) {
         return value.map_or(Ok(fault), |_| Err(format!("{fault} takes no value")));
     }
-    if let Ok(mishap) = choose(name, &Mishap::ALL, Mishap::name) {
-        return Ok(Fault::Packets(mishap, parse_share(needed()?)?));
+    if let Ok(packet_fault) = choose(name, &PacketFault::ALL, PacketFault::name) {
+        return Ok(Fault::Packets(packet_fault, parse_share(needed()?)?));
     }
     if name.starts_with("ibv_") || name.starts_with("rdma_") {
         let call: super::FallibleCall = name.parse()?;
@@ -149,8 +149,8 @@ fn parse_address(text: &str) -> Result<IpAddr, String> {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Packets(mishap, share) => {
-                write!(f, "{}={}%", mishap.name(), f64::from(share) / 1e4)
+            Self::Packets(packet_fault, share) => {
+                write!(f, "{}={}%", packet_fault.name(), f64::from(share) / 1e4)
             }
             Self::Delay(time) => write!(f, "delay={}", humantime::format_duration(time)),
             Self::GidRemove(GidChoice::Index(index)) => write!(f, "gid-remove={index}"),

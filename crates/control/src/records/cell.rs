@@ -1,6 +1,6 @@
 //! The layout of a ledger's file: a header, then a record in each cell that is in use.
 //!
-//! A cell's first word is zero if it is free, [`METER`] or [`OWED_ACK`] if it has plain words, and otherwise a
+//! A cell's first word is zero if it is free, [`COUNTERS`] or [`OWED_ACK`] if it has plain words, and otherwise a
 //! checksum of the rest. So a reader needs no lock, and can tell a record that is being written
 //! from a whole one.
 
@@ -20,7 +20,7 @@ pub const STAMP: usize = 0;
 pub const USED: usize = 1;
 
 /// No checksum has these values.
-pub const METER: u64 = 2 << 32;
+pub const COUNTERS: u64 = 2 << 32;
 pub const OWED_ACK: u64 = 3 << 32;
 
 /// The cells in one read.
@@ -44,7 +44,7 @@ pub fn encode(record: &Record) -> [u64; WORDS] {
 pub fn decode(bytes: &[u8; LEN]) -> Content {
     match word(bytes, 0) {
         0 => Content::Free,
-        METER | OWED_ACK => Content::Words,
+        COUNTERS | OWED_ACK => Content::Words,
         sum if sum != checksum(bytes) => Content::Torn,
         _ => postcard::from_bytes(&bytes[8..]).map_or(Content::Torn, Content::Whole),
     }

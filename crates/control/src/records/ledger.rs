@@ -14,7 +14,7 @@ use os::mapping::{Mapping, View};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
-use super::{DeviceKey, Label, ModuleKey, Record, cell, meter};
+use super::{DeviceKey, Label, ModuleKey, Record, cell, counter_cell};
 use crate::Stamp;
 
 /// The file grows by this many cells at a time. They take up memory only once they are used.
@@ -40,8 +40,8 @@ struct Cells {
     free: Vec<u32>,
     devices: HashMap<String, DeviceKey>,
     modules: HashMap<PathBuf, ModuleKey>,
-    /// The cells of meters whose QPs have gone.
-    idle_meters: HashMap<DeviceKey, Vec<meter::Words>>,
+    /// The cells of counter cells whose QPs have gone.
+    idle_counter_cells: HashMap<DeviceKey, Vec<counter_cell::Words>>,
 }
 
 /// A record, for as long as this lives.
@@ -87,14 +87,14 @@ impl Ledger {
         Ok(DeviceKey(place.number))
     }
 
-    /// An idle meter's cell, or else a new one that `prepare` has been shown.
-    pub(super) fn lend_meter(
+    /// An idle counter cell, or else a new one that `prepare` has been shown.
+    pub(super) fn lend_counter_cell(
         &self,
         device: DeviceKey,
         prepare: impl FnOnce(&[AtomicU64]),
-    ) -> io::Result<meter::Words> {
+    ) -> io::Result<counter_cell::Words> {
         let mut cells = self.lock();
-        if let Some(words) = cells.idle_meters.entry(device).or_default().pop() {
+        if let Some(words) = cells.idle_counter_cells.entry(device).or_default().pop() {
             return Ok(words);
         }
         let place = self.take_cell(&mut cells)?;
@@ -102,9 +102,9 @@ impl Ledger {
         Ok(View::new(place.chunk, (place.number % CHUNK_CELLS) as usize * cell::WORDS))
     }
 
-    pub(super) fn return_meter(&self, device: DeviceKey, words: &meter::Words) {
+    pub(super) fn return_counter_cell(&self, device: DeviceKey, words: &counter_cell::Words) {
         if !self.generation.is_inherited()
-            && let Some(idle) = self.lock().idle_meters.get_mut(&device)
+            && let Some(idle) = self.lock().idle_counter_cells.get_mut(&device)
             // Without memory the cell is not used again, and its counts still stand.
             && idle.try_reserve(1).is_ok()
         {

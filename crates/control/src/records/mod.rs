@@ -5,8 +5,8 @@
 //! it says, and refers to nothing in the process's memory.
 
 mod cell;
+mod counter_cell;
 mod ledger;
-mod meter;
 mod owed_ack;
 mod snapshot;
 
@@ -16,8 +16,8 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 use wire::cm::PortSpace;
 
+pub use self::counter_cell::{CounterCell, add_counters};
 pub use self::ledger::{Entry, Ledger, announce};
-pub use self::meter::{Meter, add_counters};
 pub use self::owed_ack::{OwedAck, owed_acks};
 pub use self::snapshot::Snapshot;
 use crate::{GidEntry, Name};

@@ -125,7 +125,9 @@ impl cm::World<Location> for World<'_> {
                     .for_each(|capture| capture.cm(Direction::Sent, &datagram));
                 Some(CmAction::Send(datagram))
             }
-            Output::Will(end, will) => Some(CmAction::Will(end, will)),
+            Output::OnExitMessage(end, on_exit_message) => {
+                Some(CmAction::OnExitMessage(end, on_exit_message))
+            }
             Output::Queued(_) | Output::Withdrawn(_) => None,
         };
         let actions: Vec<_> = outputs.filter_map(for_broker).collect();

@@ -7,7 +7,7 @@ use std::time::Instant;
 use cm::{ConnectionState, IdKey, Manager, QpType};
 use control::GidEntry;
 use control::records::{CmIdDetail, Detail, Label, Origin};
-use control::survey::{Handshake, PendingEvents};
+use control::stats::{Handshake, PendingEvents};
 
 use super::{Agent, Location};
 use crate::diag::{GidRef, Record, Reporter, for_library, say};

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use control::Name;
 use control::records::{Kind, Label};
 use os::lock::Lock;
-use queue::{CompletionQueue, Occupancy, Outcome, Pushed, Seat};
+use queue::{CompletionQueue, Cqe, Occupancy, Pushed, WqId};
 
 use super::{AsyncEvent, Cookie, CqEvent, EventQueue};
 use crate::diag::Reporter;
@@ -51,22 +51,22 @@ impl SharedCq {
 /// Where one work queue's completions go. Dropping it removes those that were not polled.
 pub(crate) struct CqProducer {
     cq: Arc<SharedCq>,
-    seat: Seat,
+    wq: WqId,
     /// The application's CQ, which this keeps busy.
     _owner: Arc<dyn Send + Sync>,
 }
 
 impl CqProducer {
     pub fn new(cq: &Arc<SharedCq>, queue: Arc<Occupancy>, _owner: Arc<dyn Send + Sync>) -> Self {
-        Self { cq: cq.clone(), seat: cq.queue.lock().attach(queue), _owner }
+        Self { cq: cq.clone(), wq: cq.queue.lock().attach(queue), _owner }
     }
 
     /// Returns false if the CQ is broken.
     #[inline(always)]
-    pub fn deliver_one(&self, outcome: &Outcome) -> bool {
+    pub fn deliver_one(&self, cqe: &Cqe) -> bool {
         let pushed = self.cq.change(
             #[inline(always)]
-            |queue| queue.push(self.seat, outcome),
+            |queue| queue.push(self.wq, cqe),
         );
         pushed == Pushed::Quietly || self.announce(pushed)
     }
@@ -82,12 +82,12 @@ impl CqProducer {
     }
 
     pub fn purge(&self) {
-        self.cq.change(|queue| queue.purge(self.seat));
+        self.cq.change(|queue| queue.purge(self.wq));
     }
 }
 
 impl Drop for CqProducer {
     fn drop(&mut self) {
-        self.cq.change(|queue| queue.detach(self.seat));
+        self.cq.change(|queue| queue.detach(self.wq));
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use control::records::Label;
-use control::survey::PendingEvents;
+use control::stats::PendingEvents;
 use os::tokens::Tokens;
 use queue::Event;
 
@@ -95,7 +95,7 @@ struct State<T> {
 
 impl<T: Acknowledged> State<T> {
     /// Returns what is owed afterwards.
-    fn charge(&mut self, source: Cookie, event: T, count: i64) -> i64 {
+    fn add_owed(&mut self, source: Cookie, event: T, count: i64) -> i64 {
         let key = (source, Some(event));
         let owed = self.owed.entry(key).or_default();
         *owed += count;
@@ -105,9 +105,10 @@ impl<T: Acknowledged> State<T> {
         }
     }
 
-    fn debts(&self, source: Cookie) -> impl Iterator<Item = (T, i64)> {
-        let debts = self.owed.range((source, None)..).take_while(move |(key, _)| key.0 == source);
-        debts.filter_map(|((_, event), owed)| Some(((*event)?, *owed)))
+    fn unacknowledged(&self, source: Cookie) -> impl Iterator<Item = (T, i64)> {
+        let unacknowledged =
+            self.owed.range((source, None)..).take_while(move |(key, _)| key.0 == source);
+        unacknowledged.filter_map(|((_, event), owed)| Some(((*event)?, *owed)))
     }
 }
 
@@ -149,7 +150,7 @@ impl<T: Acknowledged> EventQueue<T> {
     pub fn fetch(&self) -> Option<(Cookie, T)> {
         let mut state = lock(&self.state);
         let (source, event) = state.unread.pop_front()?;
-        if state.charge(source, event, 1) == 0 {
+        if state.add_owed(source, event, 1) == 0 {
             self.acknowledged.notify_all();
         }
         Some((source, event))
@@ -157,7 +158,7 @@ impl<T: Acknowledged> EventQueue<T> {
 
     /// Returns how many such events are left to acknowledge, which is negative if that was too many.
     pub fn acknowledge(&self, source: Cookie, event: T, count: u32) -> i64 {
-        let owed = lock(&self.state).charge(source, event, -i64::from(count));
+        let owed = lock(&self.state).add_owed(source, event, -i64::from(count));
         if owed == 0 {
             self.acknowledged.notify_all();
         }
@@ -196,25 +197,25 @@ impl<T: Acknowledged> EventQueue<T> {
 
     /// Withdraws, then waits until as many events were acknowledged as fetched. As on Linux, too
     /// many acknowledgements also keep it waiting. `object` tells its state on entry and now.
-    pub fn settle(&self, source: Cookie, object: impl Fn() -> String) {
+    pub fn wait_for_acks(&self, source: Cookie, object: impl Fn() -> String) {
         self.withdraw(source);
-        let (mut waited, mut patience) = (Duration::ZERO, FIRST_REPORT);
+        let (mut waited, mut interval) = (Duration::ZERO, FIRST_REPORT);
         loop {
-            let is_owed = |state: &mut State<T>| state.debts(source).next().is_some();
-            let woken = self.acknowledged.wait_timeout_while(lock(&self.state), patience, is_owed);
-            let debts: Vec<_> = woken
+            let is_owed = |state: &mut State<T>| state.unacknowledged(source).next().is_some();
+            let woken = self.acknowledged.wait_timeout_while(lock(&self.state), interval, is_owed);
+            let unacknowledged: Vec<_> = woken
                 .unwrap_or_else(PoisonError::into_inner)
                 .0
-                .debts(source)
+                .unacknowledged(source)
                 .map(explain)
                 .collect();
-            if debts.is_empty() {
+            if unacknowledged.is_empty() {
                 return;
             }
-            waited += patience;
-            patience *= 2;
-            let (object, debts) = (object(), debts.join("; "));
-            say(format_args!("destroying {object} has waited {waited:?}: {debts}"));
+            waited += interval;
+            interval *= 2;
+            let (object, unacknowledged) = (object(), unacknowledged.join("; "));
+            say(format_args!("destroying {object} has waited {waited:?}: {unacknowledged}"));
         }
     }
 }

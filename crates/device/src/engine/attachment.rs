@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
 
-use control::{Card, Client, LinkChoice, Settings};
+use control::{Client, LinkChoice, PeerInfo, Settings};
 use memory::RegionTable;
 use os::clock;
 use os::fork::{Generation, PerProcess};
@@ -96,8 +96,8 @@ fn start_thread(
 /// What local peers map of this process, and the files for them.
 pub(crate) fn shared_memory() -> Result<(RegionTable, Arc<Endpoint>, [OwnedFd; 2])> {
     let (regions, spare, regions_file) = RegionTable::create()?;
-    let (endpoint, bell_file) = Endpoint::new(spare)?;
-    Ok((regions, endpoint.into(), [bell_file, regions_file]))
+    let (endpoint, doorbell_file) = Endpoint::new(spare)?;
+    Ok((regions, endpoint.into(), [doorbell_file, regions_file]))
 }
 
 fn attach(
@@ -108,8 +108,8 @@ fn attach(
 ) -> Result<Background> {
     let settings = Settings::of_program()?.clone();
     let client = Client::connect(&settings)?;
-    let own_card = card(endpoint.card(thread), &settings, &files)?;
-    let welcome = client.attach(card(endpoint.card(thread), &settings, &files)?)?;
+    let own_peer_info = peer_info(endpoint.peer_info(thread), &settings, &files)?;
+    let welcome = client.attach(peer_info(endpoint.peer_info(thread), &settings, &files)?)?;
     // A run has checked its devices, so one that is missing there has been removed since.
     if settings.run.is_none() {
         welcome.host.devices(&settings)?;
@@ -120,13 +120,17 @@ fn attach(
     faults::start(&settings, welcome.ordinal, &welcome.faults);
     let engine =
         Engine::new(settings, (client, welcome), (regions, endpoint), u64::from_ne_bytes(seed))?;
-    Background::new(engine.into(), own_card)
+    Background::new(engine.into(), own_peer_info)
 }
 
 /// Adds to the local link's `bytes` one that says whether we want packets instead.
-pub(crate) fn card(mut bytes: Vec<u8>, settings: &Settings, files: &[OwnedFd]) -> Result<Card> {
+pub(crate) fn peer_info(
+    mut bytes: Vec<u8>,
+    settings: &Settings,
+    files: &[OwnedFd],
+) -> Result<PeerInfo> {
     bytes.push((settings.link == LinkChoice::Udp).into());
-    Ok(Card { bytes, fds: files.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()? })
+    Ok(PeerInfo { bytes, fds: files.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()? })
 }
 
 impl Drop for Attachment {

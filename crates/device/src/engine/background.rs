@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use control::{Card, Injection, LinkChoice, Notice, PortHolder};
+use control::{Injection, LinkChoice, Notice, PeerInfo, PortHolder};
 use os::clock;
 use progress::tuning::{ALARMS_PER_TURN, LEASE};
 use progress::{Rest, Work};
@@ -40,12 +40,12 @@ pub(crate) struct Background {
 }
 
 impl Background {
-    pub fn new(engine: Arc<Engine>, own_card: Card) -> Result<Self> {
+    pub fn new(engine: Arc<Engine>, own_peer_info: PeerInfo) -> Result<Self> {
         let services = &engine.services;
         for (fd, token) in [(services.client.as_fd(), BROKER), (services.timers.as_fd(), TIMERS)] {
             epoll::add(&services.epoll, fd, EventData::new_u64(token), EventFlags::IN)?;
         }
-        let peers = PeerWatch::new(&engine, own_card, FIRST_PEER)?;
+        let peers = PeerWatch::new(&engine, own_peer_info, FIRST_PEER)?;
         Ok(Self { engine, peers, schedule: Default::default(), announced_polling: false })
     }
 
@@ -75,10 +75,10 @@ impl Background {
         let engine = &*self.engine;
         let (shm, udp, tasks, qps) =
             (&engine.links.shm, &engine.links.udp, &engine.services.tasks, &engine.dispatcher());
-        let (plan, bell) =
-            (self.schedule.look(uptime(), engine.activity.take()), shm.endpoint.bell());
+        let (plan, doorbell) =
+            (self.schedule.look(uptime(), engine.activity.take()), shm.endpoint.doorbell());
         if plan.is_leased {
-            self.announced_polling |= bell.announce_polling();
+            self.announced_polling |= doorbell.announce_polling();
         }
         let mut work = Work::NONE;
         if is_woken || !plan.is_leased {
@@ -90,9 +90,11 @@ impl Background {
         }
         let rest = self.schedule.rest(uptime(), work.is_any());
         match rest {
-            Rest::StayAwake => bell.stay_awake(),
+            Rest::StayAwake => doorbell.stay_awake(),
             Rest::UntilLeaseEnds => {}
-            Rest::UntilWoken => bell.ask_for_wake_up(std::mem::take(&mut self.announced_polling)),
+            Rest::UntilWoken => {
+                doorbell.ask_for_wake_up(std::mem::take(&mut self.announced_polling))
+            }
         }
         if plan.checks_quiet_peers || rest == Rest::UntilWoken {
             shm.dismiss_quiet_peers(self.announced_polling);
@@ -179,10 +181,10 @@ impl Background {
             Notice::Host(host) => engine.port_events.follow(engine, Some(host)),
             Notice::Fault(injection) => self.on_fault(injection),
             // Whoever asked may have given up.
-            Notice::Survey(form) => drop(form.fill(&super::survey::take(engine))),
-            Notice::Peer { slot, first, card, socket, shared } => {
+            Notice::StatsSnapshot(request) => drop(request.fill(&super::stats::take(engine))),
+            Notice::Peer { slot, first, peer_info, socket, shared } => {
                 if let Err(error) =
-                    self.peers.add(engine, NewPeer { slot, first, card, socket, shared }, None)
+                    self.peers.add(engine, NewPeer { slot, first, peer_info, socket, shared }, None)
                 {
                     say(format_args!("cannot share memory with a peer process: {error}"));
                     engine.services.client.forget_introduction(slot);

@@ -6,7 +6,7 @@ mod numbers;
 mod peer_watch;
 mod poll;
 mod port_events;
-mod survey;
+mod stats;
 
 use std::sync::{Arc, Mutex};
 
@@ -18,15 +18,15 @@ pub use numbers::limit;
 pub(crate) use port_events::Health;
 use progress::Work;
 use shm::Endpoint;
-pub(crate) use survey::Gauged;
+pub(crate) use stats::Inspect;
 #[cfg(feature = "simulation")]
 pub(crate) use {
-    attachment::card, attachment::shared_memory, background::Background, background::TIMERS,
+    attachment::peer_info, attachment::shared_memory, background::Background, background::TIMERS,
 };
 
 use self::poll::Activity;
 use self::port_events::PortEvents;
-use self::survey::Gauges;
+use self::stats::InspectedObjects;
 use crate::Result;
 use crate::cm_agent::Agent;
 use crate::diag::Reporter;
@@ -44,7 +44,7 @@ pub(crate) struct Engine {
     pub cm: Agent,
     pub numbers: Numbers,
     pub quotas: Mutex<Quotas>,
-    pub gauges: Gauges,
+    pub inspected: InspectedObjects,
     pub port_events: PortEvents,
     activity: Activity,
 }
@@ -77,7 +77,7 @@ impl Engine {
             cm: Agent::new(welcome.slot, random.u64(..)),
             numbers: Numbers::new(welcome.slot, random),
             quotas: Default::default(),
-            gauges: Default::default(),
+            inspected: Default::default(),
             port_events: Default::default(),
             activity: Default::default(),
         };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use control::Card;
+use control::PeerInfo;
 use os::fork::Private;
 use os::mapping::{Mapping, Sharing};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -33,7 +33,7 @@ pub(super) struct NewPeer {
     pub slot: Slot,
     /// True on exactly one side.
     pub first: bool,
-    pub card: Card,
+    pub peer_info: PeerInfo,
     pub socket: OwnedFd,
     pub shared: OwnedFd,
 }
@@ -46,25 +46,25 @@ pub(super) struct PeerWatch {
 
 impl PeerWatch {
     /// Begins with the process's link to itself.
-    pub fn new(engine: &Engine, card: Card, first_token: u64) -> Result<Self> {
+    pub fn new(engine: &Engine, peer_info: PeerInfo, first_token: u64) -> Result<Self> {
         let mut this = Self { links: HashMap::new(), next_token: first_token };
         let (socket, loop_end) = os::unix::pair()?;
         let (_, shared) = Mapping::create("softverbs-link", Link::SHARED_LEN, Sharing::Writable)?;
-        let own = NewPeer { slot: engine.numbers.slot, first: true, card, socket, shared };
+        let own = NewPeer { slot: engine.numbers.slot, first: true, peer_info, socket, shared };
         this.add(engine, own, Some(loop_end))?;
         Ok(this)
     }
 
     pub fn add(&mut self, engine: &Engine, peer: NewPeer, loop_end: Option<OwnedFd>) -> Result<()> {
-        let NewPeer { slot: peer_slot, first, mut card, socket, shared } = peer;
+        let NewPeer { slot: peer_slot, first, mut peer_info, socket, shared } = peer;
         self.remove_if(engine, |link| link.peer_slot() == peer_slot);
-        let (own_slot, wants_packets) = (engine.numbers.slot, card.bytes.pop() == Some(1));
+        let (own_slot, wants_packets) = (engine.numbers.slot, peer_info.bytes.pop() == Some(1));
         let peer = Introduction {
             own_slot,
             peer_slot,
             first,
-            card: &card.bytes,
-            files: &card.fds,
+            peer_info: &peer_info.bytes,
+            files: &peer_info.fds,
             socket,
             shared,
         };

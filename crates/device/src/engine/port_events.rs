@@ -9,13 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use control::records::{Kind, Label};
-use control::survey::PendingEvents;
+use control::stats::PendingEvents;
 use control::{Fault, Host, Interface};
 
 use super::Engine;
 use crate::completions::{AsyncEvent, Cookie, EventQueue};
 use crate::host::{HostView, Port};
-use crate::inject::faults::{self, Outlook};
+use crate::inject::faults::{self, FaultState};
 use crate::lock;
 use crate::qp::QpInner;
 use crate::schedule::Alarm;
@@ -88,7 +88,7 @@ impl PortEvents {
     pub(super) fn follow(&self, engine: &Engine, real: Option<Host>) {
         let (Engine { services, links, qps, .. }, state) = (engine, &mut *lock(&self.0));
         real.into_iter().for_each(|real| state.real = real);
-        let Outlook { active: faults, fatal, next_change } = faults::outlook();
+        let FaultState { active: faults, fatal, next_change } = faults::current_state();
         next_change.into_iter().for_each(|time| services.timers.schedule(time, Alarm::Faults));
         if fatal {
             state.contexts.values().for_each(|context| context.fail(engine, false));

@@ -8,7 +8,7 @@ use std::io;
 
 use control::Limit;
 use control::records::Label;
-use queue::{ErrorKind, Miss, QpState};
+use queue::{ErrorKind, KeyError, QpState};
 use rustix::io::Errno;
 use wire::Gid;
 
@@ -61,7 +61,7 @@ pub enum Error {
     #[error("the file has no domain in this process, and oflags lacks O_CREAT")]
     NoXrcd,
     #[error("{0}")]
-    Advice(Box<Miss>),
+    Advice(Box<KeyError>),
     #[error("only a region of the program's own memory can be changed")]
     NotHostMemory,
     #[error("a region of device memory must be IBV_ACCESS_ZERO_BASED, and not on demand")]

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use control::tap::LoggedCall;
-use control::{FallibleCall, Fault, Injection, Limit, Mishap, Settings, Standing};
+use control::{ActiveFaults, FallibleCall, Fault, Injection, Limit, PacketFault, Settings};
 use os::fork::{PerProcess, Private};
 use queue::Status;
 
@@ -40,7 +40,7 @@ impl Default for Faults {
 }
 
 /// What the engine must follow.
-pub(crate) struct Outlook {
+pub(crate) struct FaultState {
     pub active: Vec<Fault>,
     /// Whether the open contexts are to fail now.
     pub fatal: bool,
@@ -48,9 +48,9 @@ pub(crate) struct Outlook {
 }
 
 /// For an engine that has just attached.
-pub(crate) fn start(settings: &Settings, ordinal: u32, of_run: &Standing) {
+pub(crate) fn start(settings: &Settings, ordinal: u32, of_run: &ActiveFaults) {
     lock(FAULTS.get()).ordinal.get_or_insert(ordinal);
-    let first = Standing::from_start(settings);
+    let first = ActiveFaults::from_start(settings);
     first.injections().iter().chain(of_run.injections()).for_each(|injection| hear(*injection));
 }
 
@@ -59,21 +59,25 @@ pub(crate) fn hear(injection: Injection) {
     faults.plan.hear(injection, faults.ordinal.unwrap_or_default(), Instant::now());
 }
 
-pub(crate) fn outlook() -> Outlook {
+pub(crate) fn current_state() -> FaultState {
     let Faults { plan, call_log, .. } = &mut *lock(FAULTS.get());
     let next_change = plan.pass_time(Instant::now());
     let is_late = plan.active().any(|fault| matches!(fault, Fault::Late(_)));
     WATCHES_POSTS.store(plan.is_counting() || is_late || call_log.is_some(), Relaxed);
     plan.changed = false;
-    Outlook { active: plan.active().collect(), fatal: std::mem::take(&mut plan.fatal), next_change }
+    FaultState {
+        active: plan.active().collect(),
+        fatal: std::mem::take(&mut plan.fatal),
+        next_change,
+    }
 }
 
 pub(crate) fn find<T>(wanted: impl FnMut(Fault) -> Option<T>) -> Option<T> {
     lock(FAULTS.get()).plan.active().find_map(wanted)
 }
 
-pub(crate) fn befalls(mishap: Mishap) -> bool {
-    lock(FAULTS.get()).plan.draw(mishap)
+pub(crate) fn should_inject(packet_fault: PacketFault) -> bool {
+    lock(FAULTS.get()).plan.draw(packet_fault)
 }
 
 /// Whether posts must leave the express lane, to be counted or held.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use control::tap::Direction;
-use control::{Fault, Mishap, PortHolder};
+use control::{Fault, PacketFault, PortHolder};
 use os::clock;
 use os::udp::Received;
 use transport::roce::DropCause;
@@ -85,8 +85,8 @@ impl Netem {
             }
         };
         let [lost, corrupt, doubled, overtaken] =
-            [Mishap::Loss, Mishap::Corrupt, Mishap::Duplicate, Mishap::Reorder]
-                .map(faults::befalls);
+            [PacketFault::Loss, PacketFault::Corrupt, PacketFault::Duplicate, PacketFault::Reorder]
+                .map(faults::should_inject);
         if corrupt && !lost {
             count_drop(DropCause::Icrc, source);
         }

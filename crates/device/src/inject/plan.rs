@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use control::{FallibleCall, Fault, Injection, Mishap, Moment, When};
+use control::{FallibleCall, Fault, Injection, Moment, PacketFault, When};
 
 enum Wait {
     Until(Instant),
@@ -102,10 +102,10 @@ impl Plan {
         self.active.iter().map(|(fault, _)| *fault)
     }
 
-    /// Whether `mishap` befalls the next packet.
-    pub fn draw(&mut self, mishap: Mishap) -> bool {
+    /// Whether `packet_fault` hits the next packet.
+    pub fn draw(&mut self, packet_fault: PacketFault) -> bool {
         self.active.iter_mut().any(|(fault, random)| {
-            matches!(*fault, Fault::Packets(it, share) if it == mishap && random.u32(..1_000_000) < share)
+            matches!(*fault, Fault::Packets(it, share) if it == packet_fault && random.u32(..1_000_000) < share)
         })
     }
 }
@@ -141,7 +141,7 @@ mod tests {
     fn a_seed_repeats_the_choices() {
         let draws = |seed| {
             let mut plan = plan(&["loss=10%"], seed, Instant::now());
-            (0..10_000).filter(|_| plan.draw(Mishap::Loss)).collect::<Vec<_>>()
+            (0..10_000).filter(|_| plan.draw(PacketFault::Loss)).collect::<Vec<_>>()
         };
         assert!((900..1100).contains(&draws(1).len()));
         assert_eq!(draws(1), draws(1));

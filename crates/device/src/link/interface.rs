@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use progress::Work;
-use queue::{Cause, QueuePair, Silence};
+use queue::{AckTimeout, Cause, QueuePair};
 use transport::{Requester, Responder};
 use wire::{Mtu, Qpn};
 
@@ -36,12 +36,12 @@ pub(crate) trait Connection {
     }
 
     /// Why a request got no answer, if the link knows.
-    fn explain_silence(
+    fn explain_timeout(
         &self,
         services: &Services,
         qp: &QueuePair,
         port: &QpPort,
-        silence: &Silence,
+        ack_timeout: &AckTimeout,
     ) -> Option<String>;
 }
 

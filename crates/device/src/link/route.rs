@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use progress::Work;
-use queue::{Cause, QueuePair, Silence};
+use queue::{AckTimeout, Cause, QueuePair};
 use transport::{Requester, Responder};
 
 use super::interface::{Connection, QpPort};
@@ -75,14 +75,14 @@ impl Connection for Route {
         on_either!(self, it => it.explain_refusal(cause))
     }
 
-    fn explain_silence(
+    fn explain_timeout(
         &self,
         services: &Services,
         qp: &QueuePair,
         port: &QpPort,
-        silence: &Silence,
+        ack_timeout: &AckTimeout,
     ) -> Option<String> {
-        on_either!(self, it => it.explain_silence(services, qp, port, silence))
+        on_either!(self, it => it.explain_timeout(services, qp, port, ack_timeout))
     }
 }
 

@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use control::FindingKind;
 use control::records::Detail;
-use control::survey::{Arming, CqGauge, Survey};
+use control::stats::{Arming, CqStats, StatsSnapshot};
 use os::lock::Lock;
 use queue::{Arm, Completion, CompletionQueue, Occupancy};
 
 use super::Number;
-use super::surveyed::{Numbered, Surveyed};
+use super::inspected::{Inspected, Numbered};
 use crate::completions::{CqEvent, CqProducer, EventQueue, SharedCq, explain};
-use crate::engine::Gauged;
+use crate::engine::Inspect;
 use crate::inject::faults;
 use crate::{Context, Cookie, Kind, Limit, Pd, Result};
 
@@ -63,7 +63,7 @@ pub struct CqSetup<'a> {
     pub ignores_overrun: bool,
 }
 
-pub struct Cq(Surveyed<Shared>);
+pub struct Cq(Inspected<Shared>);
 
 struct Shared {
     cq: Arc<SharedCq>,
@@ -95,7 +95,7 @@ impl Cq {
             label: number.record.label,
             device: context.device().name().into(),
         };
-        let cq = Self(Surveyed::new(Shared {
+        let cq = Self(Inspected::new(Shared {
             cq: cq.into(),
             number,
             channel: channel.cloned(),
@@ -159,13 +159,13 @@ impl Cq {
 
     pub fn acknowledge(&self, events: u32) {
         // Without a channel there has been no event, and there is nothing for a destroy to wait on.
-        let (owed, outcome) = match &self.0.channel {
+        let (owed, cqe) = match &self.0.channel {
             Some(it) => (it.events().acknowledge(self.0.cq.cookie, CqEvent, events), "will hang"),
             None => (-i64::from(events), "would hang on Linux"),
         };
         if (-i64::from(events)..0).contains(&owed) {
             let (cq, cause) = (&self.0.cq, explain((CqEvent, owed)));
-            let message = format_args!("{}: {cause}, so ibv_destroy_cq {outcome}", cq.name());
+            let message = format_args!("{}: {cause}, so ibv_destroy_cq {cqe}", cq.name());
             cq.reporter.report_at_once(FindingKind::ExcessAck, Some(&cq.device), Kind::Cq, message);
         }
     }
@@ -180,9 +180,9 @@ impl Cq {
         };
         async_events.withdraw(cookie);
         if let Some(channel) = &self.0.channel {
-            channel.events().settle(cookie, object);
+            channel.events().wait_for_acks(cookie, object);
         }
-        async_events.settle(cookie, object);
+        async_events.wait_for_acks(cookie, object);
         Ok(())
     }
 
@@ -199,19 +199,19 @@ impl Numbered for Shared {
     }
 }
 
-impl Gauged for Shared {
-    fn gauge(&self, survey: &mut Survey) {
+impl Inspect for Shared {
+    fn stats(&self, stats: &mut StatsSnapshot) {
         let (label, queue) = (self.number.record.label, self.cq.queue.lock());
         let arming = match queue.armed() {
             None => Arming::None,
             Some(Arm::Solicited) => Arming::Solicited,
             Some(Arm::Any) => Arming::Any,
         };
-        let gauge = CqGauge { waiting: queue.waiting() as u32, arming, overrun: queue.is_broken() };
+        let own = CqStats { waiting: queue.waiting() as u32, arming, overrun: queue.is_broken() };
         drop(queue);
-        survey.cqs.insert(label.id, gauge);
+        stats.cqs.insert(label.id, own);
         if let Some(channel) = &self.channel {
-            survey.events.extend(channel.events().pending(label, Some(self.cq.cookie)));
+            stats.events.extend(channel.events().pending(label, Some(self.cq.cookie)));
         }
     }
 }

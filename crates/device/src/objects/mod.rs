@@ -5,13 +5,13 @@ mod context;
 mod cq;
 mod device;
 mod dm;
+mod inspected;
 mod mr;
 mod mw;
 mod number;
 mod pd;
 mod qp;
 mod srq;
-mod surveyed;
 mod xrcd;
 
 pub use ah::Ah;

@@ -204,7 +204,7 @@ impl Pd {
         let needed = Access::ON_DEMAND | if write { Access::LOCAL_WRITE } else { Access::empty() };
         let region = self.context().device().services().memory.region(key);
         let bytes = region.and_then(|region| region.resolve(self.id(), needed, iova, len));
-        let miss = || queue::Miss::new(Sge { iova, len, key }, region, self.id(), needed);
+        let miss = || queue::KeyError::new(Sge { iova, len, key }, region, self.id(), needed);
         let (Address(start), len) =
             (bytes.ok_or_else(|| Error::Advice(miss().into()))?.start(), len.into());
         match advice == Advice::NoFault || os::memory::populate(start, len, write).is_ok() {

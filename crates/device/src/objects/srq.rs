@@ -3,14 +3,14 @@
 use std::sync::{Arc, Weak};
 
 use control::records::Detail;
-use control::survey::Survey;
+use control::stats::StatsSnapshot;
 use os::lock::Lock;
-use queue::{Claim, Occupancy, Outcome, PdId, Sge, SharedReceives};
+use queue::{Cqe, Occupancy, PdId, RecvWqe, Sge, SharedReceives};
 
 use super::Number;
-use super::surveyed::{Numbered, Surveyed};
+use super::inspected::{Inspected, Numbered};
 use crate::completions::CqProducer;
-use crate::engine::Gauged;
+use crate::engine::Inspect;
 use crate::inject::faults;
 use crate::{AsyncEvent, Cookie, Cq, Kind, Limit, Pd, Result, Xrcd, lock};
 
@@ -22,7 +22,7 @@ pub struct SrqSetup<'a> {
     pub cookie: Cookie,
 }
 
-pub struct Srq(pub(crate) Surveyed<Shared>);
+pub struct Srq(pub(crate) Inspected<Shared>);
 
 /// What an SRQ's QPs hold.
 pub(crate) struct Shared {
@@ -45,7 +45,7 @@ impl Srq {
             cq.attach(context, state.queue.occupancy()).map(|producer| (xrcd.clone(), producer))
         };
         let (xrc, state) = (xrc.map(join).transpose()?, Lock::new(state));
-        let srq = Self(Surveyed::new(Shared { xrc, number, pd: pd.clone(), cookie, state }));
+        let srq = Self(Inspected::new(Shared { xrc, number, pd: pd.clone(), cookie, state }));
         srq.describe();
         if let Some((xrcd, _)) = &srq.0.xrc {
             let shared: Weak<Shared> = Arc::downgrade(&srq.0);
@@ -109,7 +109,7 @@ impl Srq {
         }
         let (context, limit) = (self.0.pd.context(), || self.0.state.lock().limit());
         let on_entry = limit();
-        context.events().settle(self.0.cookie, || {
+        context.events().wait_for_acks(self.0.cookie, || {
             let name = context.device().name_of(self.0.number.record.label);
             format!("{name} (limit {on_entry} on entry, now {})", limit())
         });
@@ -129,10 +129,10 @@ impl Numbered for Shared {
     }
 }
 
-impl Gauged for Shared {
-    fn gauge(&self, survey: &mut Survey) {
+impl Inspect for Shared {
+    fn stats(&self, stats: &mut StatsSnapshot) {
         let posted = self.state.lock().queue.posted();
-        survey.srqs.insert(self.number.record.label.id, posted);
+        stats.srqs.insert(self.number.record.label.id, posted);
     }
 }
 
@@ -141,11 +141,11 @@ impl SharedReceives for Shared {
         self.pd.id()
     }
 
-    fn deliver(&self, outcome: &Outcome) -> bool {
-        self.xrc.as_ref().is_some_and(|(_, producer)| producer.deliver_one(outcome))
+    fn deliver(&self, cqe: &Cqe) -> bool {
+        self.xrc.as_ref().is_some_and(|(_, producer)| producer.deliver_one(cqe))
     }
 
-    fn claim(&self, claim: &mut Claim) -> bool {
+    fn claim(&self, claim: &mut RecvWqe) -> bool {
         let limit_reached =
             || self.pd.context().events().push(self.cookie, AsyncEvent::SrqLimitReached);
         self.state.lock().claim(claim, limit_reached)

@@ -2,7 +2,7 @@
 
 use control::Name;
 use queue::{
-    Cause, Failure, Ground, Key, Objection, Operation, Posted, QpType, QueuePair, Refusal,
+    Cause, Failure, Key, NakReason, Operation, QpType, QueuePair, Refusal, ResponderError, SendWqe,
 };
 
 use crate::Kind;
@@ -15,7 +15,7 @@ const UCX_NO_FLUSH_KEY: Key = Key(0xff);
 const UCX_FENCE: &str = "it reads address 0 with rkey 0xff, as UCX's fence does on a device that \
     has no flush key; set UCX_FENCE_MODE=ep_based";
 
-fn is_ucx_fence(send: &Posted) -> bool {
+fn is_ucx_fence(send: &SendWqe) -> bool {
     let Operation::Read { remote } = send.operation else { return false };
     remote.iova == 0 && remote.key == UCX_NO_FLUSH_KEY
 }
@@ -37,13 +37,16 @@ impl Explainer<'_> {
                 let why = self.elaborate(&send, &cause).unwrap_or_else(|| cause.to_string());
                 (format!("{request}: {status}: {why}"), cause.is_misuse())
             }
-            Failure::Request { objection, receive } => {
+            Failure::Request { responder_error, receive } => {
                 let what = match receive {
                     Some((status, wr_id)) => format!("wr_id {wr_id} RECV: {status}"),
-                    None => self.name_refusal(&objection),
+                    None => self.name_refusal(&responder_error),
                 };
-                let (qpn, advice) = (self.qp.qpn(), objection.advice());
-                (format!("qp {qpn} {what}: {objection}; {advice}"), objection.ground.is_misuse())
+                let (qpn, advice) = (self.qp.qpn(), responder_error.advice());
+                (
+                    format!("qp {qpn} {what}: {responder_error}; {advice}"),
+                    responder_error.reason.is_misuse(),
+                )
             }
             Failure::Stalled { send, seconds } => {
                 let (request, peer) = (self.name_request(&send), self.qp.attributes().destination);
@@ -57,7 +60,7 @@ impl Explainer<'_> {
         }
     }
 
-    pub fn report_changed_buffer(&self, send: &Posted) {
+    pub fn report_changed_buffer(&self, send: &SendWqe) {
         self.report_misuse(format!(
             "{}: its buffer of {} bytes changed while it was outstanding; wait for its \
              completion, or send it inline",
@@ -70,16 +73,16 @@ impl Explainer<'_> {
         self.services.reporter.report_misuse(Some(self.device), Kind::Qp, line);
     }
 
-    fn name_request(&self, send: &Posted) -> String {
+    fn name_request(&self, send: &SendWqe) -> String {
         format!("qp {} wr_id {} {}", self.qp.qpn(), send.wr_id, send.operation.opcode())
     }
 
-    fn name_refusal(&self, objection: &Objection) -> String {
+    fn name_refusal(&self, responder_error: &ResponderError) -> String {
         let peer = self.qp.attributes().destination;
-        match (self.qp.config().qp_type, objection.ground) {
+        match (self.qp.config().qp_type, responder_error.reason) {
             (QpType::Ud, _) => "dropped a datagram".into(),
             (QpType::Uc, _) => format!("dropped a message from qp {peer}"),
-            (_, Ground::Memory(_) | Ground::Invalidate(..)) => {
+            (_, NakReason::Memory(_) | NakReason::Invalidate(..)) => {
                 format!("refused a request from qp {peer}: QP_ACCESS_ERR")
             }
             _ => format!("refused a request from qp {peer}: QP_REQ_ERR"),
@@ -87,7 +90,7 @@ impl Explainer<'_> {
     }
 
     /// A better reason than the requester alone can give.
-    fn elaborate(&self, send: &Posted, cause: &Cause) -> Option<String> {
+    fn elaborate(&self, send: &SendWqe, cause: &Cause) -> Option<String> {
         match cause {
             Cause::Refused(Refusal::NoReceive) => None,
             Cause::Refused(Refusal::Access) if is_ucx_fence(send) => Some(UCX_FENCE.into()),
@@ -96,12 +99,12 @@ impl Explainer<'_> {
                 let (len, iova, key) = (send.len, remote.iova, remote.key);
                 Some(format!("{len} bytes at {iova:#x} with rkey {key}: {cause}"))
             }),
-            Cause::Silence(_) if self.services.host.is_partitioned() => {
+            Cause::AckTimeout(_) if self.services.host.is_partitioned() => {
                 Some("a partition was injected".into())
             }
-            Cause::Silence(_) if !self.port.is_up => Some("the port is down".into()),
-            Cause::Silence(silence) => {
-                self.route?.explain_silence(self.services, self.qp, self.port, silence)
+            Cause::AckTimeout(_) if !self.port.is_up => Some("the port is down".into()),
+            Cause::AckTimeout(ack_timeout) => {
+                self.route?.explain_timeout(self.services, self.qp, self.port, ack_timeout)
             }
             _ => None,
         }

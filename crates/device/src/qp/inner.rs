@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use control::survey::{QpGauge, Unfinished};
+use control::stats::{QpStats, Unfinished};
 use progress::Work;
-use queue::{Attributes, Mask, Path, QpState, QpType, QueuePair, SendFlags, Sge, Ticket};
+use queue::{Attributes, Mask, Path, QpState, QpType, QueuePair, SendFlags, Sge, SqIndex};
 use transport::Requester;
 
 use super::explain::Explainer;
@@ -49,14 +49,14 @@ impl QpInner {
         attributes
     }
 
-    pub fn gauge(&mut self) -> QpGauge {
-        let (attributes, gauge) = (self.attributes(), self.qp.gauge());
-        QpGauge {
+    pub fn stats(&mut self) -> QpStats {
+        let (attributes, depths) = (self.attributes(), self.qp.depths());
+        QpStats {
             sq_psn: attributes.sq_psn.get(),
             rq_psn: attributes.rq_psn.get(),
-            unfinished_sends: gauge.unfinished_sends,
-            unreported_sends: gauge.unreported_sends,
-            posted_receives: gauge.posted_receives,
+            unfinished_sends: depths.unfinished_sends,
+            unreported_sends: depths.unreported_sends,
+            posted_receives: depths.posted_receives,
             oldest: self.qp.send(self.qp.oldest_send()).map(|send| Unfinished {
                 wr_id: send.wr_id,
                 operation: send.operation.opcode().to_string().as_str().into(),
@@ -228,7 +228,7 @@ impl QpInner {
     pub fn deliver_completions(&mut self, services: &Services) {
         let qp = &self.qp;
         self.results.counts.note_all(qp);
-        let has_news = !(qp.outcomes.is_empty() && qp.events.is_empty() && qp.failures.is_empty());
+        let has_news = !(qp.cqes.is_empty() && qp.events.is_empty() && qp.failures.is_empty());
         if has_news || qp.state() > QpState::Rts {
             self.deliver_news(services);
         }
@@ -270,8 +270,8 @@ impl QpInner {
     }
 
     /// Keeps a request that has just been posted from beginning until `due` at the latest.
-    pub fn hold_send(&mut self, services: &Services, ticket: Ticket, due: Instant) {
-        self.held.hold(services, &mut self.qp, ticket, due);
+    pub fn hold_send(&mut self, services: &Services, index: SqIndex, due: Instant) {
+        self.held.hold(services, &mut self.qp, index, due);
     }
 
     pub(super) fn explainer<'a>(&'a self, services: &'a Services) -> Explainer<'a> {

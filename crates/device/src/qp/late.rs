@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use os::thread::Tid;
-use queue::{Address, Memory, Piece, Posted, QueuePair, SendFlags, Ticket};
+use queue::{Address, Memory, Piece, QueuePair, SendFlags, SendWqe, SqIndex};
 use wire::Qpn;
 
 use super::QpTable;
@@ -17,7 +17,7 @@ use crate::schedule::Alarm;
 use crate::services::Services;
 
 struct Held {
-    ticket: Ticket,
+    index: SqIndex,
     /// Of what it would have sent when it was posted.
     checksum: Option<u32>,
     thread: Tid,
@@ -29,12 +29,12 @@ struct Held {
 pub(super) struct HeldSends(VecDeque<Held>);
 
 impl HeldSends {
-    pub fn hold(&mut self, services: &Services, qp: &mut QueuePair, ticket: Ticket, due: Instant) {
+    pub fn hold(&mut self, services: &Services, qp: &mut QueuePair, index: SqIndex, due: Instant) {
         // Inline data has been read already.
-        if qp.send(ticket).is_some_and(|send| !send.flags.contains(SendFlags::INLINE)) {
-            let checksum = checksum(&services.memory, qp, ticket);
-            qp.hold_send(ticket, true);
-            self.0.push_back(Held { ticket, checksum, thread: Tid::current(), due });
+        if qp.send(index).is_some_and(|send| !send.flags.contains(SendFlags::INLINE)) {
+            let checksum = checksum(&services.memory, qp, index);
+            qp.hold_send(index, true);
+            self.0.push_back(Held { index, checksum, thread: Tid::current(), due });
             services.timers.schedule(due, Alarm::Late(qp.qpn()));
         }
     }
@@ -46,22 +46,22 @@ impl HeldSends {
         services: &Services,
         qp: &mut QueuePair,
         is_wanted: impl Fn(Tid, Instant) -> bool,
-    ) -> Vec<Posted> {
+    ) -> Vec<SendWqe> {
         let last = self.0.iter().rposition(|held| is_wanted(held.thread, held.due));
-        let release_one = |Held { ticket, checksum: then, due, .. }| {
+        let release_one = |Held { index, checksum: then, due, .. }| {
             services.timers.cancel(due, Alarm::Late(qp.qpn()));
-            qp.hold_send(ticket, false);
-            (then? != checksum(&services.memory, qp, ticket)?).then_some(*qp.send(ticket)?)
+            qp.hold_send(index, false);
+            (then? != checksum(&services.memory, qp, index)?).then_some(*qp.send(index)?)
         };
         self.0.drain(..last.map_or(0, |last| last + 1)).filter_map(release_one).collect()
     }
 }
 
 /// `None` if the request sends no data, or that cannot be read.
-fn checksum(memory: &AppMemory, qp: &QueuePair, ticket: Ticket) -> Option<u32> {
-    let send = qp.send(ticket).filter(|send| !send.operation.fetches())?;
+fn checksum(memory: &AppMemory, qp: &QueuePair, index: SqIndex) -> Option<u32> {
+    let send = qp.send(index).filter(|send| !send.operation.is_rd_atomic())?;
     let (mut sum, mut buffer) = (crc32fast::Hasher::new(), [0; 4096]);
-    let read = qp.visit(ticket, 0, send.len, memory, |piece| {
+    let read = qp.visit(index, 0, send.len, memory, |piece| {
         let Piece::Memory(bytes) = piece else { return Ok(()) };
         let (address, len) = (bytes.start(), bytes.size() as u32);
         (0..len).step_by(buffer.len()).try_for_each(|offset| {

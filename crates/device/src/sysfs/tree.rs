@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use control::survey::{Counter, Counters};
+use control::stats::{Counter, Counters};
 use control::{DeviceName, DeviceProfile, GidKind, Interface};
 
 use crate::Port;

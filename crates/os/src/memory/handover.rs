@@ -15,7 +15,7 @@ const PERIOD: u32 = 256;
 const MOST_VOTES: i8 = 2;
 
 #[derive(Clone, Copy)]
-struct Experience {
+struct Timings {
     copies: u32,
     cached_ticks_per_kib: u64,
     /// Positive for going past the caches.
@@ -23,8 +23,8 @@ struct Experience {
 }
 
 thread_local! {
-    static EXPERIENCE: Cell<Experience> =
-        const { Cell::new(Experience { copies: 0, cached_ticks_per_kib: 0, votes: 0 }) };
+    static TIMINGS: Cell<Timings> =
+        const { Cell::new(Timings { copies: 0, cached_ticks_per_kib: 0, votes: 0 }) };
 }
 
 /// Unlike [`copy_out`], it stores in any order.
@@ -40,7 +40,7 @@ pub unsafe fn copy_for_another_core(to: u64, from: u64, len: usize) -> Result<()
 
 #[inline(never)]
 unsafe fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
-    let mut known = EXPERIENCE.get();
+    let mut known = TIMINGS.get();
     let (turn, started) = (known.copies % PERIOD, arch::ticks());
     // SAFETY: the caller may have the destination written.
     let copied = unsafe {
@@ -59,7 +59,7 @@ unsafe fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
         1 => known.votes = (known.votes - 1).max(1 - MOST_VOTES),
         _ => {}
     }
-    EXPERIENCE.set(Experience { copies: known.copies.wrapping_add(1), ..known });
+    TIMINGS.set(Timings { copies: known.copies.wrapping_add(1), ..known });
     copied
 }
 

@@ -3,11 +3,11 @@
 //! `sendmsg` and `recvmsg` are made as raw system calls, since libc's are cancellation points.
 
 mod group;
-mod habit;
 mod message;
 mod receive;
 mod relay;
 mod sender;
+mod sockopt_cache;
 
 use std::ffi::c_int;
 use std::io;
@@ -156,7 +156,7 @@ mod tests {
                 flow_label: 0,
             };
             let hop_limit = if hop_limit == 0 { route_hops } else { hop_limit };
-            for _ in 0..habit::FORMS_AFTER + 2 {
+            for _ in 0..sockopt_cache::CACHES_AFTER + 2 {
                 sender.send(&way, port_of(&member), &[5; 28], segment).unwrap();
                 let got = wait_and_receive(&member, &mut [0; 64]);
                 assert_eq!((got.len, got.segment), (28, segment));

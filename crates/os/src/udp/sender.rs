@@ -10,8 +10,8 @@ use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{self, AddressFamily, SendFlags, sockopt};
 
-use super::habit::{Habit, Shape};
 use super::message::{Control, array, message, read_message};
+use super::sockopt_cache::{SockoptCache, TxOptions};
 use super::{
     Addressing, BUFFER, MAX_SEGMENTS, Received, bind_to_all, if_supported, knows, open, set,
 };
@@ -23,7 +23,7 @@ use crate::fork::Private;
 pub struct Sender {
     socket: Private<OwnedFd>,
     bound: SocketAddr,
-    habit: Habit,
+    sockopt_cache: SockoptCache,
     /// Whether the kernel has refused a flow label for want of a lease.
     labels_refused: bool,
 }
@@ -53,7 +53,7 @@ impl Sender {
         Ok(Self {
             socket: Private::new(socket),
             bound,
-            habit: Habit::default(),
+            sockopt_cache: SockoptCache::default(),
             labels_refused: false,
         })
     }
@@ -75,8 +75,8 @@ impl Sender {
         }
     }
 
-    /// From now on an ICMP error fails the next send, and waits for [`Self::take_bounces`].
-    pub fn keep_bounces(&self) -> io::Result<()> {
+    /// From now on an ICMP error fails the next send, and waits for [`Self::take_icmp_errors`].
+    pub fn queue_icmp_errors(&self) -> io::Result<()> {
         if_supported(match sockopt::socket_domain(&self.socket)? {
             AddressFamily::INET6 => set(&self.socket, IPPROTO_IPV6, libc::IPV6_RECVERR, &1),
             _ => set(&self.socket, IPPROTO_IP, libc::IP_RECVERR, &1),
@@ -84,9 +84,9 @@ impl Sender {
     }
 
     /// The hosts that datagrams have not reached, and why. The socket holds only a few.
-    pub fn take_bounces(&self) -> Vec<(IpAddr, Errno)> {
+    pub fn take_icmp_errors(&self) -> Vec<(IpAddr, Errno)> {
         let errors = std::iter::from_fn(|| read_message(&self.socket, &mut [], libc::MSG_ERRQUEUE));
-        let bounce = |(_, to, control, len): (_, Option<SocketAddr>, Control, _)| {
+        let icmp_error = |(_, to, control, len): (_, Option<SocketAddr>, Control, _)| {
             // `struct sock_extended_err` begins with the errno and its origin.
             let (_, _, data) = control.messages(len).next()?;
             let is_icmp =
@@ -94,7 +94,7 @@ impl Sender {
             let errno = c_int::from_ne_bytes(array(data, 0).filter(|_| is_icmp)?);
             Some((to?.ip(), Errno::from_raw_os_error(errno)))
         };
-        errors.take(64).filter_map(bounce).collect()
+        errors.take(64).filter_map(icmp_error).collect()
     }
 
     /// Sends `bytes` to `port`, as datagrams of `segment` bytes of which the last may be shorter.
@@ -112,14 +112,14 @@ impl Sender {
         }
         let segment = if bytes.len() > segment { segment as u16 } else { 0 };
         // No option chooses a source, and multicast has a hop limit of its own.
-        let (to, shape) = match way.destination {
+        let (to, tx_options) = match way.destination {
             IpAddr::V4(to) if way.source == self.bound.ip() && !to.is_multicast() => {
                 let Addressing { traffic_class, hop_limit, .. } = *way;
-                (Some(SocketAddrV4::new(to, port)), Shape { traffic_class, hop_limit, segment })
+                (Some(SocketAddrV4::new(to, port)), TxOptions { traffic_class, hop_limit, segment })
             }
-            _ => (None, Shape::default()),
+            _ => (None, TxOptions::default()),
         };
-        match (self.habit.prepare(&self.socket, shape)?, to) {
+        match (self.sockopt_cache.prepare(&self.socket, tx_options)?, to) {
             (true, Some(to)) => {
                 Ok(net::sendto(&self.socket, bytes, SendFlags::empty(), &to).map(drop)?)
             }

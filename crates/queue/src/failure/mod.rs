@@ -1,22 +1,22 @@
 //! Why requests fail. A status follows from its cause, so that no error completion can lack one.
 
-mod miss;
-mod ours;
-mod theirs;
+mod key_error;
+mod requester;
+mod responder;
 
-pub use miss::Miss;
-pub use ours::{Cause, Silence};
-pub use theirs::{Ground, Objection};
+pub use key_error::KeyError;
+pub use requester::{AckTimeout, Cause};
+pub use responder::{NakReason, ResponderError};
 
-use crate::{Posted, Status};
+use crate::{SendWqe, Status};
 
 /// Something that the user should be told.
 #[derive(Clone, Copy, Debug)]
 pub enum Failure {
     /// Our request has completed with an error.
-    Send { send: Posted, cause: Cause },
+    Send { send: SendWqe, cause: Cause },
     /// We have refused the peer's request, and failed the receive with this `wr_id` for it.
-    Request { objection: Objection, receive: Option<(Status, u64)> },
+    Request { responder_error: ResponderError, receive: Option<(Status, u64)> },
     /// Our request has met RNR for seconds, and is still being retried.
-    Stalled { send: Posted, seconds: u64 },
+    Stalled { send: SendWqe, seconds: u64 },
 }

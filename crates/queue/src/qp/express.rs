@@ -6,7 +6,7 @@
 use super::Receives;
 use super::responder::Arrival;
 use crate::{
-    Access, Address, Completion, Ending, Fault, Inbound, Key, Memory, Opcode, Outcome, QueuePair,
+    Access, Address, Completion, Cqe, Fault, Inbound, Key, LastPacket, Memory, Opcode, QueuePair,
     SendFlags, Sge, Side, Span, Status, limits,
 };
 
@@ -45,7 +45,7 @@ impl QueuePair {
 
     /// Like [`Self::finish_send`].
     #[inline(always)]
-    pub fn finish_send_express(&mut self) -> Option<Outcome> {
+    pub fn finish_send_express(&mut self) -> Option<Cqe> {
         self.retire_send(Status::Success).flatten()
     }
 
@@ -62,9 +62,9 @@ impl QueuePair {
     pub fn receive_express(
         &mut self,
         payload: &impl Inbound,
-        ending: Ending,
+        last_packet: LastPacket,
         memory: &impl Memory,
-    ) -> Option<Outcome> {
+    ) -> Option<Cqe> {
         let is_ready = self.state().receives() && !self.claimed && self.arrival == Arrival::None;
         let (true, Receives::Own(queue)) = (is_ready, &mut self.receives) else { return None };
         let (wr_id, sge) = queue.next_if_single()?;
@@ -75,7 +75,7 @@ impl QueuePair {
         queue.pass();
         self.receive_bytes = self.receive_bytes.wrapping_add(len.into());
         let bare = Completion::bare(wr_id, self.qpn, Status::Success, Opcode::Receive);
-        let completion = Completion { len, rider: ending.rider, ..bare };
-        Some(Outcome { completion, side: Side::Receive, solicited: ending.solicited, frees: 1 })
+        let completion = Completion { len, imm_or_inv: last_packet.imm_or_inv, ..bare };
+        Some(Cqe { completion, side: Side::Receive, solicited: last_packet.solicited, frees: 1 })
     }
 }

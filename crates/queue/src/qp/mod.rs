@@ -1,24 +1,24 @@
 //! A queue pair: its state, what may be posted, and flushing.
 
 mod express;
-mod gauge;
 mod remote;
 mod requester;
 mod responder;
+mod stats;
 
 use std::sync::Arc;
 
-pub use gauge::{Gauge, Traffic, Troubles};
 pub use remote::{ReadSource, Rights};
-pub use responder::{Ending, Refusal};
+pub use responder::{LastPacket, Refusal};
+pub use stats::{ErrorCounters, QueueDepths, Traffic};
 use wire::Qpn;
 
 use self::responder::Arrival;
 use crate::send_queue::SendQueue;
 use crate::{
-    Attributes, Capacity, Claim, Completion, Error, Event, Failure, Mask, Occupancy, Opcode,
-    Outcome, PdId, QpState, QpType, ReceiveQueue, Sge, SharedReceives, Side, SrqDomain, Status,
-    limits, transition,
+    Attributes, Capacity, Completion, Cqe, Error, Event, Failure, Mask, Occupancy, Opcode, PdId,
+    QpState, QpType, ReceiveQueue, RecvWqe, Sge, SharedReceives, Side, SrqDomain, Status, limits,
+    transition,
 };
 
 /// What is fixed when a QP is created.
@@ -56,18 +56,18 @@ pub struct QueuePair {
     heard_from_peer: bool,
     sends: SendQueue,
     receives: Receives,
-    claim: Claim,
+    claim: RecvWqe,
     /// Whether `claim` holds a receive. It outlasts a message that is dropped.
     claimed: bool,
     arrival: Arrival,
     /// Completions and events in the order they happened, for the owner to take and deliver.
-    pub outcomes: Vec<Outcome>,
+    pub cqes: Vec<Cqe>,
     pub events: Vec<Event>,
     /// What the user should be told.
     pub failures: Vec<Failure>,
-    /// On an XRC target, the SRQ of each outcome, whose CQ it goes to.
+    /// On an XRC target, the SRQ of each CQE, whose CQ it goes to.
     pub served: Vec<Arc<dyn SharedReceives>>,
-    pub troubles: Troubles,
+    pub errors: ErrorCounters,
     /// Of the requests that have succeeded.
     send_bytes: u64,
     receive_bytes: u64,
@@ -112,12 +112,12 @@ impl QueuePair {
             heard_from_peer: false,
             sends: SendQueue::new(config)?,
             receives,
-            claim: Claim::default(),
+            claim: RecvWqe::default(),
             claimed: false,
             arrival: Arrival::None,
-            outcomes: Vec::new(),
+            cqes: Vec::new(),
             events: Vec::new(),
-            troubles: Troubles::default(),
+            errors: ErrorCounters::default(),
             send_bytes: 0,
             receive_bytes: 0,
             shared_claims: 0,
@@ -202,13 +202,13 @@ impl QueuePair {
 
     /// Discards all requests, without completions.
     pub fn reset(&mut self) {
-        self.troubles.lost_sends += u64::from(self.sends.unfinished());
+        self.errors.lost_sends += u64::from(self.sends.unfinished());
         self.sends.discard();
         let claimed = std::mem::take(&mut self.claimed);
-        self.troubles.lost_receives += u64::from(claimed);
+        self.errors.lost_receives += u64::from(claimed);
         match &mut self.receives {
             Receives::Own(queue) => {
-                self.troubles.lost_receives += u64::from(queue.posted());
+                self.errors.lost_receives += u64::from(queue.posted());
                 queue.discard(claimed);
             }
             other => other.srq().into_iter().for_each(|srq| srq.occupancy().free(claimed.into())),
@@ -290,8 +290,8 @@ impl QueuePair {
     }
 
     fn fail_receive(&mut self, status: Status) {
-        self.troubles.count(status);
-        self.troubles.lost_receives += 1;
+        self.errors.count(status);
+        self.errors.lost_receives += 1;
         let completion = Completion::bare(self.claim.wr_id, self.qpn, status, Opcode::Receive);
         self.complete_receive(completion, false);
     }
@@ -300,7 +300,7 @@ impl QueuePair {
     fn complete_receive(&mut self, completion: Completion, solicited: bool) {
         self.claimed = false;
         self.receive_bytes = self.receive_bytes.wrapping_add(completion.len.into());
-        self.outcomes.push(Outcome { completion, side: Side::Receive, solicited, frees: 1 });
+        self.cqes.push(Cqe { completion, side: Side::Receive, solicited, frees: 1 });
         if let Receives::Domain(_, Some(srq)) = &self.receives {
             self.served.push(srq.clone());
         }

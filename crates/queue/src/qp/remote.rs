@@ -2,8 +2,8 @@
 
 use super::Receives;
 use crate::{
-    Access, Atomic, Command, Fault, Flush, Ground, Key, Memory, Miss, PdId, Piece, QueuePair,
-    Refusal, Region, Remote, Sge, Span, limits,
+    Access, Atomic, Command, Fault, Flush, Key, KeyError, Memory, NakReason, PdId, Piece,
+    QueuePair, Refusal, Region, Remote, Sge, Span, limits,
 };
 
 /// What a QP lets its peer do to memory.
@@ -75,7 +75,7 @@ impl QueuePair {
         Ok(ReadSource { memory, key: remote.key, bytes: bytes.first(len) })
     }
 
-    /// The bytes for a READ that has been served before, if the peer may still have them. A miss is
+    /// The bytes for a READ that has been served before, if the peer may still have them. A refusal is
     /// no fault of the connection: the network may have delayed this copy of the request until
     /// after the READ completed, and its region was deregistered.
     pub fn repeat_read<'a, M: Memory>(
@@ -132,7 +132,7 @@ impl QueuePair {
         work: impl FnOnce(Span) -> Result<T, Fault>,
     ) -> Result<T, Refusal> {
         if !remote.iova.is_multiple_of(Atomic::LEN.into()) {
-            return Err(self.refuse(Ground::Misaligned(remote.iova)));
+            return Err(self.refuse(NakReason::Misaligned(remote.iova)));
         }
         let done = self
             .resolve(remote, needed, Atomic::LEN, memory)
@@ -187,17 +187,21 @@ impl QueuePair {
         needed: Access,
         len: u32,
         memory: &impl Memory,
-    ) -> Ground {
+    ) -> NakReason {
         if !self.attributes.access.contains(needed) {
-            Ground::Forbidden(needed - self.attributes.access)
+            NakReason::Forbidden(needed - self.attributes.access)
         } else if !self.rights().access.contains(needed) {
-            Ground::NoReadResources
+            NakReason::NoReadResources
         } else if len > limits::MAX_MESSAGE {
-            Ground::TooLong(len)
+            NakReason::TooLong(len)
         } else {
-            let miss =
-                Miss::new(Sge { iova, len, key }, self.reach(key, memory), self.config.pd, needed);
-            Ground::Memory(miss.with_loss(memory).remote())
+            let key_error = KeyError::new(
+                Sge { iova, len, key },
+                self.reach(key, memory),
+                self.config.pd,
+                needed,
+            );
+            NakReason::Memory(key_error.with_loss(memory).remote())
         }
     }
 }

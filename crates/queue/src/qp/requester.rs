@@ -2,28 +2,28 @@
 
 use crate::region::Buffer;
 use crate::{
-    Access, Atomic, Cause, Completion, Defect, Destination, Error, Failure, Fault, Inbound, Local,
-    Memory, Operation, Outcome, Piece, Posted, QpState, QpType, QueuePair, Rider, SendFlags,
-    SendRequest, Sge, Side, Status, Ticket, WindowError, limits,
+    Access, Atomic, Cause, Completion, Cqe, Destination, Error, Failure, Fault, ImmOrInv, Inbound,
+    Local, Memory, Operation, Piece, QpState, QpType, QueuePair, SendFlags, SendRequest, SendWqe,
+    Sge, Side, SqIndex, Status, WindowError, WqeError, limits,
 };
 
 impl QueuePair {
     #[inline(always)]
     pub fn post_send(&mut self, request: &SendRequest, memory: &impl Memory) -> Result<(), Error> {
         self.check_started()?;
-        if request.operation.fetches() && request.flags.contains(SendFlags::INLINE) {
+        if request.operation.is_rd_atomic() && request.flags.contains(SendFlags::INLINE) {
             return Err(Error::InlineResponse);
         }
         let sending = self.state().sends();
         let len = Sge::total(request.sges);
-        let defect = self.defect(&request.operation, len);
+        let wqe_error = self.wqe_error(&request.operation, len);
         let is_datagram = self.config.qp_type == QpType::Ud;
-        if is_datagram && sending && defect.is_none() && request.destination.is_none() {
+        if is_datagram && sending && wqe_error.is_none() && request.destination.is_none() {
             return Err(Error::NoDestination);
         }
         let destination = request.destination.filter(|_| is_datagram);
         let srq = self.config.qp_type.is_xrc().then_some(request.srq.unwrap_or(0));
-        self.sends.post(&SendRequest { destination, srq, ..*request }, len, defect, memory)?;
+        self.sends.post(&SendRequest { destination, srq, ..*request }, len, wqe_error, memory)?;
         if !sending {
             self.flush_sends();
         }
@@ -46,20 +46,21 @@ impl QueuePair {
     }
 
     /// Makes the request that has just been posted fail with `status` when its turn comes.
-    pub fn spoil_newest_send(&mut self, status: Status) {
-        self.sends.spoil_newest(Defect::Injected(status));
+    pub fn inject_error(&mut self, status: Status) {
+        self.sends.set_error_of_newest(WqeError::Injected(status));
     }
 
     /// Keeps a request that has just been posted from beginning, or ends that.
-    pub fn hold_send(&mut self, ticket: Ticket, held: bool) {
-        self.sends.hold(ticket, held);
+    pub fn hold_send(&mut self, index: SqIndex, held: bool) {
+        self.sends.hold(index, held);
     }
 
     #[inline(always)]
-    fn defect(&self, operation: &Operation, len: u64) -> Option<Defect> {
-        let invalidates = matches!(operation, Operation::Send { rider: Rider::Invalidate(_) });
+    fn wqe_error(&self, operation: &Operation, len: u64) -> Option<WqeError> {
+        let invalidates =
+            matches!(operation, Operation::Send { imm_or_inv: ImmOrInv::Invalidate(_) });
         let supported = match self.config.qp_type {
-            QpType::Uc => !operation.fetches(),
+            QpType::Uc => !operation.is_rd_atomic(),
             QpType::Ud => matches!(operation, Operation::Send { .. }) && !invalidates,
             _ => true,
         };
@@ -69,23 +70,25 @@ impl QueuePair {
             _ => len <= limits::MAX_MESSAGE.into(),
         };
         match (supported, fits) {
-            (false, _) => Some(Defect::Opcode),
-            (_, false) => Some(Defect::Length),
+            (false, _) => Some(WqeError::Opcode),
+            (_, false) => Some(WqeError::Length),
             _ => None,
         }
     }
 
-    /// What is wrong with the oldest request, which has this defect.
+    /// What is wrong with the oldest request, which has this error.
     #[cold]
-    pub fn explain(&self, defect: Defect) -> Cause {
-        let ticket = self.sends.oldest();
-        match (defect, self.sends.get(ticket)) {
-            (Defect::Injected(status), _) => Cause::Injected(status),
-            (Defect::Length, Some(send)) if matches!(send.operation, Operation::Atomic { .. }) => {
+    pub fn explain(&self, wqe_error: WqeError) -> Cause {
+        let index = self.sends.oldest();
+        match (wqe_error, self.sends.get(index)) {
+            (WqeError::Injected(status), _) => Cause::Injected(status),
+            (WqeError::Length, Some(send))
+                if matches!(send.operation, Operation::Atomic { .. }) =>
+            {
                 Cause::AtomicLength(send.len)
             }
-            (Defect::Length, Some(send)) => {
-                Cause::TooLong(Sge::total(self.sends.sges(ticket, send)))
+            (WqeError::Length, Some(send)) => {
+                Cause::TooLong(Sge::total(self.sends.sges(index, send)))
             }
             _ => Cause::Opcode(self.config.qp_type),
         }
@@ -94,9 +97,9 @@ impl QueuePair {
     /// Why the oldest request's buffer could not be used.
     #[cold]
     pub fn explain_fault(&self, memory: &impl Memory) -> Cause {
-        let ticket = self.sends.oldest();
-        let diagnose = |send| self.buffer(ticket, send).diagnose(memory);
-        Cause::Buffer(self.sends.get(ticket).map(diagnose).unwrap_or_default())
+        let index = self.sends.oldest();
+        let diagnose = |send| self.buffer(index, send).diagnose(memory);
+        Cause::Buffer(self.sends.get(index).map(diagnose).unwrap_or_default())
     }
 
     /// Carries out a request that sends nothing.
@@ -114,19 +117,19 @@ impl QueuePair {
 
     /// The SRQ that an unfinished request of an XRC QP is for.
     #[inline]
-    pub fn srq_of(&self, ticket: Ticket) -> Option<u32> {
-        self.config.qp_type.is_xrc().then(|| self.sends.srq(ticket))
+    pub fn srq_of(&self, index: SqIndex) -> Option<u32> {
+        self.config.qp_type.is_xrc().then(|| self.sends.srq(index))
     }
 
     /// The oldest unfinished request, or the next to be posted if there is none.
     #[inline]
-    pub fn oldest_send(&self) -> Ticket {
+    pub fn oldest_send(&self) -> SqIndex {
         self.sends.oldest()
     }
 
-    /// The ticket that the next request will get.
+    /// The index that the next request will get.
     #[inline]
-    pub fn next_send(&self) -> Ticket {
+    pub fn next_send(&self) -> SqIndex {
         self.sends.end()
     }
 
@@ -138,14 +141,14 @@ impl QueuePair {
 
     /// The request, if it is posted and unfinished.
     #[inline]
-    pub fn send(&self, ticket: Ticket) -> Option<&Posted> {
-        self.sends.get(ticket)
+    pub fn send(&self, index: SqIndex) -> Option<&SendWqe> {
+        self.sends.get(index)
     }
 
-    /// Where an unfinished UD send without a defect goes.
-    pub fn destination(&self, ticket: Ticket) -> Destination {
+    /// Where an unfinished UD send without an error goes.
+    pub fn destination(&self, index: SqIndex) -> Destination {
         const USE_OWN_QKEY: u32 = 1 << 31;
-        let mut destination = *self.sends.destination(ticket);
+        let mut destination = *self.sends.destination(index);
         if destination.qkey & USE_OWN_QKEY != 0 {
             destination.qkey = self.attributes.qkey;
         }
@@ -156,18 +159,18 @@ impl QueuePair {
     #[inline(always)]
     pub fn visit(
         &self,
-        ticket: Ticket,
+        index: SqIndex,
         offset: u32,
         len: u32,
         memory: &impl Memory,
         mut visitor: impl FnMut(Piece) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let send = self.sends.get(ticket).ok_or(Fault)?;
+        let send = self.sends.get(index).ok_or(Fault)?;
         if send.flags.contains(SendFlags::INLINE) {
-            let data = self.sends.inline_data(ticket, send);
+            let data = self.sends.inline_data(index, send);
             return visitor(Piece::Bytes(&data[offset as usize..][..len as usize]));
         }
-        let buffer = self.buffer(ticket, send);
+        let buffer = self.buffer(index, send);
         if offset == 0 && (1..send.len).contains(&len) {
             // A bad key late in the list must stop the message before any of it has left.
             buffer.check(send.len, memory)?;
@@ -182,15 +185,16 @@ impl QueuePair {
         payload: &(impl Inbound + ?Sized),
         memory: &impl Memory,
     ) -> Result<(), Fault> {
-        let ticket = self.sends.oldest();
-        let send = self.sends.get(ticket).ok_or(Fault)?;
-        self.buffer(ticket, send).scatter(offset, payload, memory)
+        let index = self.sends.oldest();
+        let send = self.sends.get(index).ok_or(Fault)?;
+        self.buffer(index, send).scatter(offset, payload, memory)
     }
 
     #[inline]
-    fn buffer<'a>(&'a self, ticket: Ticket, send: &'a Posted) -> Buffer<'a> {
-        let needed = if send.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-        Buffer { sges: self.sends.sges(ticket, send), pd: self.config.pd, needed }
+    fn buffer<'a>(&'a self, index: SqIndex, send: &'a SendWqe) -> Buffer<'a> {
+        let needed =
+            if send.operation.is_rd_atomic() { Access::LOCAL_WRITE } else { Access::empty() };
+        Buffer { sges: self.sends.sges(index, send), pd: self.config.pd, needed }
     }
 
     /// The oldest request succeeded.
@@ -222,18 +226,18 @@ impl QueuePair {
     /// Returns false if there is no request.
     #[inline(always)]
     fn complete_send(&mut self, status: Status) -> bool {
-        self.retire_send(status).map(|outcome| self.outcomes.extend(outcome)).is_some()
+        self.retire_send(status).map(|cqe| self.cqes.extend(cqe)).is_some()
     }
 
     /// Retires the oldest request, if there is one, and returns its completion, if it has one.
     #[inline(always)]
-    pub(super) fn retire_send(&mut self, status: Status) -> Option<Option<Outcome>> {
+    pub(super) fn retire_send(&mut self, status: Status) -> Option<Option<Cqe>> {
         let send = self.sends.retire()?;
         if status == Status::Success {
             self.send_bytes = self.send_bytes.wrapping_add(send.len.into());
         } else {
-            self.troubles.count(status);
-            self.troubles.lost_sends += 1;
+            self.errors.count(status);
+            self.errors.lost_sends += 1;
         }
         if !send.flags.contains(SendFlags::SIGNALED) && status == Status::Success {
             return Some(None);
@@ -241,6 +245,6 @@ impl QueuePair {
         let bare = Completion::bare(send.wr_id, self.qpn, status, send.operation.opcode());
         let completion = Completion { len: send.len, ..bare };
         let frees = self.sends.report();
-        Some(Some(Outcome { completion, side: Side::Send, solicited: false, frees }))
+        Some(Some(Cqe { completion, side: Side::Send, solicited: false, frees }))
     }
 }

@@ -6,8 +6,8 @@ use wire::Grh;
 
 use super::Receives;
 use crate::{
-    Access, Completion, Event, Failure, Fault, Ground, Inbound, Key, Memory, Objection, Opcode,
-    Origin, QpState, QpType, QueuePair, Remote, Rider, Status, WindowError, limits,
+    Access, Completion, Event, Failure, Fault, ImmOrInv, Inbound, Key, Memory, NakReason, Opcode,
+    Origin, QpState, QpType, QueuePair, Remote, ResponderError, Status, WindowError, limits,
 };
 
 /// Why a request was not carried out. Except for `NoReceive`, a reliable QP is then in the error state.
@@ -21,8 +21,8 @@ pub enum Refusal {
 
 /// What the last fragment of a message says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ending {
-    pub rider: Rider,
+pub struct LastPacket {
+    pub imm_or_inv: ImmOrInv,
     pub solicited: bool,
 }
 
@@ -60,7 +60,7 @@ impl QueuePair {
         if let Receives::Domain(domain, selected) = &mut self.receives {
             let continues = |srq: &_| selected.as_ref().is_none_or(|held| Arc::ptr_eq(held, srq));
             let Some(srq) = domain.find(number).filter(continues) else {
-                return Err(self.refuse(Ground::NoSrq(number)));
+                return Err(self.refuse(NakReason::NoSrq(number)));
             };
             self.config.pd = selected.insert(srq).pd();
         }
@@ -76,7 +76,7 @@ impl QueuePair {
     ) -> Result<T, Refusal> {
         let before = self.config.pd;
         if let (Some(number), Receives::Domain(domain, _)) = (srq, &self.receives) {
-            let found = domain.find(number).ok_or_else(|| self.refuse(Ground::NoSrq(number)));
+            let found = domain.find(number).ok_or_else(|| self.refuse(NakReason::NoSrq(number)));
             self.config.pd = found?.pd();
         }
         let done = work(self);
@@ -105,13 +105,13 @@ impl QueuePair {
         self.arrival = Arrival::Write { remote, len, placed: 0 };
     }
 
-    /// Places the next fragment, and finishes the message if it has an `ending`.
+    /// Places the next fragment, and finishes the message if it has an `last_packet`.
     /// After `NoReceive` nothing has changed, and the same fragment may come again.
     #[inline(always)]
     pub fn place(
         &mut self,
         payload: &(impl Inbound + ?Sized),
-        ending: Option<Ending>,
+        last_packet: Option<LastPacket>,
         memory: &impl Memory,
     ) -> Result<(), Refusal> {
         match self.arrival {
@@ -119,16 +119,16 @@ impl QueuePair {
             Arrival::Send { placed } => {
                 let placed = self.fill_receive(placed, payload, memory)?;
                 self.arrival = Arrival::Send { placed };
-                if let Some(ending) = ending {
-                    if let Rider::Invalidate(key) = ending.rider {
+                if let Some(last_packet) = last_packet {
+                    if let ImmOrInv::Invalidate(key) = last_packet.imm_or_inv {
                         self.invalidate(Key(key), memory)?;
                     }
-                    self.finish(Opcode::Receive, placed, ending, None);
+                    self.finish(Opcode::Receive, placed, last_packet, None);
                 }
                 Ok(())
             }
             Arrival::Write { remote, len, placed } => {
-                self.place_write(remote, len, placed, payload, ending, memory)
+                self.place_write(remote, len, placed, payload, last_packet, memory)
             }
         }
     }
@@ -137,7 +137,7 @@ impl QueuePair {
     fn invalidate(&mut self, key: Key, memory: &impl Memory) -> Result<(), Refusal> {
         let done = memory.with_window(key, |it| it.invalidate(key, self.config.pd, self.qpn));
         done.unwrap_or(Err(WindowError::Unknown))
-            .map_err(|error| self.refuse(Ground::Invalidate(key, error)))
+            .map_err(|error| self.refuse(NakReason::Invalidate(key, error)))
     }
 
     /// Returns how much of the receive is filled afterwards.
@@ -151,11 +151,13 @@ impl QueuePair {
         let end = u64::from(offset) + u64::from(payload.size());
         if end > self.claim.capacity.min(limits::MAX_MESSAGE.into()) {
             let capacity = self.claim.capacity;
-            return Err(self.refuse(Ground::ShortReceive { len: end, capacity }));
+            return Err(self.refuse(NakReason::ShortReceive { len: end, capacity }));
         }
         match self.claim.buffer().scatter(offset, payload, memory) {
             Ok(()) => Ok(end as u32),
-            Err(Fault) => Err(self.refuse(Ground::Receive(self.claim.buffer().diagnose(memory)))),
+            Err(Fault) => {
+                Err(self.refuse(NakReason::Receive(self.claim.buffer().diagnose(memory))))
+            }
         }
     }
 
@@ -166,14 +168,14 @@ impl QueuePair {
         len: u32,
         placed: u32,
         payload: &(impl Inbound + ?Sized),
-        ending: Option<Ending>,
+        last_packet: Option<LastPacket>,
         memory: &impl Memory,
     ) -> Result<(), Refusal> {
         let (size, left) = (payload.size(), len - placed);
-        if size > left || ending.is_some() != (size == left) {
+        if size > left || last_packet.is_some() != (size == left) {
             return Err(self.refuse_malformed());
         }
-        let notice = ending.filter(|ending| ending.rider.is_some());
+        let notice = last_packet.filter(|last_packet| last_packet.imm_or_inv.is_some());
         let (rest, needed) = (remote.advanced(placed), Access::REMOTE_WRITE);
         let to = self.resolve(rest, needed, left, memory);
         // Only the last packet says that a receive is needed, and an earlier one is refused first.
@@ -187,10 +189,10 @@ impl QueuePair {
         let copy = |to| memory.access(remote.key, to, || payload.copy_to(0, to, memory));
         if to.is_none_or(|to| copy(to.first(size)).is_err()) {
             let fails_receive = notice.is_some() && self.config.qp_type.is_reliable();
-            let ground = self.diagnose(remote, needed, len, memory);
-            return Err(self.refuse_with(ground, fails_receive.then_some(Status::LocalAccess)));
+            let reason = self.diagnose(remote, needed, len, memory);
+            return Err(self.refuse_with(reason, fails_receive.then_some(Status::LocalAccess)));
         }
-        match (ending, notice) {
+        match (last_packet, notice) {
             (None, _) => self.arrival = Arrival::Write { remote, len, placed: placed + size },
             (Some(_), None) => self.arrival = Arrival::None,
             (_, Some(notice)) => self.finish(Opcode::ReceiveWriteImmediate, len, notice, None),
@@ -199,11 +201,17 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn finish(&mut self, opcode: Opcode, len: u32, ending: Ending, origin: Option<Origin>) {
+    fn finish(
+        &mut self,
+        opcode: Opcode,
+        len: u32,
+        last_packet: LastPacket,
+        origin: Option<Origin>,
+    ) {
         let bare = Completion::bare(self.claim.wr_id, self.qpn, Status::Success, opcode);
-        let completion = Completion { len, rider: ending.rider, origin, ..bare };
+        let completion = Completion { len, imm_or_inv: last_packet.imm_or_inv, origin, ..bare };
         self.arrival = Arrival::None;
-        self.complete_receive(completion, ending.solicited);
+        self.complete_receive(completion, last_packet.solicited);
     }
 
     /// Places a datagram after its network header, or drops it. Returns whether it was placed.
@@ -213,29 +221,29 @@ impl QueuePair {
         payload: &(impl Inbound + ?Sized),
         qkey: u32,
         origin: Origin,
-        ending: Ending,
+        last_packet: LastPacket,
         memory: &impl Memory,
     ) -> bool {
         let len = (Grh::LEN as u32).saturating_add(payload.size());
         if self.config.qp_type != QpType::Ud || !self.state().receives() {
             return false;
         }
-        let ground = match () {
+        let reason = match () {
             () if qkey != self.attributes.qkey => {
-                Some(Ground::Qkey { theirs: qkey, ours: self.attributes.qkey })
+                Some(NakReason::Qkey { theirs: qkey, ours: self.attributes.qkey })
             }
             () if !self.claim_receive() => return false,
-            () if self.claim.capacity < len.into() => Some(Ground::ShortForDatagram {
+            () if self.claim.capacity < len.into() => Some(NakReason::ShortForDatagram {
                 len: payload.size(),
                 capacity: self.claim.capacity,
             }),
             () => None,
         };
-        let placed = ground.map(|ground| self.refuse(ground)).is_none()
+        let placed = reason.map(|reason| self.refuse(reason)).is_none()
             && self.fill_receive(0, header.as_slice(), memory).is_ok()
             && self.fill_receive(Grh::LEN as u32, payload, memory).is_ok();
         if placed {
-            self.finish(Opcode::Receive, len, ending, Some(origin));
+            self.finish(Opcode::Receive, len, last_packet, Some(origin));
         }
         placed
     }
@@ -243,24 +251,26 @@ impl QueuePair {
     /// A reliable connection ends; an unreliable one loses the message, unless its own receive is
     /// at fault.
     #[cold]
-    pub fn refuse(&mut self, ground: Ground) -> Refusal {
-        self.refuse_with(ground, ground.receive_status())
+    pub fn refuse(&mut self, reason: NakReason) -> Refusal {
+        self.refuse_with(reason, reason.receive_status())
     }
 
     /// The claimed receive fails with `status`, if there is one.
     #[cold]
-    fn refuse_with(&mut self, ground: Ground, status: Option<Status>) -> Refusal {
-        let (refusal, reliable) = (ground.refusal(), self.config.qp_type.is_reliable());
-        self.troubles.refused += 1;
+    fn refuse_with(&mut self, reason: NakReason, status: Option<Status>) -> Refusal {
+        let (refusal, reliable) = (reason.refusal(), self.config.qp_type.is_reliable());
+        self.errors.refused += 1;
         self.abandon_message();
         // An unreliable QP meets the rest of a message whose start was lost in the ordinary way.
-        if reliable || !matches!(ground, Ground::Malformed(_)) {
-            let (objection, wr_id) = (Objection { qpn: self.qpn, ground }, self.claim.wr_id);
-            self.failures.push(Failure::Request { objection, receive: status.zip(Some(wr_id)) });
+        if reliable || !matches!(reason, NakReason::Malformed(_)) {
+            let (responder_error, wr_id) =
+                (ResponderError { qpn: self.qpn, reason }, self.claim.wr_id);
+            self.failures
+                .push(Failure::Request { responder_error, receive: status.zip(Some(wr_id)) });
         }
         status.into_iter().for_each(|status| self.fail_receive(status));
         // Where the receive is at fault, its completion says so and no event is needed.
-        if ground.receive_status().is_some() {
+        if reason.receive_status().is_some() {
             self.fail();
         } else if reliable {
             self.events.push(match refusal {
@@ -275,13 +285,13 @@ impl QueuePair {
     /// Refuses a fragment that does not continue the message, or was cut by another path MTU.
     #[cold]
     pub fn refuse_malformed(&mut self) -> Refusal {
-        self.refuse(Ground::Malformed(self.attributes.mtu))
+        self.refuse(NakReason::Malformed(self.attributes.mtu))
     }
 
     /// Why the latest request was refused, until the owner has taken the failures.
-    pub fn objection(&self) -> Option<&Objection> {
+    pub fn responder_error(&self) -> Option<&ResponderError> {
         self.failures.iter().rev().find_map(|failure| match failure {
-            Failure::Request { objection, .. } => Some(objection),
+            Failure::Request { responder_error, .. } => Some(responder_error),
             _ => None,
         })
     }

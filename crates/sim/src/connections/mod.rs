@@ -26,7 +26,7 @@ pub type Totals = BTreeMap<&'static str, u64>;
 struct Death {
     host: usize,
     before_step: u32,
-    /// The broker dies too, so nobody sends the wills or answers for the process.
+    /// The broker dies too, so nobody sends the on-exit messages or answers for the process.
     whole_host: bool,
 }
 
@@ -43,7 +43,7 @@ struct Host {
     address: IpAddr,
     process: Option<Process>,
     /// What its broker keeps, while that lives.
-    wills: Option<Vec<(EndKey, Datagram)>>,
+    on_exit_messages: Option<Vec<(EndKey, Datagram)>>,
     alarm: Option<Instant>,
 }
 
@@ -80,7 +80,7 @@ impl Run {
         let hosts = [1, 2].map(|number| {
             let address = IpAddr::from([10, 0, 0, number]);
             let process = Some(Process::new(&mut rng, address));
-            Host { address, process, wills: Some(Vec::new()), alarm: None }
+            Host { address, process, on_exit_messages: Some(Vec::new()), alarm: None }
         });
         let mut chance = |options: &[f32]| options[rng.usize(..options.len())];
         let start = Instant::now();
@@ -125,9 +125,12 @@ impl Run {
             self.collect(host);
         }
         self.settle();
-        for Host { address, process, wills, .. } in &self.hosts {
+        for Host { address, process, on_exit_messages, .. } in &self.hosts {
             assert!(process.iter().all(Process::holds_nothing), "{address} holds something");
-            assert!(wills.iter().all(Vec::is_empty), "{address} has left a will");
+            assert!(
+                on_exit_messages.iter().all(Vec::is_empty),
+                "{address} has left an on-exit message"
+            );
         }
         self.totals.iter().for_each(|(name, count)| *totals.entry(name).or_default() += count);
         self.taken
@@ -150,8 +153,8 @@ impl Run {
 
     fn take(&mut self, host: usize, step: Step) {
         let (now, peer) = (self.now, self.hosts[1 - host].address);
-        let Host { process, wills, .. } = &mut self.hosts[host];
-        let has_broker = wills.is_some();
+        let Host { process, on_exit_messages, .. } = &mut self.hosts[host];
+        let has_broker = on_exit_messages.is_some();
         match (step, process) {
             (Step::Arrival(datagram), None) if has_broker => {
                 datagram.deny(Denial::NoService).into_iter().for_each(|it| self.send(host, it));
@@ -214,10 +217,12 @@ impl Run {
         for output in outputs {
             match output {
                 Output::Send(datagram) => self.send(host, datagram),
-                Output::Will(end, will) => {
-                    let wills = self.hosts[host].wills.as_mut().expect("a process has a broker");
-                    wills.retain(|(other, _)| *other != end);
-                    wills.extend(will.map(|will| (end, will)));
+                Output::OnExitMessage(end, on_exit_message) => {
+                    let on_exit_messages =
+                        self.hosts[host].on_exit_messages.as_mut().expect("a process has a broker");
+                    on_exit_messages.retain(|(other, _)| *other != end);
+                    on_exit_messages
+                        .extend(on_exit_message.map(|on_exit_message| (end, on_exit_message)));
                 }
                 Output::Queued(_) => self.schedule(host, Step::Fetch, APPLICATION_DELAY),
                 Output::Withdrawn(_) => {}
@@ -229,10 +234,12 @@ impl Run {
         self.say(death.host, &death);
         let host = &mut self.hosts[death.host];
         host.process = None;
-        host.wills.take_if(|_| death.whole_host);
-        for (_, will) in host.wills.as_mut().map(std::mem::take).unwrap_or_default() {
-            self.count("wills sent");
-            self.send(death.host, will);
+        host.on_exit_messages.take_if(|_| death.whole_host);
+        for (_, on_exit_message) in
+            host.on_exit_messages.as_mut().map(std::mem::take).unwrap_or_default()
+        {
+            self.count("on-exit messages sent");
+            self.send(death.host, on_exit_message);
         }
     }
 
@@ -267,7 +274,8 @@ impl Run {
                 self.count("left connected");
             }
             _ => {
-                let may_be_untold = self.loss > 0.0 || self.hosts[1 - host].wills.is_none();
+                let may_be_untold =
+                    self.loss > 0.0 || self.hosts[1 - host].on_exit_messages.is_none();
                 assert!(may_be_untold, "{id:?} of host {host} was never told that its peer went");
                 self.count("left half open");
             }
@@ -313,7 +321,7 @@ fn either_side_may_die_before_any_step() {
             }
         }
     }
-    assert!(totals["wills sent"] > 1000, "{totals:?}");
+    assert!(totals["on-exit messages sent"] > 1000, "{totals:?}");
 }
 
 #[test]

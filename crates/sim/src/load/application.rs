@@ -6,7 +6,7 @@ use device::{Channel, Context, Cookie, Cq, CqSetup, Extent, Mr, Pd};
 use queue::{Access, Address, Arm, Completion, Span};
 use wire::Gid;
 
-use super::scenario::{Habit, ProcessPlan};
+use super::scenario::{PollPattern, ProcessPlan};
 
 /// Short enough to count as spinning, and long enough to keep the simulation quick.
 const BETWEEN_SPINS: Duration = Duration::from_micros(3);
@@ -38,7 +38,7 @@ impl Resources {
 
 pub struct Application {
     pub resources: Resources,
-    habit: Habit,
+    poll_pattern: PollPattern,
     poll_batch: usize,
     empty_polls: u32,
     is_armed: bool,
@@ -46,20 +46,20 @@ pub struct Application {
 
 impl Application {
     pub fn new(resources: Resources, plan: &ProcessPlan) -> Self {
-        let ProcessPlan { habit, poll_batch, .. } = *plan;
-        Self { resources, habit, poll_batch, empty_polls: 0, is_armed: false }
+        let ProcessPlan { poll_pattern, poll_batch, .. } = *plan;
+        Self { resources, poll_pattern, poll_batch, empty_polls: 0, is_armed: false }
     }
 
     /// Polls once. Returns how long it is until the next poll, or `None` if that needs an event.
     pub fn poll(&mut self, found: &mut Vec<Completion>) -> Option<Duration> {
         let count = self.resources.cq.poll(self.poll_batch, |_, it, _| found.push(*it));
         self.empty_polls = if count == 0 { self.empty_polls + 1 } else { 0 };
-        match self.habit {
-            Habit::Spins if self.empty_polls > SPINS_BEFORE_NAP => Some(NAP),
-            Habit::Spins if count == 0 => Some(BETWEEN_SPINS),
-            Habit::PollsEvery(period) if count < self.poll_batch => Some(period),
-            Habit::WaitsForEvents if count == 0 && self.is_armed => None,
-            Habit::WaitsForEvents if count == 0 => {
+        match self.poll_pattern {
+            PollPattern::Spins if self.empty_polls > SPINS_BEFORE_NAP => Some(NAP),
+            PollPattern::Spins if count == 0 => Some(BETWEEN_SPINS),
+            PollPattern::PollsEvery(period) if count < self.poll_batch => Some(period),
+            PollPattern::WaitsForEvents if count == 0 && self.is_armed => None,
+            PollPattern::WaitsForEvents if count == 0 => {
                 self.resources.cq.arm(Arm::Any);
                 self.is_armed = true;
                 Some(Duration::ZERO)

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use device::{Cookie, Qp, QpSetup};
 use queue::{
-    Access, AddressVector, Attributes, Capacity, Completion, Key, Mask, Opcode, Operation, QpType,
-    Remote, Rider, SendFlags, SendRequest, Sge, Status,
+    Access, AddressVector, Attributes, Capacity, Completion, ImmOrInv, Key, Mask, Opcode,
+    Operation, QpType, Remote, SendFlags, SendRequest, Sge, Status,
 };
 use wire::{Mtu, Psn};
 
@@ -108,7 +108,7 @@ impl Flow {
             if self.plan.verb == Verb::Read { remote } else { local }.fill(message, wr_id);
             let remote = Remote { iova: remote.sge(message).iova, key: remote.key };
             let operation = match self.plan.verb {
-                Verb::Send => Operation::Send { rider: Rider::None },
+                Verb::Send => Operation::Send { imm_or_inv: ImmOrInv::None },
                 Verb::Write => Operation::Write { remote, immediate: None },
                 Verb::Read => Operation::Read { remote },
             };

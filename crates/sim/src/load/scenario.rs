@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Habit {
+pub enum PollPattern {
     /// Polls without a pause, and naps between polls once it has long found nothing.
     Spins,
     /// Polls once in each period.
@@ -17,7 +17,7 @@ pub enum Habit {
 #[derive(Clone, Debug)]
 pub struct ProcessPlan {
     pub host: usize,
-    pub habit: Habit,
+    pub poll_pattern: PollPattern,
     pub poll_batch: usize,
     /// Both its threads are stopped meanwhile.
     pub pause: Range<Duration>,
@@ -120,7 +120,10 @@ fn process(rng: &mut Rng, index: usize, local_share: f32) -> ProcessPlan {
     let period = Duration::from_micros(pick(rng, &[20, 100, 500, 2000]));
     ProcessPlan {
         host: if rng.f32() < local_share { 0 } else { index },
-        habit: pick(rng, &[Habit::Spins, Habit::PollsEvery(period), Habit::WaitsForEvents]),
+        poll_pattern: pick(
+            rng,
+            &[PollPattern::Spins, PollPattern::PollsEvery(period), PollPattern::WaitsForEvents],
+        ),
         poll_batch: pick(rng, &[1, 16]),
         pause: Duration::ZERO..Duration::ZERO,
     }

@@ -1,6 +1,6 @@
 //! Whole SENDs and their acknowledgements in the fewest steps, while all is going well.
 
-use queue::{Outcome, QpState, QueuePair};
+use queue::{Cqe, QpState, QueuePair};
 use wire::{Mtu, Psn};
 
 use super::transmit::MOST_IN_FLIGHT;
@@ -11,9 +11,9 @@ impl Requester {
     #[inline(always)]
     fn is_steady(&self, qp: &QueuePair) -> bool {
         qp.state() == QpState::Rts
-            && self.next.ticket == qp.next_send()
+            && self.next.index == qp.next_send()
             && matches!(self.timer, Timer::Off)
-            && self.fetch_ends.is_empty()
+            && self.rd_atomic_ends.is_empty()
     }
 
     /// The PSN of a SEND that is about to be posted on an RC QP, if nothing would hold it back.
@@ -26,7 +26,7 @@ impl Requester {
     #[inline(always)]
     pub fn sent_express(&mut self, len: u32, mtu: Mtu) {
         let next = self.next.after_message(len, mtu);
-        (self.next, self.frontier) = (next, next);
+        (self.next, self.max_sent) = (next, next);
     }
 
     /// Retires the whole requests before `end`, and returns whether that acknowledges all packets
@@ -36,24 +36,24 @@ impl Requester {
         &mut self,
         qp: &mut QueuePair,
         end: Psn,
-        mut complete: impl FnMut(&QueuePair, &Outcome),
+        mut complete: impl FnMut(&QueuePair, &Cqe),
     ) -> bool {
-        let (mut oldest, mtu) = (self.oldest, qp.attributes().mtu);
-        if !self.is_steady(qp) || oldest.offset != 0 || end - oldest.psn > self.in_flight() {
+        let (mut unacked, mtu) = (self.unacked, qp.attributes().mtu);
+        if !self.is_steady(qp) || unacked.offset != 0 || end - unacked.psn > self.in_flight() {
             return false;
         }
-        while oldest.psn != end {
-            let Some(len) = qp.send(oldest.ticket).map(|send| send.len) else { break };
-            if mtu.packets(len) > end - oldest.psn {
+        while unacked.psn != end {
+            let Some(len) = qp.send(unacked.index).map(|send| send.len) else { break };
+            if mtu.packets(len) > end - unacked.psn {
                 break;
             }
-            oldest = oldest.after_message(len, mtu);
-            if let Some(outcome) = qp.finish_send_express() {
-                complete(qp, &outcome);
+            unacked = unacked.after_message(len, mtu);
+            if let Some(cqe) = qp.finish_send_express() {
+                complete(qp, &cqe);
             }
             self.on_progress();
         }
-        self.oldest = oldest;
-        oldest.psn == end
+        self.unacked = unacked;
+        unacked.psn == end
     }
 }

@@ -7,7 +7,7 @@ mod transmit;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use queue::{Cause, QueuePair, Silence, Ticket};
+use queue::{AckTimeout, Cause, QueuePair, SqIndex};
 use wire::{Mtu, Psn};
 
 use crate::{Clock, timing};
@@ -15,7 +15,7 @@ use crate::{Clock, timing};
 /// What `len` bytes of a message weigh on the way and in the receiver's socket buffer, where even
 /// an empty packet takes room.
 #[inline]
-pub fn load(len: u32, mtu: Mtu) -> u64 {
+pub fn wire_bytes(len: u32, mtu: Mtu) -> u64 {
     const PER_PACKET: u64 = 256;
     u64::from(len) + PER_PACKET * u64::from(mtu.packets(len))
 }
@@ -23,11 +23,11 @@ pub fn load(len: u32, mtu: Mtu) -> u64 {
 /// A place in the stream of requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Cursor {
-    ticket: Ticket,
+    index: SqIndex,
     offset: u32,
     psn: Psn,
-    /// The [`load`] of all before it.
-    load: u64,
+    /// The [`wire_bytes`] of all before it.
+    wire_bytes: u64,
 }
 
 impl Cursor {
@@ -35,11 +35,11 @@ impl Cursor {
     #[inline]
     fn advance(&mut self, len: u32, total: u32, mtu: Mtu) -> bool {
         self.psn += mtu.packets(len);
-        self.load += load(len, mtu);
+        self.wire_bytes += wire_bytes(len, mtu);
         self.offset += len;
         let ended = self.offset == total;
         if ended {
-            (self.ticket, self.offset) = (self.ticket.next(), 0);
+            (self.index, self.offset) = (self.index.next(), 0);
         }
         ended
     }
@@ -59,19 +59,19 @@ enum Timer {
     Off,
     Answer(Instant),
     /// Nothing is sent until then.
-    NotReady(Instant),
+    RnrNak(Instant),
 }
 
 #[derive(Debug, Default)]
 pub struct Requester {
     /// The first packet that has not been acknowledged.
-    oldest: Cursor,
+    unacked: Cursor,
     /// The next packet to send. A resend moves it back.
     next: Cursor,
     /// The first packet that has never been sent.
-    frontier: Cursor,
+    max_sent: Cursor,
     /// The PSN after each unanswered READ or atomic request, oldest first.
-    fetch_ends: VecDeque<Psn>,
+    rd_atomic_ends: VecDeque<Psn>,
     /// How much of the oldest request has gone by a shortcut.
     copied: u32,
     /// Timeouts and RNR NAKs since the last progress.
@@ -83,7 +83,7 @@ pub struct Requester {
     timer: Timer,
     /// The PSN that the peer has asked for, if that is none of ours.
     wanted: Option<Psn>,
-    /// The load before a request that has met RNR, and since when. `None` once that was reported.
+    /// The wire bytes before a request that has met RNR, and since when. `None` once that was reported.
     stall: Option<(u64, Option<Instant>)>,
 }
 
@@ -91,24 +91,24 @@ impl Requester {
     /// For a QP that has just entered RTS from RTR.
     pub fn new(qp: &QueuePair) -> Self {
         let start =
-            Cursor { ticket: qp.oldest_send(), psn: qp.attributes().sq_psn, ..Cursor::default() };
-        Self { oldest: start, next: start, frontier: start, ..Self::default() }
+            Cursor { index: qp.oldest_send(), psn: qp.attributes().sq_psn, ..Cursor::default() };
+        Self { unacked: start, next: start, max_sent: start, ..Self::default() }
     }
 
     /// The PSN that the next new request gets.
     pub fn next_psn(&self) -> Psn {
-        self.frontier.psn
+        self.max_sent.psn
     }
 
     #[inline]
     pub fn has_unsent(&self, qp: &QueuePair) -> bool {
-        qp.send(self.next.ticket).is_some()
+        qp.send(self.next.index).is_some()
     }
 
     /// How many requests are not wholly sent, and the length of the first.
     #[inline]
     pub(crate) fn unsent(&self, qp: &QueuePair) -> Option<(u64, u32)> {
-        qp.send(self.next.ticket).map(|send| (qp.next_send().since(self.next.ticket), send.len))
+        qp.send(self.next.index).map(|send| (qp.next_send().since(self.next.index), send.len))
     }
 
     /// When [`Self::on_timer`] is next due.
@@ -116,7 +116,7 @@ impl Requester {
     pub fn deadline(&self) -> Option<Instant> {
         match self.timer {
             Timer::Off => None,
-            Timer::Answer(deadline) | Timer::NotReady(deadline) => Some(deadline),
+            Timer::Answer(deadline) | Timer::RnrNak(deadline) => Some(deadline),
         }
     }
 
@@ -130,31 +130,31 @@ impl Requester {
             return;
         }
         if self.retries >= qp.attributes().retry_count {
-            return self.fail(qp, Cause::Silence(self.silence(qp)));
+            return self.fail(qp, Cause::AckTimeout(self.ack_timeout(qp)));
         }
         self.retries += 1;
-        qp.troubles.timeouts += 1;
+        qp.errors.timeouts += 1;
         self.rewind();
     }
 
-    fn silence(&self, qp: &QueuePair) -> Silence {
+    fn ack_timeout(&self, qp: &QueuePair) -> AckTimeout {
         // Once the two ends have agreed, a PSN that is not ours only marks a late answer.
-        let answered_before = self.oldest.load > 0;
-        Silence {
+        let answered_before = self.unacked.wire_bytes > 0;
+        AckTimeout {
             tries: self.retries + 1,
             timeout: timing::ack_timeout(qp.attributes().timeout).unwrap_or_default(),
             answered_before,
-            psns: self.wanted.filter(|_| !answered_before).map(|theirs| (self.oldest.psn, theirs)),
+            psns: self.wanted.filter(|_| !answered_before).map(|theirs| (self.unacked.psn, theirs)),
         }
     }
 
     /// Whether every request that has begun has finished.
     pub fn is_idle(&self) -> bool {
-        self.in_flight() == 0 && self.frontier.offset == 0 && self.copied == 0
+        self.in_flight() == 0 && self.max_sent.offset == 0 && self.copied == 0
     }
 
     /// No answer will come for what is in flight, so its timeout begins to count.
-    pub fn expect_silence(&mut self, qp: &QueuePair, clock: &impl Clock) {
+    pub fn start_ack_timer(&mut self, qp: &QueuePair, clock: &impl Clock) {
         if self.timer == Timer::Off
             && qp.state().sends()
             && self.in_flight() > 0
@@ -167,23 +167,23 @@ impl Requester {
     /// PSNs that have been sent and not acknowledged.
     #[inline]
     pub(crate) fn in_flight(&self) -> u32 {
-        self.frontier.psn - self.oldest.psn
+        self.max_sent.psn - self.unacked.psn
     }
 
-    /// The load up to the oldest packet, up to the next, and up to the first that is new.
+    /// The wire bytes up to the oldest packet, up to the next, and up to the first that is new.
     #[inline]
     pub(crate) fn marks(&self) -> [u64; 3] {
-        [self.oldest.load, self.next.load, self.frontier.load]
+        [self.unacked.wire_bytes, self.next.wire_bytes, self.max_sent.wire_bytes]
     }
 
     pub fn awaits_receive(&self) -> bool {
-        matches!(self.timer, Timer::NotReady(_))
+        matches!(self.timer, Timer::RnrNak(_))
     }
 
     /// Goes back to the oldest packet. Only timeouts count as retries, so that a network that
     /// loses packets does not change when a QP gives up.
     pub(crate) fn rewind(&mut self) {
-        self.next = self.oldest;
+        self.next = self.unacked;
     }
 
     /// For when it is the link that keeps us from sending. The next packet starts the timeout again.
@@ -200,7 +200,7 @@ impl Requester {
 
     /// Takes back a rewind that has turned out to be needless.
     pub(crate) fn skip_to_new(&mut self) {
-        self.next = self.frontier;
+        self.next = self.max_sent;
     }
 
     #[cold]
@@ -208,7 +208,7 @@ impl Requester {
         qp.fail_send(cause);
         self.copied = 0;
         // A UC QP may return to RTS, and then goes on after the flushed requests.
-        let end = Cursor { ticket: qp.oldest_send(), offset: 0, ..self.frontier };
-        (self.oldest, self.next, self.frontier, self.timer) = (end, end, end, Timer::Off);
+        let end = Cursor { index: qp.oldest_send(), offset: 0, ..self.max_sent };
+        (self.unacked, self.next, self.max_sent, self.timer) = (end, end, end, Timer::Off);
     }
 }

@@ -25,18 +25,18 @@ impl Requester {
         if !qp.state().sends() {
             return;
         }
-        let before = psn - self.oldest.psn;
+        let before = psn - self.unacked.psn;
         if reply == Reply::Dropped {
             // Later packets are dropped whenever the oldest was refused, and are sent again with it.
             if before == 0 {
-                self.expect_silence(qp, clock);
+                self.start_ack_timer(qp, clock);
             }
             return;
         }
         if before >= self.in_flight() {
             // The peer counts differently, and will never give an answer that we accept.
             self.wanted = Some(psn + u32::from(reply == Reply::Ack));
-            return self.expect_silence(qp, clock);
+            return self.start_ack_timer(qp, clock);
         }
         if !self.acknowledge(qp, before + u32::from(reply == Reply::Ack)) {
             return self.on_missing_response();
@@ -47,9 +47,9 @@ impl Requester {
             Reply::Atomic { previous } => {
                 self.on_data(qp, true, previous.to_ne_bytes().as_slice(), memory);
             }
-            Reply::NotReady { timer } => self.on_not_ready(qp, timer, clock),
+            Reply::RnrNak { timer } => self.on_rnr_nak(qp, timer, clock),
             Reply::Nak(Nak::Sequence) => {
-                qp.troubles.sequence_naks += 1;
+                qp.errors.sequence_naks += 1;
                 self.rewind();
             }
             Reply::Nak(Nak::InvalidRequest) => {
@@ -65,11 +65,11 @@ impl Requester {
     fn acknowledge(&mut self, qp: &mut QueuePair, mut packets: u32) -> bool {
         let mtu = qp.attributes().mtu;
         while packets > 0 {
-            let total = match qp.send(self.oldest.ticket) {
-                Some(send) if !send.operation.fetches() => send.len,
+            let total = match qp.send(self.unacked.index) {
+                Some(send) if !send.operation.is_rd_atomic() => send.len,
                 _ => return false,
             };
-            let left = total - self.oldest.offset;
+            let left = total - self.unacked.offset;
             let covered = packets.min(mtu.packets(left));
             packets -= covered;
             self.progress(qp, left.min(covered * mtu.bytes()), total);
@@ -80,11 +80,11 @@ impl Requester {
     /// `len` more bytes of the oldest request, which has `total`, are done.
     #[inline(always)]
     fn progress(&mut self, qp: &mut QueuePair, len: u32, total: u32) {
-        if self.oldest.advance(len, total, qp.attributes().mtu) {
+        if self.unacked.advance(len, total, qp.attributes().mtu) {
             qp.finish_send();
         }
-        if self.next.psn.precedes(self.oldest.psn) {
-            self.next = self.oldest;
+        if self.next.psn.precedes(self.unacked.psn) {
+            self.next = self.unacked;
         }
         self.on_progress();
         self.timer = Timer::Off;
@@ -97,33 +97,33 @@ impl Requester {
         payload: &(impl Inbound + ?Sized),
         memory: &impl Memory,
     ) {
-        let (Some(&send), Some(&end)) = (qp.send(self.oldest.ticket), self.fetch_ends.front())
+        let (Some(&send), Some(&end)) = (qp.send(self.unacked.index), self.rd_atomic_ends.front())
         else {
             return self.fail(qp, Cause::BadResponse);
         };
         let (mtu, size, left) =
-            (qp.attributes().mtu, payload.size(), send.len - self.oldest.offset);
+            (qp.attributes().mtu, payload.size(), send.len - self.unacked.offset);
         let whole_packets = size == left || size < left && size == mtu.packets(size) * mtu.bytes();
-        let expected = send.operation.fetches()
+        let expected = send.operation.is_rd_atomic()
             && atomic == matches!(send.operation, Operation::Atomic { .. })
-            && mtu.packets(size) <= end - self.oldest.psn;
+            && mtu.packets(size) <= end - self.unacked.psn;
         if !(expected && whole_packets) {
             return self.fail(qp, Cause::BadResponse);
         }
-        if qp.place_response(self.oldest.offset, payload, memory).is_err() {
+        if qp.place_response(self.unacked.offset, payload, memory).is_err() {
             return self.fail(qp, qp.explain_fault(memory));
         }
         self.progress(qp, size, send.len);
-        if self.oldest.psn == end {
-            self.fetch_ends.pop_front();
+        if self.unacked.psn == end {
+            self.rd_atomic_ends.pop_front();
         }
     }
 
-    fn on_not_ready(&mut self, qp: &mut QueuePair, timer: u8, clock: &impl Clock) {
-        if matches!(self.timer, Timer::NotReady(_)) {
+    fn on_rnr_nak(&mut self, qp: &mut QueuePair, timer: u8, clock: &impl Clock) {
+        if matches!(self.timer, Timer::RnrNak(_)) {
             return;
         }
-        qp.troubles.not_ready_naks += 1;
+        qp.errors.rnr_naks += 1;
         let allowed = qp.attributes().rnr_retry;
         if allowed != RETRY_FOREVER {
             if self.rnr_retries >= allowed {
@@ -131,17 +131,17 @@ impl Requester {
             }
             self.rnr_retries += 1;
         }
-        (self.next, self.retries, self.has_met_rnr) = (self.oldest, 0, true);
+        (self.next, self.retries, self.has_met_rnr) = (self.unacked, 0, true);
         let now = clock.now();
-        self.timer = Timer::NotReady(now + timing::rnr_delay(timer));
+        self.timer = Timer::RnrNak(now + timing::rnr_delay(timer));
         self.watch_stall(qp, now);
     }
 
     fn watch_stall(&mut self, qp: &mut QueuePair, now: Instant) {
-        self.stall.take_if(|(load, _)| *load != self.oldest.load);
-        let (_, since) = self.stall.get_or_insert((self.oldest.load, Some(now)));
+        self.stall.take_if(|(wire_bytes, _)| *wire_bytes != self.unacked.wire_bytes);
+        let (_, since) = self.stall.get_or_insert((self.unacked.wire_bytes, Some(now)));
         if let Some(since) = since.take_if(|since| now - *since >= STALLED)
-            && let Some(&send) = qp.send(self.oldest.ticket)
+            && let Some(&send) = qp.send(self.unacked.index)
         {
             qp.failures.push(Failure::Stalled { send, seconds: (now - since).as_secs() });
         }

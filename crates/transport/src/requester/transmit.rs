@@ -1,13 +1,13 @@
 //! Cutting posted requests into fragments.
 
 use queue::{
-    Defect, Ending, Local, Memory, Operation, Posted, QpState, QpType, QueuePair, SendFlags,
+    LastPacket, Local, Memory, Operation, QpState, QpType, QueuePair, SendFlags, SendWqe, WqeError,
 };
 use wire::Psn;
 
 use super::{Requester, Timer};
 use crate::link::Fragment;
-use crate::{Ask, Clock, Request, RequestLink, Shortcut, Unsent};
+use crate::{Clock, Request, RequestLink, RequestOp, Shortcut, Unsent};
 
 /// Leaves room below [`Psn::WINDOW`] for the fragment that crosses it.
 pub(super) const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
@@ -15,7 +15,7 @@ pub(super) const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
 /// Why the next request was not sent.
 enum Stop {
     Wait,
-    Defect(Defect),
+    WqeError(WqeError),
     Fault,
     /// It sends nothing.
     Local(Local),
@@ -37,17 +37,17 @@ impl Requester {
         memory: &impl Memory,
         clock: &impl Clock,
     ) {
-        if !qp.state().sends() || matches!(self.timer, Timer::NotReady(_)) {
+        if !qp.state().sends() || matches!(self.timer, Timer::RnrNak(_)) {
             return;
         }
-        if qp.config().qp_type == QpType::Uc && self.next.ticket < qp.oldest_send() {
+        if qp.config().qp_type == QpType::Uc && self.next.index < qp.oldest_send() {
             // Requests that were posted in SQE have been flushed without us.
-            self.next.ticket = qp.oldest_send();
+            self.next.index = qp.oldest_send();
         }
         while self.has_unsent(qp) {
             if let Err(stop) = self.send_next(qp, link, memory, clock) {
                 // Requests finish in order, so any other is tried again when it is the oldest.
-                let is_due = !matches!(stop, Stop::Wait) && self.next.ticket == qp.oldest_send();
+                let is_due = !matches!(stop, Stop::Wait) && self.next.index == qp.oldest_send();
                 if !(is_due && self.finish_unsent(qp, stop, memory)) {
                     break;
                 }
@@ -60,7 +60,7 @@ impl Requester {
     fn finish_unsent(&mut self, qp: &mut QueuePair, stop: Stop, memory: &impl Memory) -> bool {
         let outcome = match stop {
             Stop::Wait => return false,
-            Stop::Defect(defect) => Err(qp.explain(defect)),
+            Stop::WqeError(wqe_error) => Err(qp.explain(wqe_error)),
             Stop::Fault => Err(qp.explain_fault(memory)),
             Stop::Local(local) => qp.run_local(local, memory),
         };
@@ -75,15 +75,15 @@ impl Requester {
     #[inline]
     fn finish_without_packets(&mut self, qp: &mut QueuePair) {
         qp.finish_send();
-        self.next.ticket = self.next.ticket.next();
-        (self.oldest, self.frontier) = (self.next, self.next);
+        self.next.index = self.next.index.next();
+        (self.unacked, self.max_sent) = (self.next, self.next);
     }
 
     #[inline]
     fn must_wait(
         &self,
         qp: &QueuePair,
-        send: &Posted,
+        send: &SendWqe,
         is_oldest: bool,
         link: &impl RequestLink,
     ) -> bool {
@@ -92,16 +92,16 @@ impl Requester {
         }
         let fenced = send.flags.contains(SendFlags::FENCE)
             && self.next.offset == 0
-            && self.fetch_ends.front().is_some_and(|&end| !self.next.psn.precedes(end));
-        let is_new = self.next.psn == self.frontier.psn;
+            && self.rd_atomic_ends.front().is_some_and(|&end| !self.next.psn.precedes(end));
+        let is_new = self.next.psn == self.max_sent.psn;
         let depth = usize::from(qp.attributes().max_rd_atomic.max(1));
         // The rest would be dropped again if the peer is still not ready.
-        let is_probing = self.has_met_rnr && self.next.psn != self.oldest.psn;
+        let is_probing = self.has_met_rnr && self.next.psn != self.unacked.psn;
         fenced
             || is_probing
             || is_new
                 && (self.in_flight() >= MOST_IN_FLIGHT
-                    || send.operation.fetches() && self.fetch_ends.len() >= depth
+                    || send.operation.is_rd_atomic() && self.rd_atomic_ends.len() >= depth
                     || !is_oldest && self.next.offset == 0 && link.awaits_shortcut(send))
     }
 
@@ -110,7 +110,7 @@ impl Requester {
     fn try_shortcut(
         &mut self,
         qp: &mut QueuePair,
-        send: &Posted,
+        send: &SendWqe,
         link: &mut impl RequestLink,
     ) -> Option<Result<(), Stop>> {
         if qp.config().qp_type != QpType::Rc || self.in_flight() > 0 || self.next.offset > 0 {
@@ -137,14 +137,14 @@ impl Requester {
         memory: &impl Memory,
         clock: &impl Clock,
     ) -> Result<(), Stop> {
-        let send = *qp.send(self.next.ticket).ok_or(Stop::Wait)?;
-        let is_oldest = self.next.ticket == qp.oldest_send();
+        let send = *qp.send(self.next.index).ok_or(Stop::Wait)?;
+        let is_oldest = self.next.index == qp.oldest_send();
         let is_unbegun =
-            self.next.offset == 0 && self.copied == 0 && self.next.psn == self.frontier.psn;
-        match send.defect {
+            self.next.offset == 0 && self.copied == 0 && self.next.psn == self.max_sent.psn;
+        match send.wqe_error {
             _ if qp.state() == QpState::Sqd && is_unbegun => Err(Stop::Wait),
-            Some(Defect::Held) => Err(Stop::Wait),
-            Some(defect) => Err(Stop::Defect(defect)),
+            Some(WqeError::Held) => Err(Stop::Wait),
+            Some(wqe_error) => Err(Stop::WqeError(wqe_error)),
             None if self.must_wait(qp, &send, is_oldest, link) => Err(Stop::Wait),
             None => match self.try_shortcut(qp, &send, link) {
                 Some(outcome) => outcome,
@@ -157,69 +157,72 @@ impl Requester {
     fn send_fragment(
         &mut self,
         qp: &mut QueuePair,
-        send: &Posted,
+        send: &SendWqe,
         link: &mut impl RequestLink,
         memory: &impl Memory,
         clock: &impl Clock,
     ) -> Result<(), Stop> {
         let (at, mtu) = (self.next, qp.attributes().mtu);
-        let fetches = send.operation.fetches();
+        let is_rd_atomic = send.operation.is_rd_atomic();
         // A READ that is asked for again must end where it ended before.
-        let earlier_end =
-            fetches.then(|| self.fetch_ends.iter().find(|&&end| at.psn.precedes(end))).flatten();
-        let most = if fetches { link.read_limit() } else { link.fragment_limit() };
+        let earlier_end = is_rd_atomic
+            .then(|| self.rd_atomic_ends.iter().find(|&&end| at.psn.precedes(end)))
+            .flatten();
+        let most = if is_rd_atomic { link.read_limit() } else { link.fragment_limit() };
         let limit = earlier_end.map_or(most, |&end| (end - at.psn) * mtu.bytes());
         let len = limit.min(send.len - at.offset);
 
-        let (ask, srq) = (ask(send, at.offset, len)?, qp.srq_of(at.ticket));
-        let request = Request { psn: at.psn, packets: mtu.packets(len), ask, srq };
-        let payload_len = if fetches { 0 } else { len };
-        let payload =
-            Fragment { qp, ticket: at.ticket, offset: at.offset, len: payload_len, memory };
+        let (op, srq) = (op(send, at.offset, len)?, qp.srq_of(at.index));
+        let request = Request { psn: at.psn, packets: mtu.packets(len), op, srq };
+        let payload_len = if is_rd_atomic { 0 } else { len };
+        let payload = Fragment { qp, index: at.index, offset: at.offset, len: payload_len, memory };
         let heard = match link.send(&request, &payload) {
             Err(Unsent::Unreachable) => false,
             sent => sent.map(|()| true)?,
         };
 
-        let is_new_fetch = fetches && earlier_end.is_none();
+        let is_new_rd_atomic = is_rd_atomic && earlier_end.is_none();
         // Moved on in registers, since reading it back would wait for the stores to the link.
         let mut next = at;
         let ended = next.advance(len, send.len, mtu);
         self.next = next;
-        if self.frontier.psn.precedes(next.psn) {
-            self.frontier = next;
+        if self.max_sent.psn.precedes(next.psn) {
+            self.max_sent = next;
         }
-        if is_new_fetch {
-            self.fetch_ends.push_back(self.next.psn);
+        if is_new_rd_atomic {
+            self.rd_atomic_ends.push_back(self.next.psn);
         }
         if qp.config().qp_type == QpType::Uc {
-            self.oldest = self.next;
+            self.unacked = self.next;
             if ended {
                 qp.finish_send();
             }
         } else if !heard {
-            self.expect_silence(qp, clock);
+            self.start_ack_timer(qp, clock);
         }
         Ok(())
     }
 }
 
 #[inline(always)]
-fn ask(send: &Posted, offset: u32, len: u32) -> Result<Ask, Stop> {
+fn op(send: &SendWqe, offset: u32, len: u32) -> Result<RequestOp, Stop> {
     let first = offset == 0;
     let solicited = send.flags.contains(SendFlags::SOLICITED);
-    let ending = |rider| (offset + len == send.len).then_some(Ending { rider, solicited });
+    let last_packet =
+        |imm_or_inv| (offset + len == send.len).then_some(LastPacket { imm_or_inv, solicited });
     Ok(match send.operation {
-        Operation::Send { rider } => Ask::Send { first, ending: ending(rider) },
-        Operation::Write { remote, immediate } => Ask::Write {
+        Operation::Send { imm_or_inv } => {
+            RequestOp::Send { first, last_packet: last_packet(imm_or_inv) }
+        }
+        Operation::Write { remote, immediate } => RequestOp::Write {
             target: first.then_some((remote, send.len)),
-            ending: ending(immediate.into()),
+            last_packet: last_packet(immediate.into()),
         },
         Operation::Read { remote } => {
-            Ask::Read { remote: remote.advanced(offset), len, extent: send.len - offset }
+            RequestOp::Read { remote: remote.advanced(offset), len, extent: send.len - offset }
         }
-        Operation::Atomic { remote, atomic } => Ask::Atomic { remote, atomic },
-        Operation::Command { remote, command } => Ask::Command { remote, command },
+        Operation::Atomic { remote, atomic } => RequestOp::Atomic { remote, atomic },
+        Operation::Command { remote, command } => RequestOp::Command { remote, command },
         Operation::Local(local) => return Err(Stop::Local(local)),
     })
 }

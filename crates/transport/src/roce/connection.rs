@@ -12,7 +12,7 @@ use super::replies::{self, Replies};
 use super::requests::{self, Requests};
 use super::window::{BATCH, LastLoss};
 use super::{DropCause, Pace, PacketLink, RemoteHost};
-use crate::{Ask, Clock, Requester, Responder, Response};
+use crate::{Clock, RequestOp, Requester, Responder, Response};
 
 /// DCQCN's interval: a QP sends at most one CNP in this time.
 const BETWEEN_CNPS: Duration = Duration::from_micros(50);
@@ -32,9 +32,9 @@ pub struct Surroundings<'a, L, M, C> {
 /// Why only one packet is in flight until the next progress, outside the window. A QP whose peer
 /// is silent or not ready must not hold up the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Caution {
-    Silence,
-    NotReady,
+enum ProbeState {
+    AckTimeout,
+    RnrNak,
 }
 
 /// What lets a QP send.
@@ -52,15 +52,15 @@ pub struct Connection {
     pub requester: Requester,
     pub responder: Responder,
     replies: Replies,
-    /// Our part of the window's load, and of the host's budget of probes.
+    /// Our part of the window's wire bytes, and of the host's budget of probes.
     share: u64,
     probe_share: u64,
     last_loss: LastLoss,
-    caution: Option<Caution>,
+    probe_state: Option<ProbeState>,
     /// When to resend the oldest packet, and how often that has been in vain.
     probe: Option<Instant>,
     probes: u32,
-    /// A load whose acknowledgement will give a round trip, and when it was sent.
+    /// A count of wire bytes whose acknowledgement will give a round trip, and when it was sent.
     timed: Option<(u64, Instant)>,
     /// For UC, which has no acknowledgements to go by.
     pace: Pace,
@@ -128,9 +128,9 @@ impl Connection {
             && self.requester.deadline().is_some_and(|at| at <= now);
         if self.probe.take_if(|at| *at <= now).is_some() || timed_out {
             self.requester.rewind();
-            self.caution.get_or_insert(Caution::Silence);
+            self.probe_state.get_or_insert(ProbeState::AckTimeout);
             self.probes = self.probes.saturating_add(1);
-            qp.troubles.probes += u64::from(!timed_out);
+            qp.errors.probes += u64::from(!timed_out);
         }
         self.requester.on_timer(qp, now);
         self.replies.flush(qp, world.link, world.memory, world.clock);
@@ -176,8 +176,9 @@ impl Connection {
             self.responder.on_request(qp, &request, payload, &mut self.replies, world.memory);
         if accepted
             && matches!(
-                request.ask,
-                Ask::Send { ending: Some(_), .. } | Ask::Write { ending: Some(_), .. }
+                request.op,
+                RequestOp::Send { last_packet: Some(_), .. }
+                    | RequestOp::Write { last_packet: Some(_), .. }
             )
         {
             self.replies.count_message();
@@ -256,38 +257,40 @@ impl Connection {
     ) {
         let [was_acknowledged, was_next, _] = self.requester.marks();
         self.requester.on_response(qp, response, payload, world.memory, world.clock);
-        let [acknowledged, next, frontier] = self.requester.marks();
-        let (host, not_ready) = (&mut *world.host, self.requester.awaits_receive());
+        let [acknowledged, next, max_sent] = self.requester.marks();
+        let (host, is_rnr) = (&mut *world.host, self.requester.awaits_receive());
         if self.probe_share > 0 {
             host.on_probe_answered(std::mem::take(&mut self.probe_share));
         }
-        let mut lost = next < was_next && !not_ready;
+        let mut lost = next < was_next && !is_rnr;
 
         if acknowledged > was_acknowledged {
             host.window.on_acknowledged(acknowledged - was_acknowledged);
             (self.probe, self.probes) = (None, 0);
-            match self.caution.take() {
+            match self.probe_state.take() {
                 // More has arrived than the probe carried, so the first sending was only late.
-                Some(Caution::Silence)
+                Some(ProbeState::AckTimeout)
                     if acknowledged > was_next && response.reply.is_positive() =>
                 {
                     self.requester.skip_to_new();
                 }
-                Some(Caution::Silence) => {
+                Some(ProbeState::AckTimeout) => {
                     lost = host.round_trip.on_late_answer(world.clock.now())
                         && self.requester.in_flight() > 0;
                     self.timed = None;
                 }
                 _ => {}
             }
-            if let Some((_, sent)) = self.timed.take_if(|(load, _)| acknowledged >= *load) {
+            if let Some((_, sent)) =
+                self.timed.take_if(|(wire_bytes, _)| acknowledged >= *wire_bytes)
+            {
                 host.round_trip.add_sample(world.clock.now().duration_since(sent));
             }
         }
-        if not_ready {
-            (self.caution, self.probe, self.timed) = (Some(Caution::NotReady), None, None);
+        if is_rnr {
+            (self.probe_state, self.probe, self.timed) = (Some(ProbeState::RnrNak), None, None);
         } else if lost {
-            host.window.on_loss(&mut self.last_loss, acknowledged, frontier);
+            host.window.on_loss(&mut self.last_loss, acknowledged, max_sent);
             self.timed = None;
         }
         self.hold_share(qp, host);
@@ -296,7 +299,7 @@ impl Connection {
     #[inline]
     fn hold_share(&mut self, qp: &QueuePair, host: &mut RemoteHost) {
         let [acknowledged, next, _] = self.requester.marks();
-        let counts = qp.state().sends() && self.caution.is_none();
+        let counts = qp.state().sends() && self.probe_state.is_none();
         host.window.hold(&mut self.share, if counts { next - acknowledged } else { 0 });
     }
 
@@ -312,8 +315,8 @@ impl Connection {
             return self.leave(world.host);
         }
         let (reliable, now) = (qp.config().qp_type.is_reliable(), world.clock.now());
-        let [acknowledged, next, frontier] = self.requester.marks();
-        let need = if self.caution.is_some() { Need::Probe } else { Need::Window };
+        let [acknowledged, next, max_sent] = self.requester.marks();
+        let need = if self.probe_state.is_some() { Need::Probe } else { Need::Window };
         let allowance = match need {
             _ if !reliable => self.pace.allowance(now),
             Need::Probe if next > acknowledged => 0,
@@ -351,7 +354,7 @@ impl Connection {
             self.probe_share = spent;
             world.host.on_probe_sent(spent, now);
         }
-        if spent > 0 && next == frontier {
+        if spent > 0 && next == max_sent {
             self.timed.get_or_insert((next + spent, now));
         }
         self.hold_share(qp, world.host);
@@ -360,7 +363,7 @@ impl Connection {
             world.host.wait(qp.qpn(), need);
         }
         if next > acknowledged && qp.state().sends() {
-            self.requester.expect_silence(qp, &now);
+            self.requester.start_ack_timer(qp, &now);
             self.probe.get_or_insert_with(|| now + world.host.round_trip.probe_delay(self.probes));
         } else {
             self.probe = None;

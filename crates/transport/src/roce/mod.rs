@@ -14,12 +14,12 @@ mod window;
 
 pub use connection::{Connection, Surroundings};
 pub use pace::Pace;
-use queue::Ending;
+use queue::LastPacket;
 pub use remote_host::RemoteHost;
 use wire::Psn;
 use wire::packet::{Body, Header, Malformed};
 
-pub use crate::requester::load;
+pub use crate::requester::wire_bytes;
 use crate::{Datagram, Outbound, Unsent};
 
 /// The way to one peer. A packet that it takes may still be lost.
@@ -77,7 +77,7 @@ impl From<Malformed> for DropCause {
 }
 
 pub fn datagram_header(datagram: &Datagram, psn: Psn) -> Header {
-    let (to, Ending { rider, solicited }) = (&datagram.destination, datagram.ending);
-    let body = Body::Datagram { qkey: to.qkey, source: datagram.source, end: rider };
+    let (to, LastPacket { imm_or_inv, solicited }) = (&datagram.destination, datagram.last_packet);
+    let body = Body::Datagram { qkey: to.qkey, source: datagram.source, end: imm_or_inv };
     Header { solicited, ..Header::new(to.qpn, psn, body) }
 }

@@ -16,19 +16,19 @@ pub struct Pace {
 }
 
 impl Pace {
-    fn time_for(&self, load: u64) -> Duration {
-        Duration::from_nanos((load * NANOS_PER_KIB) << self.halvings >> 10)
+    fn time_for(&self, wire_bytes: u64) -> Duration {
+        Duration::from_nanos((wire_bytes * NANOS_PER_KIB) << self.halvings >> 10)
     }
 
-    /// The load that may be sent now.
+    /// The wire bytes that may be sent now.
     pub fn allowance(&self, now: Instant) -> u64 {
         let backlog = self.busy_until.map_or(Duration::ZERO, |until| until.duration_since(now));
         BURST.saturating_sub((backlog.as_nanos() as u64) * 1024 / (NANOS_PER_KIB << self.halvings))
     }
 
-    pub fn spend(&mut self, load: u64, now: Instant) {
+    pub fn spend(&mut self, wire_bytes: u64, now: Instant) {
         self.busy_until =
-            Some(self.busy_until.map_or(now, |until| until.max(now)) + self.time_for(load));
+            Some(self.busy_until.map_or(now, |until| until.max(now)) + self.time_for(wire_bytes));
     }
 
     /// When half a burst may go again.

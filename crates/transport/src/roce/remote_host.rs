@@ -9,8 +9,8 @@ use wire::{Mtu, Qpn};
 use super::round_trip::RoundTrip;
 use super::window::Window;
 
-/// The load of the probes that may be unanswered. It is a third of a default socket buffer, in
-/// which a short packet takes three times its load.
+/// The wire bytes of the probes that may be unanswered. It is a third of a default socket buffer, in
+/// which a short packet takes three times its wire bytes.
 const PROBE_BUDGET: u64 = 32 << 10;
 /// The budget is renewed at least this often, so a host that comes back is found within a timeout.
 const LONGEST_PROBE_PERIOD: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ pub struct RemoteHost {
     pub(super) round_trip: RoundTrip,
     /// By [`Need`].
     waiting: [RunQueue<Qpn>; 2],
-    /// The load of this period's unanswered probes, and when the period ends.
+    /// The wire bytes of this period's unanswered probes, and when the period ends.
     probes: Option<(u64, Instant)>,
     /// Periods in a row in which no probe was answered.
     silent_periods: u32,
@@ -39,7 +39,7 @@ pub struct RemoteHost {
 }
 
 impl RemoteHost {
-    /// The load of all QPs that is in flight.
+    /// The wire bytes of all QPs that are in flight.
     pub fn in_flight(&self) -> u64 {
         self.window.used()
     }
@@ -49,7 +49,7 @@ impl RemoteHost {
         self.paused_until.is_none()
             && match need {
                 Need::Window => self.window.has_room(),
-                Need::Probe => self.probes.is_none_or(|(load, _)| load < PROBE_BUDGET),
+                Need::Probe => self.probes.is_none_or(|(wire_bytes, _)| wire_bytes < PROBE_BUDGET),
             }
     }
 
@@ -100,7 +100,7 @@ impl RemoteHost {
         self.waiting[need as usize].push(qpn);
     }
 
-    /// The load that a QP may send now. Nobody overtakes those who wait.
+    /// The wire bytes that a QP may send now. Nobody overtakes those who wait.
     #[inline]
     pub(super) fn allowance(&mut self, need: Need, has_turn: bool, mtu: Mtu, now: Instant) -> u64 {
         if need == Need::Probe {
@@ -115,14 +115,14 @@ impl RemoteHost {
         }
     }
 
-    pub(super) fn on_probe_sent(&mut self, load: u64, now: Instant) {
+    pub(super) fn on_probe_sent(&mut self, wire_bytes: u64, now: Instant) {
         let period = self.round_trip.probe_delay(self.silent_periods).min(LONGEST_PROBE_PERIOD);
-        self.probes.get_or_insert((0, now + period)).0 += load;
+        self.probes.get_or_insert((0, now + period)).0 += wire_bytes;
     }
 
-    pub(super) fn on_probe_answered(&mut self, load: u64) {
+    pub(super) fn on_probe_answered(&mut self, wire_bytes: u64) {
         self.silent_periods = 0;
-        self.probes.iter_mut().for_each(|(sent, _)| *sent = sent.saturating_sub(load));
+        self.probes.iter_mut().for_each(|(sent, _)| *sent = sent.saturating_sub(wire_bytes));
     }
 
     pub(super) fn on_full_socket(&mut self, now: Instant) {

@@ -9,8 +9,8 @@ use wire::packet::{Ack, Body, Header, Syndrome};
 use wire::{Mtu, Psn};
 
 use super::{Pace, PacketLink};
-use crate::requester::load;
-use crate::{Ask, Clock, Nak, Outbound, Reply, Request, Response, ResponseLink, Unsent};
+use crate::requester::wire_bytes;
+use crate::{Clock, Nak, Outbound, Reply, Request, RequestOp, Response, ResponseLink, Unsent};
 
 /// A READ up to this long is answered at once: its requester sets the pace by asking.
 const UNPACED: u32 = 64 << 10;
@@ -60,7 +60,7 @@ impl ResponseLink for Replies {
         let next = match reply {
             Reply::Dropped => return Ok(()),
             Reply::Ack => bare(ack.syndrome),
-            Reply::NotReady { timer } => bare(Syndrome::NotReady { timer }),
+            Reply::RnrNak { timer } => bare(Syndrome::RnrNak { timer }),
             Reply::Nak(nak) => bare(Syndrome::Nak(nak)),
             Reply::Atomic { previous } => Pending::Bare(psn, Body::AtomicAck { ack, previous }),
             Reply::Data => Pending::Read(Read { psn, ack, ..self.asked }),
@@ -79,7 +79,7 @@ impl Replies {
     /// Prepares for the responses to `request`. Returns false if there is no room for them.
     #[inline]
     pub fn expect(&mut self, request: &Request, expected: Psn, mtu: Mtu) -> bool {
-        if let Ask::Read { remote, len, .. } = request.ask {
+        if let RequestOp::Read { remote, len, .. } = request.op {
             let is_repeat = request.psn.precedes(expected);
             self.asked = Read { remote, len, srq: request.srq, is_repeat, ..Read::default() };
             if is_repeat {
@@ -96,7 +96,7 @@ impl Replies {
             }
         }
         let has_room = self.pending.len() < MOST_PENDING;
-        if has_room && request.psn == expected && request.ask.fetches() {
+        if has_room && request.psn == expected && request.op.is_rd_atomic() {
             self.count_message();
         }
         has_room
@@ -139,7 +139,7 @@ impl Replies {
             let (before, mtu) = (read.sent, qp.attributes().mtu);
             let outcome = read.send(allowance, qp, link, memory);
             if let Some(now) = now.filter(|_| read.sent > before) {
-                self.pace.spend(load(read.sent - before, mtu), now);
+                self.pace.spend(wire_bytes(read.sent - before, mtu), now);
             }
             match outcome {
                 Ok(()) => {}
@@ -203,7 +203,7 @@ impl Read {
             if len == left {
                 return Ok(());
             }
-            allowance = allowance.saturating_sub(load(len, mtu));
+            allowance = allowance.saturating_sub(wire_bytes(len, mtu));
         }
         Err(Stop::Paced)
     }
@@ -222,7 +222,7 @@ pub(super) fn parse(header: &Header) -> Option<Response> {
         Body::ReadResponse { .. } => Reply::Data,
         Body::AtomicAck { previous, .. } => Reply::Atomic { previous },
         Body::Ack(Ack { syndrome: Syndrome::Ack { .. }, .. }) => Reply::Ack,
-        Body::Ack(Ack { syndrome: Syndrome::NotReady { timer }, .. }) => Reply::NotReady { timer },
+        Body::Ack(Ack { syndrome: Syndrome::RnrNak { timer }, .. }) => Reply::RnrNak { timer },
         Body::Ack(Ack { syndrome: Syndrome::Nak(nak), .. }) => Reply::Nak(nak),
         _ => return None,
     };

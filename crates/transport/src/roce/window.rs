@@ -1,11 +1,11 @@
 //! A congestion window.
 //!
-//! Sizes are loads: payload bytes, and some more for each packet.
+//! Sizes are in wire bytes: payload bytes, and some more for each packet.
 
 use progress::tuning::{INITIAL_WINDOW, LARGEST_WINDOW, SMALLEST_WINDOW, WINDOW_GROWTH};
 use wire::Mtu;
 
-use crate::requester::load;
+use crate::requester::wire_bytes;
 
 /// The payload that one system call sends, which is also a QP's turn while others wait.
 pub(super) const BATCH: u32 = 62 << 10;
@@ -16,7 +16,7 @@ pub(super) struct Window {
     size: u64,
     used: u64,
     has_lost: bool,
-    /// The load that was in flight at the last loss, and has not been acknowledged since.
+    /// The wire bytes that were in flight at the last loss, and have not been acknowledged since.
     recovering: u64,
     /// How often it has shrunk.
     cuts: u32,
@@ -29,7 +29,7 @@ impl Default for Window {
 }
 
 impl Window {
-    /// The load of all QPs that is in flight.
+    /// The wire bytes of all QPs that are in flight.
     pub fn used(&self) -> u64 {
         self.used
     }
@@ -38,10 +38,10 @@ impl Window {
         self.used < self.size
     }
 
-    /// The load that may be sent now, and the most of it that is one QP's turn.
+    /// The wire bytes that may be sent now, and the most of it that is one QP's turn.
     pub fn room(&self, mtu: Mtu) -> (u64, u64) {
         // Whole batches, even if that goes over the size a little, or they would crumble.
-        let batch = load(BATCH / mtu.bytes() * mtu.bytes(), mtu).min(self.size / 4);
+        let batch = wire_bytes(BATCH / mtu.bytes() * mtu.bytes(), mtu).min(self.size / 4);
         let free = self.size.saturating_sub(self.used).next_multiple_of(batch);
         (free, free.min(batch))
     }
@@ -51,17 +51,20 @@ impl Window {
         LONGEST_READ.min(self.size / 2)
     }
 
-    /// Changes one QP's `share` of the load to `load`.
-    pub fn hold(&mut self, share: &mut u64, load: u64) {
-        self.used = self.used - std::mem::replace(share, load) + load;
+    /// Changes one QP's `share` of the wire bytes to `wire_bytes`.
+    pub fn hold(&mut self, share: &mut u64, wire_bytes: u64) {
+        self.used = self.used - std::mem::replace(share, wire_bytes) + wire_bytes;
     }
 
-    pub fn on_acknowledged(&mut self, load: u64) {
+    pub fn on_acknowledged(&mut self, wire_bytes: u64) {
         let was_in_use = self.used >= self.size / 2;
-        self.recovering = self.recovering.saturating_sub(load);
+        self.recovering = self.recovering.saturating_sub(wire_bytes);
         if was_in_use && self.recovering == 0 {
-            let growth =
-                if self.has_lost { (WINDOW_GROWTH * load).div_ceil(self.size) } else { load };
+            let growth = if self.has_lost {
+                (WINDOW_GROWTH * wire_bytes).div_ceil(self.size)
+            } else {
+                wire_bytes
+            };
             self.size = LARGEST_WINDOW.min(self.size + growth);
         }
     }

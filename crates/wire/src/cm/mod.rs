@@ -11,7 +11,7 @@ use self::codec::{Codec, Layout, Reader, Writer};
 pub use self::messages::*;
 pub use self::service::{IpHeader, PortSpace, ServiceId};
 pub use self::values::{CommId, LookupStatus, PrivateData, RejectReason, Subject, TimeCode};
-use crate::packet::{self, Body, Carrier, Rider};
+use crate::packet::{self, Body, Carrier, ImmOrInv};
 use crate::{Gid, Psn, Qpn};
 
 /// Every management datagram has this length.
@@ -202,7 +202,7 @@ impl Datagram {
     pub const QKEY: u32 = 0x8001_0000;
 
     pub fn to_packet(&self, psn: Psn, carrier: &Carrier) -> Vec<u8> {
-        let body = Body::Datagram { qkey: Self::QKEY, source: Self::QPN, end: Rider::None };
+        let body = Body::Datagram { qkey: Self::QKEY, source: Self::QPN, end: ImmOrInv::None };
         packet::Header::new(Self::QPN, psn, body).to_packet(&self.mad.encode(), carrier)
     }
 

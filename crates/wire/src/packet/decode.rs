@@ -1,6 +1,6 @@
 //! Reading packets.
 
-use super::{Ack, Body, Header, ICRC_LEN, Nak, Rider, Syndrome, Target, opcode};
+use super::{Ack, Body, Header, ICRC_LEN, ImmOrInv, Nak, Syndrome, Target, opcode};
 use crate::{Psn, Qpn};
 
 /// Why some bytes are not a packet.
@@ -39,11 +39,11 @@ impl Reader<'_> {
 
     /// `part` counts from the opcode of a first packet.
     #[inline]
-    fn end(&mut self, part: u8) -> Result<Option<Rider>, Malformed> {
+    fn end(&mut self, part: u8) -> Result<Option<ImmOrInv>, Malformed> {
         Ok(match part {
             0 | 1 => None,
-            2 | opcode::ONLY => Some(Rider::None),
-            _ => Some(Rider::Immediate(u32::from_ne_bytes(self.take()?))),
+            2 | opcode::ONLY => Some(ImmOrInv::None),
+            _ => Some(ImmOrInv::Immediate(u32::from_ne_bytes(self.take()?))),
         })
     }
 
@@ -52,7 +52,7 @@ impl Reader<'_> {
         let value = (word >> 24) as u8 & 0x1f;
         let syndrome = match word >> 29 & 3 {
             0 => Syndrome::Ack { credits: value },
-            1 => Syndrome::NotReady { timer: value },
+            1 => Syndrome::RnrNak { timer: value },
             3 => Syndrome::Nak(Nak::from_code(value).ok_or(Malformed::Opcode)?),
             _ => return Err(Malformed::Opcode),
         };
@@ -96,7 +96,7 @@ impl Reader<'_> {
                 opcode::SEND_LAST_INVALIDATE | opcode::SEND_ONLY_INVALIDATE,
             ) => {
                 let first = operation == opcode::SEND_ONLY_INVALIDATE;
-                Body::Send { reliable, first, end: Some(Rider::Invalidate(self.u32()?)) }
+                Body::Send { reliable, first, end: Some(ImmOrInv::Invalidate(self.u32()?)) }
             }
             (opcode::RC, opcode::FLUSH) => {
                 Body::Flush { mode: self.u32()? as u8 & 0x3f, target: self.target()? }

@@ -1,6 +1,6 @@
 //! Writing packets.
 
-use super::{Ack, Body, Carrier, Header, ICRC_LEN, Rider, Syndrome, Target, opcode};
+use super::{Ack, Body, Carrier, Header, ICRC_LEN, ImmOrInv, Syndrome, Target, opcode};
 
 /// Backward explicit congestion notification.
 const BECN: u8 = 0x40;
@@ -33,18 +33,18 @@ impl Writer<'_> {
         self.put(target.len.to_be_bytes());
     }
 
-    fn end(&mut self, end: Option<Rider>) {
+    fn end(&mut self, end: Option<ImmOrInv>) {
         match end.unwrap_or_default() {
-            Rider::None => {}
-            Rider::Immediate(immediate) => self.put(immediate.to_ne_bytes()),
-            Rider::Invalidate(rkey) => self.put(rkey.to_be_bytes()),
+            ImmOrInv::None => {}
+            ImmOrInv::Immediate(immediate) => self.put(immediate.to_ne_bytes()),
+            ImmOrInv::Invalidate(rkey) => self.put(rkey.to_be_bytes()),
         }
     }
 
     fn ack(&mut self, ack: Ack) {
         let syndrome = match ack.syndrome {
             Syndrome::Ack { credits } => credits & 0x1f,
-            Syndrome::NotReady { timer } => 0x20 | timer & 0x1f,
+            Syndrome::RnrNak { timer } => 0x20 | timer & 0x1f,
             Syndrome::Nak(nak) => 0x60 | nak as u8,
         };
         self.tagged(syndrome, ack.msn);
@@ -54,12 +54,12 @@ impl Writer<'_> {
 impl Body {
     fn opcode(&self) -> u8 {
         let service = |reliable| if reliable { opcode::RC } else { opcode::UC };
-        let part = |reliable: bool, first: bool, end: Option<Rider>| {
-            let immediate = u8::from(end.is_some_and(Rider::is_some));
+        let part = |reliable: bool, first: bool, end: Option<ImmOrInv>| {
+            let immediate = u8::from(end.is_some_and(ImmOrInv::is_some));
             service(reliable) + immediate + position(first, end.is_some(), opcode::ONLY)
         };
         match *self {
-            Self::Send { reliable, first, end: Some(Rider::Invalidate(_)) } => {
+            Self::Send { reliable, first, end: Some(ImmOrInv::Invalidate(_)) } => {
                 service(reliable) + opcode::SEND_LAST_INVALIDATE + u8::from(first)
             }
             Self::Send { reliable, first, end } => opcode::SEND + part(reliable, first, end),

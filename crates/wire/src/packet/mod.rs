@@ -79,13 +79,13 @@ pub enum Body {
     Send {
         reliable: bool,
         first: bool,
-        end: Option<Rider>,
+        end: Option<ImmOrInv>,
     },
     /// Only the first packet has a `target`.
     Write {
         reliable: bool,
         target: Option<Target>,
-        end: Option<Rider>,
+        end: Option<ImmOrInv>,
     },
     Read(Target),
     CompareSwap {
@@ -126,7 +126,7 @@ pub enum Body {
     Datagram {
         qkey: u32,
         source: Qpn,
-        end: Rider,
+        end: ImmOrInv,
     },
     /// A congestion notification packet: the QP that gets it should slow down.
     Cnp,
@@ -140,7 +140,7 @@ impl Body {
 
 /// What the last packet of a message carries besides data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Rider {
+pub enum ImmOrInv {
     #[default]
     None,
     /// In the byte order of the wire, as verbs has it.
@@ -149,14 +149,14 @@ pub enum Rider {
     Invalidate(u32),
 }
 
-impl Rider {
+impl ImmOrInv {
     #[inline]
     pub fn is_some(self) -> bool {
         self != Self::None
     }
 }
 
-impl From<Option<u32>> for Rider {
+impl From<Option<u32>> for ImmOrInv {
     #[inline]
     fn from(immediate: Option<u32>) -> Self {
         immediate.map_or(Self::None, Self::Immediate)
@@ -182,7 +182,7 @@ pub struct Ack {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syndrome {
     Ack { credits: u8 },
-    NotReady { timer: u8 },
+    RnrNak { timer: u8 },
     Nak(Nak),
 }
 

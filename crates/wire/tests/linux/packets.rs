@@ -36,7 +36,7 @@ fn fields_mean_what_linux_meant() {
     assert!(matches!(atomics[1], Body::AtomicAck { previous: 0x0102_0304_0506_0708, .. }));
     assert!(matches!(atomics[2], Body::CompareSwap { compare: 0x0102_0304_0506_0718, .. }));
 
-    let end = Some(Rider::Immediate(0x1122_3344_u32.to_be()));
+    let end = Some(ImmOrInv::Immediate(0x1122_3344_u32.to_be()));
     assert!(bodies("rc-send").contains(&(Body::Send { reliable: true, first: true, end }, 16)));
     let last = Body::Write { reliable: true, target: None, end };
     assert!(bodies("rc-write").contains(&(last, 3501 % 1024)));
@@ -50,7 +50,7 @@ fn fields_mean_what_linux_meant() {
             .iter()
             .any(|(body, _)| matches!(body, Body::Ack(ack) if ack.syndrome == expected))
     };
-    assert!(says("rc-nak-rnr", Syndrome::NotReady { timer: 0 }));
+    assert!(says("rc-nak-rnr", Syndrome::RnrNak { timer: 0 }));
     assert!(says("rc-nak-sequence", Syndrome::Nak(Nak::Sequence)));
     assert!(says("rc-nak-remote-access", Syndrome::Nak(Nak::Access)));
 }

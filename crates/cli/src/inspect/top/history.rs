@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use control::survey::{Counter, Counters};
+use control::stats::{Counter, Counters};
 use control::{MemberKey, Name};
 
 use crate::inspect::census::Process;
@@ -86,14 +86,14 @@ impl History {
         for process in processes {
             for (qpn, qp) in process.qps() {
                 let trend =
-                    follow((process.key, Some(qpn)), process.gauge(qpn).map(|it| it.counters));
+                    follow((process.key, Some(qpn)), process.stats(qpn).map(|it| it.counters));
                 let via = qp.peer.map_or("", |peer| if peer.by_packets { "udp" } else { "shm" });
                 let name =
                     format!("{}/{qpn} {} {via}", process.owner.pid, Name::from(&*qp.qp_type));
                 qps.push((rank(&trend), row(&name, &Name::from(&*qp.state).to_string(), trend)));
             }
 
-            let total = process.survey.is_some().then(|| {
+            let total = process.stats.is_some().then(|| {
                 let mut total = Counters::default();
                 process.totals.values().for_each(|counters| total += *counters);
                 total

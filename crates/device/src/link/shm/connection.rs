@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use progress::Work;
-use queue::{Cause, Ending, Path, QpType, QueuePair, Rider, SendFlags, Sge, Side, Silence};
+use queue::{
+    AckTimeout, Cause, ImmOrInv, LastPacket, Path, QpType, QueuePair, SendFlags, Sge, Side,
+};
 use shm::ring::Count;
 use shm::{
-    Acknowledged, Endpoint, Envelope, Epoch, Grant, Incoming, Link, Mould, Outcome, PathTag,
-    Receiver, Revoked, WholeSend,
+    Acknowledged, ConnHeader, Endpoint, Epoch, Grant, HeaderTemplate, Incoming, Link, PathTag,
+    Receiver, RequestResult, Revoked, WholeSend,
 };
 use transport::{Outbound, Reply, Request, RequestLink, Requester, Responder, Unsent};
 
@@ -28,18 +30,18 @@ pub(crate) struct Connection {
     endpoint: Arc<Endpoint>,
     /// `None` if no process has the peer's QPN, or the port is down.
     link: Option<Arc<Link>>,
-    envelope: Envelope,
+    conn_header: ConnHeader,
     peer_has_ended: bool,
     /// Why the peer last refused or dropped a request.
     peer_says: Option<String>,
     /// `None` except for RC, which alone has an express lane.
-    own_sends: Option<Mould>,
+    own_sends: Option<HeaderTemplate>,
     /// The path on which the peer's requests must come.
     return_path: PathTag,
     /// What the peer sent before this connection began is not for it. `None` once all that is past.
     first_request: Option<Count>,
     /// The peer's connection that may copy directly, and use the express lane.
-    granted: Option<(Epoch, Mould)>,
+    granted: Option<(Epoch, HeaderTemplate)>,
 }
 
 impl Connection {
@@ -51,7 +53,7 @@ impl Connection {
         epoch: Epoch,
     ) -> Self {
         let (ours, theirs, qp_type) = (path.source, path.vector.destination, qp.config().qp_type);
-        let envelope = Envelope {
+        let conn_header = ConnHeader {
             source: qp.qpn(),
             destination: qp.attributes().destination,
             epoch,
@@ -66,10 +68,10 @@ impl Connection {
             endpoint,
             first_request: link.as_ref().map(|link| link.next_request()),
             link,
-            envelope,
+            conn_header,
             peer_has_ended: false,
             peer_says: None,
-            own_sends: (qp_type == QpType::Rc).then(|| Mould::new(&envelope)),
+            own_sends: (qp_type == QpType::Rc).then(|| HeaderTemplate::new(&conn_header)),
             return_path: PathTag::new(theirs, ours),
             granted: None,
         }
@@ -85,7 +87,7 @@ impl Connection {
         self.revoke();
         self.first_request = link.as_ref().map(|link| link.next_request());
         self.link = link;
-        self.requester.expect_silence(qp, &SystemClock);
+        self.requester.start_ack_timer(qp, &SystemClock);
     }
 
     pub(super) fn on_peer_ended(&mut self, qp: &QueuePair) {
@@ -100,10 +102,10 @@ impl Connection {
         services: &Services,
         qp: &mut QueuePair,
         (link, receiver): (&Link, &mut Receiver),
-        (incoming, from): (&Incoming, &Envelope),
+        (incoming, from): (&Incoming, &ConnHeader),
     ) -> bool {
-        let expected = (self.envelope.destination, self.return_path, self.envelope.reliable);
-        let is_served = from.xrc == self.envelope.xrc && qp.config().qp_type != QpType::XrcSend;
+        let expected = (self.conn_header.destination, self.return_path, self.conn_header.reliable);
+        let is_served = from.xrc == self.conn_header.xrc && qp.config().qp_type != QpType::XrcSend;
         let is_ready = qp.state().receives() && is_served && self.uses(link);
         if (from.source, from.path, from.reliable) != expected || !is_ready {
             return false;
@@ -121,17 +123,17 @@ impl Connection {
         self.responder.waive_acknowledgement();
         // Only now is it certain that the two ends agree on addresses and PSNs.
         let is_granted = self.granted.is_some_and(|(epoch, _)| epoch == from.epoch);
-        let is_alike = self.own_sends.is_some() && from.mtu == self.envelope.mtu;
+        let is_alike = self.own_sends.is_some() && from.mtu == self.conn_header.mtu;
         if !is_granted && is_alike && services.has_fast_paths() {
             let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
             self.endpoint.grants.grant(qp.qpn(), grant);
-            self.granted = Some((from.epoch, Mould::new(from)));
+            self.granted = Some((from.epoch, HeaderTemplate::new(from)));
         }
         true
     }
 
     /// Why [`Self::on_request`] has left a request of the right QP unanswered.
-    pub(super) fn drop_reason(&self, from: &Envelope) -> Option<&'static str> {
+    pub(super) fn drop_reason(&self, from: &ConnHeader) -> Option<&'static str> {
         match self.link {
             None => Some("has no link to this process"),
             Some(_) if self.return_path == from.path => {
@@ -142,17 +144,17 @@ impl Connection {
     }
 
     #[inline(never)]
-    pub(super) fn on_outcome(
+    pub(super) fn on_result(
         &mut self,
         memory: &AppMemory,
         qp: &mut QueuePair,
         link: &Link,
-        outcome: &Outcome,
+        result: &RequestResult,
     ) -> Then {
-        if self.envelope.epoch != outcome.epoch || !self.uses(link) {
+        if self.conn_header.epoch != result.epoch || !self.uses(link) {
             return Then::Nothing;
         }
-        let Outcome { response, payload, .. } = outcome;
+        let RequestResult { response, payload, .. } = result;
         if matches!(response.reply, Reply::Dropped | Reply::Nak(_))
             && queue::Inbound::size(payload) > 0
         {
@@ -172,16 +174,19 @@ impl Connection {
         flags: SendFlags,
         sge: Sge,
     ) -> bool {
-        let (Some(link), Some(mould)) = (&self.link, &self.own_sends) else { return false };
+        let (Some(link), Some(template)) = (&self.link, &self.own_sends) else { return false };
         let Some(psn) = self.requester.express_psn(qp) else { return false };
         if !qp.takes_express(sge, flags) {
             return false;
         }
         // The queue's own copy is made while the message is on its way.
-        let ending = Ending { rider: Rider::None, solicited: flags.contains(SendFlags::SOLICITED) };
+        let last_packet = LastPacket {
+            imm_or_inv: ImmOrInv::None,
+            solicited: flags.contains(SendFlags::SOLICITED),
+        };
         let sent = link.send_express(
-            mould,
-            (psn, sge.len, ending),
+            template,
+            (psn, sge.len, last_packet),
             #[inline(always)]
             |room| qp.read_express(sge, flags, memory, |from| room.copy_from(from)),
         );
@@ -201,16 +206,12 @@ impl Connection {
         (link, receiver): (&Link, &mut Receiver),
         send: &WholeSend,
     ) -> Option<Then> {
-        let (_, mould) = self.granted.as_ref().filter(|_| self.uses(link))?;
-        let (psn, ending, payload) = send.open(mould)?;
-        let outcome = self.responder.on_express(qp, psn, ending, &payload, memory)?;
+        let (_, template) = self.granted.as_ref().filter(|_| self.uses(link))?;
+        let (psn, last_packet, payload) = send.open(template)?;
+        let cqe = self.responder.on_express(qp, psn, last_packet, &payload, memory)?;
         // The peer hears of its request before our application does.
         receiver.pass_express(link, send);
-        Some(if results.deliver_one(qp, Side::Receive, &outcome) {
-            Then::Nothing
-        } else {
-            Then::Fail
-        })
+        Some(if results.deliver_one(qp, Side::Receive, &cqe) { Then::Nothing } else { Then::Fail })
     }
 
     #[inline(always)]
@@ -221,7 +222,7 @@ impl Connection {
         link: &Link,
         run: Acknowledged,
     ) -> Then {
-        if self.envelope.epoch != run.epoch || !self.uses(link) {
+        if self.conn_header.epoch != run.epoch || !self.uses(link) {
             return Then::Nothing;
         }
         let mut delivered = true;
@@ -230,14 +231,14 @@ impl Connection {
                 qp,
                 run.end,
                 #[inline(always)]
-                |qp, outcome| delivered &= results.deliver_one(qp, Side::Send, outcome),
+                |qp, cqe| delivered &= results.deliver_one(qp, Side::Send, cqe),
             );
         // The last requests may have been unsignaled.
         results.counts.note_sends(qp);
         match (delivered, done) {
             (false, _) => Then::Fail,
             (_, true) => Then::Nothing,
-            (_, false) => self.on_outcome(&services.memory, qp, link, &run.into()),
+            (_, false) => self.on_result(&services.memory, qp, link, &run.into()),
         }
     }
 }
@@ -253,7 +254,7 @@ impl interface::Connection for Connection {
             self.requester.transmit(qp, &mut NullLink, &services.memory, &SystemClock);
             return Work::NONE;
         };
-        let mut sender = link.sender(&self.envelope, &services.memory);
+        let mut sender = link.sender(&self.conn_header, &services.memory);
         (sender.may_copy_directly, sender.is_streaming) =
             (services.has_fast_paths(), stream.prefers_ring());
         self.requester.transmit(qp, &mut sender, &services.memory, &SystemClock);
@@ -274,8 +275,8 @@ impl interface::Connection for Connection {
 
     fn revoke(&mut self) {
         if self.granted.take().is_some() {
-            self.endpoint.grants.revoke_grant(self.envelope.source);
-            self.endpoint.quiesce(Revoked::Qp(self.envelope.source));
+            self.endpoint.grants.revoke_grant(self.conn_header.source);
+            self.endpoint.quiesce(Revoked::Qp(self.conn_header.source));
         }
     }
 
@@ -287,20 +288,20 @@ impl interface::Connection for Connection {
         Some(self.peer_says.clone().unwrap_or_else(|| cause.to_string()))
     }
 
-    fn explain_silence(
+    fn explain_timeout(
         &self,
         _: &Services,
         _: &QueuePair,
         _: &QpPort,
-        silence: &Silence,
+        ack_timeout: &AckTimeout,
     ) -> Option<String> {
-        let peer = self.envelope.destination;
+        let peer = self.conn_header.destination;
         match self.link {
             _ if self.peer_has_ended => {
                 Some(format!("the process of the peer, qp {peer}, has ended"))
             }
             None => Some(format!("no process on this host has a qp {peer}; check dest_qp_num")),
-            Some(_) => self.peer_says.clone().filter(|_| silence.psns.is_none()),
+            Some(_) => self.peer_says.clone().filter(|_| ack_timeout.psns.is_none()),
         }
     }
 }

@@ -116,7 +116,7 @@ impl ShmLink {
     ) -> Result<(), Unsent> {
         let sent = self.peers.with_link(slot, |link| link.send_datagram(datagram, payload));
         if sent == Some(Err(Unsent::Full)) {
-            *resumption = Some(clock::now() + Link::PATIENCE);
+            *resumption = Some(clock::now() + Link::DATAGRAM_TIMEOUT);
         }
         sent.unwrap_or(Err(Unsent::Unreachable))
     }
@@ -128,7 +128,7 @@ impl ShmLink {
 
     #[inline(always)]
     fn active_peers(&self) -> impl Iterator<Item = Slot> {
-        self.endpoint.bell().active(self.peers.highest())
+        self.endpoint.doorbell().active(self.peers.highest())
     }
 
     /// Gives a turn to each peer that no other thread is serving.
@@ -176,7 +176,7 @@ impl ShmLink {
     }
 
     pub fn expect_no_polls(&self, qps: &impl Qps<Connection>) {
-        self.endpoint.bell().ask_for_wake_up(false);
+        self.endpoint.doorbell().ask_for_wake_up(false);
         self.serve_unattended(qps, TurnKind::WHOLE_RING);
     }
 
@@ -202,7 +202,7 @@ impl ShmLink {
         if !quiet.is_empty() {
             self.dismissals.fetch_add(1, SeqCst);
             self.endpoint
-                .bell()
+                .doorbell()
                 .dismiss(&quiet, peers_skip_fences, |slot| inspect(slot, RxRing::has_work));
             self.dismissals.fetch_add(1, SeqCst);
         }
@@ -223,7 +223,7 @@ impl ShmLink {
         self.peers.set(slot, Some(link), wants_packets);
         self.share_memory();
         // The peer may have sent, and been dismissed as unknown, before this.
-        self.endpoint.bell().ring(slot, || {});
+        self.endpoint.doorbell().ring(slot, || {});
     }
 
     fn share_memory(&self) {

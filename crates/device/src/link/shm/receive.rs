@@ -7,7 +7,7 @@ use os::clock;
 use progress::tuning::{UNPOLLED_WHEN_BEHIND, WAIT_FOR_RECEIVE};
 use progress::{Budget, Work};
 use queue::{Network, QpState, QpType, QueuePair};
-use shm::{Envelope, Incoming, Link, Postmark, RING_SLOTS, Receiver, Urgency, WholeSend};
+use shm::{ConnHeader, Incoming, Link, RING_SLOTS, Receiver, UdHeader, Urgency, WholeSend};
 use wire::{Grh, Qpn};
 
 use super::Connection;
@@ -41,7 +41,7 @@ pub(super) struct Turn<'a, Q> {
     waits_for_receive: &'a mut Option<(Qpn, Instant)>,
     kind: TurnKind,
     work: Work,
-    /// Whether outcomes were taken, each of which frees a slot of our own ring.
+    /// Whether results were taken, each of which frees a slot of our own ring.
     has_freed_slots: bool,
 }
 
@@ -103,7 +103,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             } else {
                 self.receiver.whole_send(self.link)
             };
-            self.take_outcomes();
+            self.take_results();
             let Some(whole_send) = next else { return true };
             if whole_send.is_some_and(|send| self.take_express(&send)) {
                 continue;
@@ -148,7 +148,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
 
     /// Takes at least all that were known at the start.
     #[inline(always)]
-    fn take_outcomes(&mut self) {
+    fn take_results(&mut self) {
         let Self { services, link, qps, .. } = *self;
         for _ in 0..RING_SLOTS {
             if self.receiver.has_response(link) {
@@ -176,13 +176,13 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
     #[inline(never)]
     fn take_response(&mut self) -> Option<()> {
         let Self { services, link, qps, .. } = *self;
-        self.receiver.take_response(link, |outcome| {
-            let followed = qps.with(outcome.qpn, |LockedQp { qp, connection, .. }| {
+        self.receiver.take_response(link, |result| {
+            let followed = qps.with(result.qpn, |LockedQp { qp, connection, .. }| {
                 connection
-                    .map_or(Then::Nothing, |it| it.on_outcome(&services.memory, qp, link, outcome))
+                    .map_or(Then::Nothing, |it| it.on_result(&services.memory, qp, link, result))
             });
             self.work +=
-                Work::copy(queue::Inbound::size(&outcome.payload)) + followed.unwrap_or_default();
+                Work::copy(queue::Inbound::size(&result.payload)) + followed.unwrap_or_default();
         })
     }
 
@@ -190,7 +190,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
     #[inline(never)]
     fn take_any(&mut self) -> Option<bool> {
         let request = self.receiver.request(self.link)?;
-        self.take_outcomes();
+        self.take_results();
         let mut is_flowing = true;
         let found = self.qps.with(request.destination(), |locked| {
             is_flowing = self.take_run(locked, request);
@@ -217,8 +217,8 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             if self.must_wait(qp, &request) {
                 return false;
             }
-            let completions = qp.outcomes.len();
-            match request.envelope() {
+            let completions = qp.cqes.len();
+            match request.conn_header() {
                 None => receive_datagram(self.services, qp, port, &request),
                 Some(from) => {
                     let ring = (self.link, &mut *self.receiver);
@@ -234,14 +234,14 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             }
             self.pass(&request);
             let budget = &mut self.kind.budget;
-            budget.receives = budget.receives.saturating_sub(qp.outcomes.len() - completions);
+            budget.receives = budget.receives.saturating_sub(qp.cqes.len() - completions);
             // The sender of long fragments is waiting to hear of each.
             if budget.is_spent() || request.is_long() {
                 return true;
             }
             match self.receiver.request(self.link) {
                 Some(next)
-                    if next.destination() == qp.qpn() && !self.receiver.has_outcome(self.link) =>
+                    if next.destination() == qp.qpn() && !self.receiver.has_result(self.link) =>
                 {
                     request = next
                 }
@@ -277,8 +277,8 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
     }
 
     #[cold]
-    fn drop_request(&mut self, request: &Incoming, why: impl FnOnce(&Envelope) -> String) {
-        if let Some(from) = request.envelope().filter(|from| from.reliable) {
+    fn drop_request(&mut self, request: &Incoming, why: impl FnOnce(&ConnHeader) -> String) {
+        if let Some(from) = request.conn_header().filter(|from| from.reliable) {
             let (qpn, pid, why) = (from.destination, std::process::id(), why(&from));
             let why = format_args!("the peer, qp {qpn} of pid {pid}, {why}");
             self.receiver
@@ -288,10 +288,10 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
     }
 
     fn take_multicast(&mut self, request: &Incoming) {
-        if request.destination() != Qpn::MULTICAST || request.envelope().is_some() {
+        if request.destination() != Qpn::MULTICAST || request.conn_header().is_some() {
             return;
         }
-        let Postmark { interface, grh, .. } = request.datagram().0;
+        let UdHeader { interface, grh, .. } = request.datagram().0;
         let Some(Grh { destination: gid, .. }) = Grh::decode(&grh) else { return };
         for qpn in &*self.groups.attached_to(MulticastGroup { interface, gid }) {
             self.qps.with(*qpn, |locked| {
@@ -321,7 +321,7 @@ fn delayed_requests_due(
 
 #[inline(never)]
 fn receive_datagram(services: &Services, qp: &mut QueuePair, port: &QpPort, incoming: &Incoming) {
-    let (Postmark { interface, qkey, mut origin, ending, grh }, payload) = incoming.datagram();
+    let (UdHeader { interface, qkey, mut origin, last_packet, grh }, payload) = incoming.datagram();
     if services.settings.profile == DeviceProfile::Infiniband
         && let Some(Grh { source, hop_limit, .. }) = Grh::decode(&grh)
     {
@@ -329,7 +329,7 @@ fn receive_datagram(services: &Services, qp: &mut QueuePair, port: &QpPort, inco
         origin.network = Network::Infiniband { lid, has_grh: hop_limit != 0 };
     }
     if interface == port.interface && port.is_up {
-        qp.receive_datagram(&grh, &payload, qkey, origin, ending, &services.memory);
+        qp.receive_datagram(&grh, &payload, qkey, origin, last_packet, &services.memory);
     }
 }
 
@@ -338,7 +338,7 @@ fn drop_reason(
     qp: &QueuePair,
     connection: Option<&Connection>,
     port: &QpPort,
-    from: &Envelope,
+    from: &ConnHeader,
 ) -> String {
     let (state, qp_type) = (qp.state(), qp.config().qp_type);
     let (peer, vector) = (qp.attributes().destination, qp.attributes().vector);

@@ -8,7 +8,7 @@ use os::clock;
 use os::udp::Addressing;
 use progress::Work;
 use progress::tuning::MOST_UNACKNOWLEDGED;
-use queue::{QueuePair, Silence};
+use queue::{AckTimeout, QueuePair};
 use rustix::io::Errno;
 use transport::roce::{self, Surroundings};
 use transport::{Requester, Responder};
@@ -253,15 +253,15 @@ impl interface::Connection for Connection {
         self.act(services, qp, |protocol, _, world| protocol.leave(world.host));
     }
 
-    fn explain_silence(
+    fn explain_timeout(
         &self,
         services: &Services,
         qp: &QueuePair,
         port: &QpPort,
-        silence: &Silence,
+        ack_timeout: &AckTimeout,
     ) -> Option<String> {
         let (host, mtu) = (self.way.destination, qp.attributes().mtu);
-        if silence.psns.is_some() {
+        if ack_timeout.psns.is_some() {
             return None;
         }
         if mtu > port.mtu {
@@ -271,12 +271,13 @@ impl interface::Connection for Connection {
                 port.mtu.bytes()
             ));
         }
-        let Some(errno) = self.socket.icmp_error(host, silence.timeout * silence.tries.into())
+        let Some(errno) =
+            self.socket.icmp_error(host, ack_timeout.timeout * ack_timeout.tries.into())
         else {
             let view = services.host.get();
             return view
                 .interface(port.interface)
-                .filter(|_| !silence.answered_before)?
+                .filter(|_| !ack_timeout.answered_before)?
                 .explain_nic();
         };
         Some(match errno {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use os::clock;
 use os::udp::Addressing;
 use progress::tuning::FULL_SOCKET_PAUSE;
-use queue::{Destination, Ending, Origin, QueuePair};
+use queue::{Destination, LastPacket, Origin, QueuePair};
 use transport::roce::{self, DropCause, Pace, PacketLink};
 use transport::{Datagram, Outbound, Unsent};
 use wire::packet::{Body, Header};
@@ -54,7 +54,7 @@ impl DatagramSender {
         if sent == Err(Unsent::Full) {
             *resumption = Some(now + FULL_SOCKET_PAUSE);
         } else {
-            self.pace.spend(roce::load(payload.size(), mtu), now);
+            self.pace.spend(roce::wire_bytes(payload.size(), mtu), now);
             self.sent = self.sent.wrapping_add(1);
         }
         sent
@@ -90,8 +90,8 @@ pub(super) fn receive(
         payload_len: Grh::datagram_len(payload.len() as u32, end.is_some()),
     };
     let origin = Origin::over_ip(source, way.source.is_ipv4());
-    let ending = Ending { rider: end, solicited: header.solicited };
-    match qp.receive_datagram(&grh.encode(), payload, qkey, origin, ending, &services.memory) {
+    let last_packet = LastPacket { imm_or_inv: end, solicited: header.solicited };
+    match qp.receive_datagram(&grh.encode(), payload, qkey, origin, last_packet, &services.memory) {
         true => Ok(()),
         false if qkey != qp.attributes().qkey => Err(DropCause::Qkey),
         false => Err(DropCause::NoReceive),

@@ -13,25 +13,25 @@ use crate::diag::report_drops;
 const LONGEST_EXIT_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-struct Debts {
+struct Unsent {
     acks: AtomicBool,
     /// Sockets that were too full to take their last packets.
     full_sockets: AtomicUsize,
 }
 
-static DEBTS: PerProcess<Debts> = PerProcess::new();
+static UNSENT: PerProcess<Unsent> = PerProcess::new();
 
 pub(super) fn set_owes_acks(owes: bool) {
-    DEBTS.get().acks.store(owes, Relaxed);
+    UNSENT.get().acks.store(owes, Relaxed);
 }
 
 /// `exit` waits while one of these exists.
-pub(super) struct UnsentPackets(&'static Debts);
+pub(super) struct UnsentPackets(&'static Unsent);
 
 impl UnsentPackets {
     pub fn new() -> Self {
-        DEBTS.get().full_sockets.fetch_add(1, Relaxed);
-        Self(DEBTS.get())
+        UNSENT.get().full_sockets.fetch_add(1, Relaxed);
+        Self(UNSENT.get())
     }
 }
 
@@ -41,7 +41,7 @@ impl Drop for UnsentPackets {
     }
 }
 
-pub(super) fn pay_at_exit() {
+pub(super) fn flush_at_exit() {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     if !REGISTERED.swap(true, Relaxed) {
         os::thread::at_exit(on_exit);
@@ -50,8 +50,8 @@ pub(super) fn pay_at_exit() {
 
 /// `exit` may come from a signal handler that interrupted us, so the sending is left to our thread.
 extern "C" fn on_exit() {
-    let (debts, started, mut backoff) = (DEBTS.get(), Instant::now(), Backoff::default());
-    let owes = || debts.acks.load(Relaxed) || debts.full_sockets.load(Relaxed) > 0;
+    let (unsent, started, mut backoff) = (UNSENT.get(), Instant::now(), Backoff::default());
+    let owes = || unsent.acks.load(Relaxed) || unsent.full_sockets.load(Relaxed) > 0;
     while owes() && started.elapsed() < LONGEST_EXIT_WAIT {
         backoff.pause();
     }

@@ -80,7 +80,7 @@ impl RxSocket {
         // The socket outlives us, so it may have an earlier process's options.
         if !self.is_open() && udp::empty_foreign_datagrams(&socket, services.settings.local).is_ok()
         {
-            exit::pay_at_exit();
+            exit::flush_at_exit();
             reader.overflows = udp::overflows(&socket);
             reader.buffer = vec![0; 1 << 16].into();
             self.socket.get_or_init(|| Private::new(socket));

@@ -56,7 +56,7 @@ impl TxSocket {
     ) -> io::Result<Self> {
         let socket = udp::Sender::open(source)?;
         socket.echo_multicast(echoes_multicast)?;
-        socket.keep_bounces()?;
+        socket.queue_icmp_errors()?;
         // A packet is written behind the others before we know whether it can go with them.
         let bytes = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
         let (port, most_segments) = (socket.port(), socket.most_segments());
@@ -243,7 +243,7 @@ impl GsoBuffer {
     #[cold]
     fn note_icmp_errors(&mut self) -> bool {
         const MOST_HOSTS: usize = 16;
-        let errors = self.socket.take_bounces();
+        let errors = self.socket.take_icmp_errors();
         for &(host, errno) in &errors {
             self.icmp_errors.retain(|(other, ..)| *other != host);
             self.icmp_errors.truncate(MOST_HOSTS - 1);

@@ -72,14 +72,14 @@ impl SendBatch<'_> {
             engine.follow_faults();
         }
         let inner = self.locked.get_or_insert_with(|| self.qp.lock()).inner()?;
-        let ticket = inner.qp.next_send();
+        let index = inner.qp.next_send();
         inner.qp.post_send(request, &engine.services.memory)?;
         let late = faults::find(|fault| if let Fault::Late(it) = fault { Some(it) } else { None });
         match (status, late) {
-            (Some(status), _) => inner.qp.spoil_newest_send(status),
+            (Some(status), _) => inner.qp.inject_error(status),
             (None, Some(longest)) => {
                 engine.late_qps.insert(self.qp.qpn);
-                inner.hold_send(&engine.services, ticket, clock::now() + longest);
+                inner.hold_send(&engine.services, index, clock::now() + longest);
             }
             (None, None) => {}
         }
@@ -112,7 +112,7 @@ impl ReceiveBatch<'_> {
     pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let inner = self.locked.inner()?;
         inner.qp.post_receive(wr_id, sges)?;
-        if !inner.qp.outcomes.is_empty() {
+        if !inner.qp.cqes.is_empty() {
             inner.deliver_completions(&self.engine.services);
         }
         Ok(())

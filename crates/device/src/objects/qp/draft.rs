@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use os::memory;
 use queue::{
-    Address, Destination, Key, Memory, Operation, QpType, Rider, SendFlags, SendRequest, Sge, Side,
+    Address, Destination, ImmOrInv, Key, Memory, Operation, QpType, SendFlags, SendRequest, Sge,
+    Side,
 };
 
 use super::Qp;
@@ -42,7 +43,7 @@ impl Draft {
 
     /// The first error is the one that [`Self::post`] returns.
     #[cold]
-    pub fn spoil(&mut self, error: Error) {
+    pub fn set_error(&mut self, error: Error) {
         self.error.get_or_insert(error);
     }
 
@@ -101,7 +102,7 @@ impl Draft {
             (send.flags, send.data) = (send.flags | SendFlags::INLINE, end..end);
         }
         let (total, max) = (len.saturating_add(send.data.len()) as u64, qp.config.capacity.inline);
-        if send.operation.fetches() {
+        if send.operation.is_rd_atomic() {
             return Err(queue::Error::InlineResponse.into());
         } else if total > max.into() {
             return Err(queue::Error::InlineTooLong { len: total, max }.into());
@@ -133,7 +134,7 @@ impl Draft {
     #[inline(always)]
     pub fn post(&mut self, qp: &Qp) -> Result<()> {
         if let ([send], None) = (&self.sends[..], &self.error)
-            && matches!(send.operation, Operation::Send { rider: Rider::None })
+            && matches!(send.operation, Operation::Send { imm_or_inv: ImmOrInv::None })
             && self.with_sges(
                 send,
                 |sges| matches!(*sges, [only] if qp.send_express(send.wr_id, send.flags, only)),

@@ -224,7 +224,7 @@ impl Qp {
 
     pub fn retire(&self) {
         let (on_entry, context) = (self.shut_down().unwrap_or_default(), &self.context);
-        context.events().settle(self.cookie, || {
+        context.events().wait_for_acks(self.cookie, || {
             let name = context.device().name_of(self.number.record.label);
             format!("{name} (in {on_entry} on entry, now in {})", QpState::Reset)
         });

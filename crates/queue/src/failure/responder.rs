@@ -4,11 +4,11 @@ use std::fmt;
 
 use wire::{Grh, Mtu, Qpn};
 
-use crate::{Access, Key, Miss, Refusal, Status, WindowError};
+use crate::{Access, Key, KeyError, Refusal, Status, WindowError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ground {
-    Memory(Miss),
+pub enum NakReason {
+    Memory(KeyError),
     Forbidden(Access),
     NoReadResources,
     TooLong(u32),
@@ -21,7 +21,7 @@ pub enum Ground {
         len: u64,
         capacity: u64,
     },
-    Receive(Miss),
+    Receive(KeyError),
     Qkey {
         theirs: u32,
         ours: u32,
@@ -32,7 +32,7 @@ pub enum Ground {
     },
 }
 
-impl Ground {
+impl NakReason {
     pub fn refusal(&self) -> Refusal {
         match self {
             Self::Memory(_) | Self::Invalidate(..) => Refusal::Access,
@@ -53,7 +53,7 @@ impl Ground {
     /// Whether the program that refuses is surely at fault.
     pub fn is_misuse(&self) -> bool {
         match self {
-            Self::Memory(miss) => !miss.is_denied(),
+            Self::Memory(key_error) => !key_error.is_denied(),
             other => matches!(other, Self::Receive(_) | Self::ShortForDatagram { .. }),
         }
     }
@@ -61,56 +61,60 @@ impl Ground {
 
 /// Its text ends with an object, so that the owner of that can follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Objection {
+pub struct ResponderError {
     pub qpn: Qpn,
-    pub ground: Ground,
+    pub reason: NakReason,
 }
 
-impl Objection {
+impl ResponderError {
     pub fn advice(&self) -> &'static str {
-        match &self.ground {
-            Ground::Memory(miss) | Ground::Receive(miss) => miss.advice(),
-            Ground::Forbidden(_) => "add that flag when the QP goes to INIT",
-            Ground::NoReadResources => "set it, or responder_resources, to at least 1",
-            Ground::TooLong(_) => "split the message",
-            Ground::Misaligned(_) => "align the word",
-            Ground::Malformed(_) => "both ends need the same path_mtu",
-            Ground::NoSrq(_) => "remote_srqn comes from ibv_get_srq_num in the target's process",
-            Ground::Invalidate(..) => "only the current rkey of a type 2 window can be invalidated",
-            Ground::ShortReceive { .. } => "post receives that hold the longest message",
-            Ground::Qkey { .. } => "remote_qkey must equal it",
-            Ground::ShortForDatagram { .. } => "add room for the header to each UD receive",
+        match &self.reason {
+            NakReason::Memory(key_error) | NakReason::Receive(key_error) => key_error.advice(),
+            NakReason::Forbidden(_) => "add that flag when the QP goes to INIT",
+            NakReason::NoReadResources => "set it, or responder_resources, to at least 1",
+            NakReason::TooLong(_) => "split the message",
+            NakReason::Misaligned(_) => "align the word",
+            NakReason::Malformed(_) => "both ends need the same path_mtu",
+            NakReason::NoSrq(_) => "remote_srqn comes from ibv_get_srq_num in the target's process",
+            NakReason::Invalidate(..) => {
+                "only the current rkey of a type 2 window can be invalidated"
+            }
+            NakReason::ShortReceive { .. } => "post receives that hold the longest message",
+            NakReason::Qkey { .. } => "remote_qkey must equal it",
+            NakReason::ShortForDatagram { .. } => "add room for the header to each UD receive",
         }
     }
 }
 
-impl fmt::Display for Objection {
+impl fmt::Display for ResponderError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.ground {
-            Ground::Memory(miss) => return miss.fmt(f),
-            Ground::Receive(miss) => return write!(f, "the receive is unusable: {miss}"),
-            Ground::Forbidden(lacked) => {
+        match self.reason {
+            NakReason::Memory(key_error) => return key_error.fmt(f),
+            NakReason::Receive(key_error) => {
+                return write!(f, "the receive is unusable: {key_error}");
+            }
+            NakReason::Forbidden(lacked) => {
                 write!(f, "{lacked} is missing from the qp_access_flags of")
             }
-            Ground::NoReadResources => write!(f, "max_dest_rd_atomic is 0 on"),
-            Ground::TooLong(len) => write!(f, "{len} bytes exceed the max_msg_sz of"),
-            Ground::Misaligned(iova) => {
+            NakReason::NoReadResources => write!(f, "max_dest_rd_atomic is 0 on"),
+            NakReason::TooLong(len) => write!(f, "{len} bytes exceed the max_msg_sz of"),
+            NakReason::Misaligned(iova) => {
                 write!(f, "address {iova:#x} is no multiple of 8, as it must be for")
             }
-            Ground::Malformed(mtu) => {
+            NakReason::Malformed(mtu) => {
                 write!(f, "its packets do not fit the path MTU of {} bytes on", mtu.bytes())
             }
-            Ground::NoSrq(number) => write!(f, "there is no SRQ {number} in the XRC domain of"),
-            Ground::Invalidate(key, error) => {
+            NakReason::NoSrq(number) => write!(f, "there is no SRQ {number} in the XRC domain of"),
+            NakReason::Invalidate(key, error) => {
                 write!(f, "the window with rkey {key} {error}, so it cannot be invalidated through")
             }
-            Ground::ShortReceive { len, capacity } => {
+            NakReason::ShortReceive { len, capacity } => {
                 write!(f, "{len} bytes or more do not fit the receive of {capacity} bytes on")
             }
-            Ground::Qkey { theirs, ours } => {
+            NakReason::Qkey { theirs, ours } => {
                 write!(f, "its Q_Key is {theirs:#x}, but {ours:#x} is that of")
             }
-            Ground::ShortForDatagram { len, capacity } => write!(
+            NakReason::ShortForDatagram { len, capacity } => write!(
                 f,
                 "{len} bytes and the {}-byte GRH do not fit the receive of {capacity} bytes on",
                 Grh::LEN

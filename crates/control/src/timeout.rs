@@ -7,12 +7,12 @@ use crate::{Error, Result};
 const LIMIT: Duration = Duration::from_secs(5);
 
 /// A time limit that does not run while this process is stopped, at a breakpoint for example.
-pub(crate) struct Patience {
+pub(crate) struct Timeout {
     spent: Duration,
     last: Instant,
 }
 
-impl Patience {
+impl Timeout {
     /// The longest that a caller sleeps between calls of [`Self::spend`].
     pub const SLICE: Duration = Duration::from_millis(250);
 

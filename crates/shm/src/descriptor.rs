@@ -1,6 +1,6 @@
 //! Where peers announce their direct copies, so that the owner of the memory can call them off.
 //!
-//! A process has a desk for each slot, in the file of its doorbell. The second half of that file
+//! A process has a copy descriptor for each slot, in the file of its doorbell. The second half of that file
 //! holds only the ranges that the kernel reads. The broker zeroes it when the process ends, so a
 //! copier that was stopped just before its system call cannot reach whoever has the thread id next.
 
@@ -14,19 +14,19 @@ use wire::{Qpn, Slot};
 use crate::Backoff;
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU64, fence};
-use crate::bell::Bell;
+use crate::doorbell::Doorbell;
 
 /// A cache line, so that peers do not slow each other.
 const LINE_WORDS: usize = 8;
-/// The doorbell, and then each desk's first line.
+/// The doorbell, and then each copy descriptor's first line.
 const HALF_WORDS: usize = 2 * Slot::COUNT * LINE_WORDS;
-const FIRST_DESK: usize = HALF_WORDS / 2;
-const _: () = assert!(Bell::WORDS <= FIRST_DESK);
+const FIRST_DESCRIPTOR: usize = HALF_WORDS / 2;
+const _: () = assert!(Doorbell::WORDS <= FIRST_DESCRIPTOR);
 
 /// Of the whole file.
 pub(crate) const WORDS: usize = 2 * HALF_WORDS;
 
-/// No chunk takes this long, unless the peer has scribbled on its desk.
+/// No chunk takes this long, unless the peer has scribbled on its copy descriptor.
 const LONGEST_CHUNK: Duration = Duration::from_secs(10);
 
 /// What an owner has taken back.
@@ -49,7 +49,7 @@ pub(crate) struct Chunk {
 
 /// Where one peer announces the chunk that it is copying.
 #[derive(Clone, Copy)]
-pub(crate) struct Desk<'a> {
+pub(crate) struct CopyDescriptor<'a> {
     /// Address and length, as `struct iovec`.
     pub range: &'a [AtomicU64; 2],
     /// The QPN and the rkey.
@@ -58,11 +58,11 @@ pub(crate) struct Desk<'a> {
     pub copier: &'a AtomicU64,
 }
 
-impl<'a> Desk<'a> {
+impl<'a> CopyDescriptor<'a> {
     #[inline]
     pub fn new(words: &'a [AtomicU64; WORDS], copier: Slot) -> Self {
         let [first, second] =
-            [FIRST_DESK, HALF_WORDS].map(|at| &words[at + copier.index() * LINE_WORDS..]);
+            [FIRST_DESCRIPTOR, HALF_WORDS].map(|at| &words[at + copier.index() * LINE_WORDS..]);
         Self { range: &second.as_chunks().0[0], subject: &first[0], copier: &first[1] }
     }
 

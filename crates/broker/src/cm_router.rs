@@ -11,9 +11,9 @@ use wire::cm::{Addressee, Datagram, Denial};
 
 use crate::clients::{ClientId, Clients};
 use crate::multicast::Memberships;
+use crate::on_exit_messages::OnExitMessages;
 use crate::ports::{Owner, Ports};
 use crate::qp1::{Origin, Qp1};
-use crate::wills::Wills;
 
 /// How long a request waits for somebody to listen on its port. On hardware it takes far longer
 /// to connect than to listen, and programs such as `perftest -R` start both at once. Here the two
@@ -26,32 +26,32 @@ const MAX_EARLY_FROM_OTHERS: usize = 1024;
 /// The most reads of the socket before the processes have their turn.
 const TURN: usize = 64;
 
-pub struct Switchboard {
+pub struct CmRouter {
     pub ports: Ports,
     pub qp1: Qp1,
     pub memberships: Memberships,
-    wills: Wills,
+    on_exit_messages: OnExitMessages,
     /// Requests that have no listener yet, oldest first, each with the end of its grace.
     early: VecDeque<(Instant, Datagram, Origin)>,
 }
 
 /// Why a message reaches no process.
-enum Miss {
+enum Undelivered {
     Denied(Denial),
     /// The process has too much to read already.
     Overload,
 }
 
-impl From<Denial> for Miss {
+impl From<Denial> for Undelivered {
     fn from(denial: Denial) -> Self {
         Self::Denied(denial)
     }
 }
 
-impl Switchboard {
+impl CmRouter {
     pub fn new(ports: Ports, qp1: Qp1) -> Self {
-        let (memberships, wills, early) = Default::default();
-        Self { ports, qp1, memberships, wills, early }
+        let (memberships, on_exit_messages, early) = Default::default();
+        Self { ports, qp1, memberships, on_exit_messages, early }
     }
 
     pub fn act(&mut self, clients: &mut Clients, host: &Host, slot: Slot, action: CmAction) {
@@ -60,19 +60,27 @@ impl Switchboard {
                 let reach = clients.processes.get(&slot).map(|process| process.reach);
                 self.send(clients, host, reach.unwrap_or_default(), datagram)
             }
-            CmAction::Will(end, will) => self.wills.set(end, slot, will),
+            CmAction::OnExitMessage(end, on_exit_message) => {
+                self.on_exit_messages.set(end, slot, on_exit_message)
+            }
             CmAction::Port(holder, claim) => self.ports.set((slot, holder), claim),
             CmAction::Member(group, how) => self.memberships.set(clients, slot, group, how),
         }
     }
 
     /// Frees the ports of a process that has gone, and tells its peers.
-    pub fn settle_estate(&mut self, clients: &mut Clients, host: &Host, slot: Slot, reach: Reach) {
+    pub fn clean_up_process(
+        &mut self,
+        clients: &mut Clients,
+        host: &Host,
+        slot: Slot,
+        reach: Reach,
+    ) {
         self.ports.release_all(slot);
         self.memberships.remove_all(clients, slot);
         self.qp1.group.iter().for_each(|group| group.end_multicast(slot));
-        for will in self.wills.take_all(slot) {
-            self.send(clients, host, reach, will);
+        for on_exit_message in self.on_exit_messages.take_all(slot) {
+            self.send(clients, host, reach, on_exit_message);
         }
     }
 
@@ -129,7 +137,7 @@ impl Switchboard {
 
     fn route(&mut self, clients: &mut Clients, datagram: Datagram, origin: Origin) {
         if let addressee @ Addressee::Passive(end) = datagram.addressee()
-            && self.wills.holder(&end).is_none()
+            && self.on_exit_messages.holder(&end).is_none()
         {
             // A waiting request is repeated, or its sender has given up.
             self.early.retain(|(_, request, _)| request.addressee() != addressee);
@@ -150,8 +158,8 @@ impl Switchboard {
                 let notice = FromBroker::Cm { datagram: Box::new(datagram), listener };
                 clients.send(client, &notice, &[], delivery);
             }
-            Err(Miss::Overload) => self.qp1.count(Discard::Overload),
-            Err(Miss::Denied(denial)) => match (datagram.deny(denial), origin) {
+            Err(Undelivered::Overload) => self.qp1.count(Discard::Overload),
+            Err(Undelivered::Denied(denial)) => match (datagram.deny(denial), origin) {
                 // A denial is never itself denied, so this ends.
                 (Some(answer), Origin::ThisHost) => self.deliver(clients, answer, origin),
                 (Some(answer), Origin::OtherHost) => drop(self.qp1.send(&answer, origin)),
@@ -165,7 +173,7 @@ impl Switchboard {
         clients: &Clients,
         datagram: &Datagram,
         origin: Origin,
-    ) -> Result<(ClientId, Option<PortHolder>, Delivery), Miss> {
+    ) -> Result<(ClientId, Option<PortHolder>, Delivery), Undelivered> {
         // To other hosts, a process under `--local` does not exist.
         let client = |slot| {
             let process = clients.processes.get(&slot);
@@ -178,16 +186,16 @@ impl Switchboard {
         };
         let listener = self.listener(datagram);
         // A request that was taken once stays with that process, whatever became of the listener.
-        if let Some(slot) = self.wills.holder(&end) {
+        if let Some(slot) = self.on_exit_messages.holder(&end) {
             let listener = listener.ok().filter(|(listening, _)| *listening == slot);
             return Ok((client(slot)?, listener.map(|(_, holder)| holder), Delivery::Lossy));
         }
         let (slot, holder) = listener?;
         let client = client(slot)?;
         // The process may die before it reads the request.
-        let will = datagram.deny(Denial::Declined).ok_or(Denial::NoService)?;
-        if !self.wills.presume(end, slot, will, origin) {
-            return Err(Miss::Overload);
+        let on_exit_message = datagram.deny(Denial::Declined).ok_or(Denial::NoService)?;
+        if !self.on_exit_messages.presume(end, slot, on_exit_message, origin) {
+            return Err(Undelivered::Overload);
         }
         // Only the process's answer makes room for another host's next request.
         let delivery =

@@ -8,18 +8,18 @@ use rustix::io::Errno;
 use rustix::net::Shutdown;
 
 use crate::connection::{Buffer, Connection, Delivery, Envelope};
-use crate::patience::Patience;
 use crate::protocol::{Call, CallId, FromBroker, ToBroker};
 use crate::records::Snapshot;
 use crate::rendezvous::{self, lost_or_io};
-use crate::survey::Totals;
+use crate::stats::Totals;
+use crate::timeout::Timeout;
 use crate::{Finding, Owner, Result, Settings, owner};
 
 /// Keeps the broker from exiting, and starts one if there is none.
 ///
 /// Call [`Self::receive`] when its descriptor polls readable. If that fails, [renew](Self::renew) it:
 /// the run's processes leave that to the run, so that the broker is never the program's child.
-pub struct Keeper {
+pub struct RunMonitor {
     connection: Connection,
     buffer: Buffer,
     audit: bool,
@@ -27,24 +27,24 @@ pub struct Keeper {
     counted: Totals,
 }
 
-/// What the keeper of an audited run hears.
-pub enum Tidings {
+/// What the monitor of an audited run hears.
+pub enum RunEvent {
     Findings(Vec<Finding>),
     /// A process has ended or closed its last device, and left these records.
     Departed(Owner, Box<Snapshot>),
 }
 
-impl Keeper {
+impl RunMonitor {
     pub fn hold(settings: &Settings) -> Result<Self> {
         Self::start(settings, false, Totals::new())
     }
 
-    /// Like [`Self::hold`], and asks for [`Tidings`].
+    /// Like [`Self::hold`], and asks for [`RunEvent`].
     pub fn audit(settings: &Settings) -> Result<Self> {
         Self::start(settings, true, Totals::new())
     }
 
-    /// A keeper of the next broker, in place of this one.
+    /// A monitor of the next broker, in place of this one.
     pub fn renew(&self, settings: &Settings) -> Result<Self> {
         Self::start(settings, self.audit, self.counted.clone())
     }
@@ -62,7 +62,7 @@ impl Keeper {
     }
 
     /// Hands over what is waiting, without blocking. An error means that the broker is gone.
-    pub fn receive(&mut self, mut handle: impl FnMut(Tidings)) -> Result<()> {
+    pub fn receive(&mut self, mut handle: impl FnMut(RunEvent)) -> Result<()> {
         while let Some(envelope) = self.connection.receive(&mut self.buffer).map_err(lost_or_io)? {
             self.interpret(envelope)?.into_iter().for_each(&mut handle);
         }
@@ -70,12 +70,12 @@ impl Keeper {
     }
 
     /// Hands over all that is yet to be told of the processes that have ended by now.
-    pub fn settle(&mut self, mut handle: impl FnMut(Tidings)) -> Result<()> {
-        let call = ToBroker::Call(CallId::default(), Call::Settle);
+    pub fn flush_events(&mut self, mut handle: impl FnMut(RunEvent)) -> Result<()> {
+        let call = ToBroker::Call(CallId::default(), Call::FlushEvents);
         self.connection.send(&call, &[], Delivery::Reliable).map_err(lost_or_io)?;
         loop {
-            let patience = &mut Patience::new();
-            let envelope = rendezvous::next_message(&self.connection, &mut self.buffer, patience)?;
+            let timeout = &mut Timeout::new();
+            let envelope = rendezvous::next_message(&self.connection, &mut self.buffer, timeout)?;
             if matches!(envelope.message, FromBroker::Reply(..)) {
                 return Ok(());
             }
@@ -83,12 +83,12 @@ impl Keeper {
         }
     }
 
-    fn interpret(&mut self, envelope: Envelope<FromBroker>) -> Result<Option<Tidings>> {
+    fn interpret(&mut self, envelope: Envelope<FromBroker>) -> Result<Option<RunEvent>> {
         Ok(match envelope.message {
-            FromBroker::Findings(findings) => Some(Tidings::Findings(findings)),
+            FromBroker::Findings(findings) => Some(RunEvent::Findings(findings)),
             FromBroker::Departed(owner) => {
                 let ledger = envelope.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?;
-                Some(Tidings::Departed(owner, Snapshot::take(ledger)?.into()))
+                Some(RunEvent::Departed(owner, Snapshot::take(ledger)?.into()))
             }
             FromBroker::Counted(totals) => {
                 self.counted = totals;
@@ -101,17 +101,17 @@ impl Keeper {
 
 /// Lets the broker tell the peers of the run's dead processes before the run ends. If the run is
 /// the first process of a pid namespace, its exit kills the broker too.
-impl Drop for Keeper {
+impl Drop for RunMonitor {
     fn drop(&mut self) {
         // The broker closes its end once it has dealt with all that happened earlier.
         if rustix::net::shutdown(&self.connection, Shutdown::Write).is_ok() {
             let mut end = [PollFd::new(&self.connection, PollFlags::RDHUP)];
-            let _ = rustix::event::poll(&mut end, Patience::SLICE.try_into().ok().as_ref());
+            let _ = rustix::event::poll(&mut end, Timeout::SLICE.try_into().ok().as_ref());
         }
     }
 }
 
-impl AsFd for Keeper {
+impl AsFd for RunMonitor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.connection.as_fd()
     }

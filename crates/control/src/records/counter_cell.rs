@@ -12,16 +12,16 @@ use os::mapping::View;
 
 use super::cell::{self, Content};
 use super::{DeviceKey, Ledger, Record};
-use crate::survey::{Counter, Counters, Totals};
+use crate::stats::{Counter, Counters, Totals};
 
-/// The words of the cell that follow [`cell::METER`].
+/// The words of the cell that follow [`cell::COUNTERS`].
 const DEVICE: usize = 1;
 const FIRST_COUNTER: usize = 2;
 
 pub(super) type Words = View<{ cell::WORDS }>;
 
 /// Where one QP's counts go.
-pub struct Meter {
+pub struct CounterCell {
     words: Words,
     /// What earlier QPs have left in the cell.
     earlier: Counters,
@@ -29,13 +29,13 @@ pub struct Meter {
     ledger: Arc<Ledger>,
 }
 
-impl Meter {
+impl CounterCell {
     pub fn new(ledger: &Arc<Ledger>, device: &str) -> io::Result<Self> {
         let device = ledger.device(device)?;
-        let words = ledger.lend_meter(device, |words| {
+        let words = ledger.lend_counter_cell(device, |words| {
             words.iter().for_each(|word| word.store(0, Relaxed));
             words[DEVICE].store(device.0.into(), Relaxed);
-            words[0].store(cell::METER, Release);
+            words[0].store(cell::COUNTERS, Release);
         })?;
         let earlier = counters(|at| words.words()[at].load(Relaxed));
         Ok(Self { words, earlier, device, ledger: ledger.clone() })
@@ -49,9 +49,9 @@ impl Meter {
     }
 }
 
-impl Drop for Meter {
+impl Drop for CounterCell {
     fn drop(&mut self) {
-        self.ledger.return_meter(self.device, &self.words);
+        self.ledger.return_counter_cell(self.device, &self.words);
     }
 }
 
@@ -66,7 +66,7 @@ fn counters(word: impl Fn(usize) -> u64) -> Counters {
 /// Adds the counts of all the QPs that the writer of `ledger` has had.
 pub fn add_counters(ledger: impl AsFd, totals: &mut Totals) -> io::Result<()> {
     cell::for_each(&ledger, |_, bytes| {
-        if cell::word(bytes, 0) == cell::METER {
+        if cell::word(bytes, 0) == cell::COUNTERS {
             let name = cell::read(&ledger, cell::word(bytes, DEVICE) as u32, 1)?;
             if let Some(Content::Whole(Record::Device(name))) = name.first().map(cell::decode) {
                 *totals.entry(name).or_default() += counters(|at| cell::word(bytes, at));
@@ -85,12 +85,13 @@ mod tests {
     #[test]
     fn counts_outlast_their_meters_whose_cells_are_used_again() {
         let ledger = Ledger::new().unwrap();
-        let _standing = Meter::new(&ledger, "a").inspect(|it| it.set(Counter::Sends, 5)).unwrap();
+        let _standing =
+            CounterCell::new(&ledger, "a").inspect(|it| it.set(Counter::Sends, 5)).unwrap();
         let size = || rustix::fs::fstat(&ledger).unwrap().st_size;
         let before = size();
         for device in ["a", "b"].repeat(5000) {
-            let meter = Meter::new(&ledger, device).unwrap();
-            (1..=2).for_each(|count| meter.set(Counter::Sends, count));
+            let counter_cell = CounterCell::new(&ledger, device).unwrap();
+            (1..=2).for_each(|count| counter_cell.set(Counter::Sends, count));
         }
         let mut totals = Totals::new();
         add_counters(&ledger, &mut totals).unwrap();

@@ -5,14 +5,14 @@ use crate::{QueuePair, Status};
 
 /// Only failures and retries are counted as they happen. Successes follow from the queues' cursors.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Troubles {
+pub struct ErrorCounters {
     pub timeouts: u64,
     /// Resends on the wire that did not wait for the timeout.
     pub probes: u64,
     pub sequence_naks: u64,
-    pub not_ready_naks: u64,
+    pub rnr_naks: u64,
     pub retries_exceeded: u64,
-    pub not_ready_retries_exceeded: u64,
+    pub rnr_retries_exceeded: u64,
     /// Error completions other than flushes.
     pub failed: u64,
     pub flushed: u64,
@@ -23,12 +23,12 @@ pub struct Troubles {
     pub(super) lost_receives: u64,
 }
 
-impl Troubles {
+impl ErrorCounters {
     #[cold]
     pub(super) fn count(&mut self, status: Status) {
         *if status == Status::Flushed { &mut self.flushed } else { &mut self.failed } += 1;
         self.retries_exceeded += u64::from(status == Status::RetryExceeded);
-        self.not_ready_retries_exceeded += u64::from(status == Status::RnrRetryExceeded);
+        self.rnr_retries_exceeded += u64::from(status == Status::RnrRetryExceeded);
     }
 }
 
@@ -40,7 +40,7 @@ pub struct Traffic {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Gauge {
+pub struct QueueDepths {
     pub unfinished_sends: u32,
     /// Finished sends whose slots wait for a signaled one.
     pub unreported_sends: u32,
@@ -51,7 +51,7 @@ pub struct Gauge {
 impl QueuePair {
     #[inline(always)]
     pub fn sent(&self) -> Traffic {
-        let requests = self.sends.retired() - self.troubles.lost_sends;
+        let requests = self.sends.retired() - self.errors.lost_sends;
         Traffic { requests, bytes: self.send_bytes }
     }
 
@@ -61,16 +61,16 @@ impl QueuePair {
             Receives::Own(queue) => queue.taken(),
             Receives::Shared(_) | Receives::Domain(..) => self.shared_claims,
         };
-        let requests = taken - u64::from(self.claimed) - self.troubles.lost_receives;
+        let requests = taken - u64::from(self.claimed) - self.errors.lost_receives;
         Traffic { requests, bytes: self.receive_bytes }
     }
 
-    pub fn gauge(&self) -> Gauge {
+    pub fn depths(&self) -> QueueDepths {
         let posted_receives = match &self.receives {
             Receives::Own(queue) => Some(queue.posted() + u32::from(self.claimed)),
             Receives::Shared(_) | Receives::Domain(..) => None,
         };
-        Gauge {
+        QueueDepths {
             unfinished_sends: self.sends.unfinished(),
             unreported_sends: self.sends.unreported(),
             posted_receives,

@@ -21,9 +21,9 @@ const REQUEST: u64 = 4;
 
 /// Starts as all zeros: awake, with no peer active.
 #[derive(Clone, Copy)]
-pub struct Bell<'a>(&'a [AtomicU64]);
+pub struct Doorbell<'a>(&'a [AtomicU64]);
 
-impl<'a> Bell<'a> {
+impl<'a> Doorbell<'a> {
     pub const WORDS: usize = ACTIVE + Slot::COUNT / 64;
 
     #[inline]

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use wire::{Mtu, Psn};
 
-use crate::{Key, Miss, QpType, Refusal, Status, WindowError, limits};
+use crate::{Key, KeyError, QpType, Refusal, Status, WindowError, limits};
 
 /// What a requester knows when it gives up waiting. Its link may know more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Silence {
+pub struct AckTimeout {
     pub tries: u8,
     pub timeout: Duration,
     pub answered_before: bool,
@@ -26,12 +26,12 @@ pub enum Cause {
         len: u32,
         mtu: Mtu,
     },
-    Buffer(Miss),
+    Buffer(KeyError),
     Window(Key, WindowError),
     BadResponse,
     /// The peer knows why. `NoReceive` stands for the last of all the retries.
     Refused(Refusal),
-    Silence(Silence),
+    AckTimeout(AckTimeout),
     Injected(Status),
 }
 
@@ -49,7 +49,7 @@ impl Cause {
             Self::Refused(Refusal::InvalidRequest) => Status::RemoteInvalidRequest,
             Self::Refused(Refusal::Access) => Status::RemoteAccess,
             Self::Refused(Refusal::Operation) => Status::RemoteOperation,
-            Self::Silence(_) => Status::RetryExceeded,
+            Self::AckTimeout(_) => Status::RetryExceeded,
             Self::Injected(status) => status,
         }
     }
@@ -58,7 +58,7 @@ impl Cause {
     pub fn is_misuse(&self) -> bool {
         match self {
             Self::Refused(refusal) => matches!(refusal, Refusal::InvalidRequest | Refusal::Access),
-            Self::BadResponse | Self::Silence(_) | Self::Injected(_) => false,
+            Self::BadResponse | Self::AckTimeout(_) | Self::Injected(_) => false,
             _ => true,
         }
     }
@@ -78,7 +78,7 @@ impl fmt::Display for Cause {
                 "{len} bytes exceed the port's MTU of {}; a datagram is a single packet",
                 mtu.bytes()
             ),
-            Self::Buffer(miss) => write!(f, "{miss}; {}", miss.advice()),
+            Self::Buffer(key_error) => write!(f, "{key_error}; {}", key_error.advice()),
             Self::Window(key, error) => write!(f, "the window with rkey {key} {error}"),
             Self::BadResponse => f.write_str(
                 "the peer's answer does not fit the request; both ends need the same path_mtu",
@@ -97,18 +97,18 @@ impl fmt::Display for Cause {
             Self::Refused(Refusal::Operation) => f.write_str(
                 "the peer could not use its receive; check that buffer's lkey and access flags",
             ),
-            Self::Silence(Silence { psns: Some((ours, theirs)), .. }) => write!(
+            Self::AckTimeout(AckTimeout { psns: Some((ours, theirs)), .. }) => write!(
                 f,
                 "it has PSN {}, but the peer expects {}; sq_psn must equal the peer's rq_psn",
                 ours.get(),
                 theirs.get()
             ),
-            Self::Silence(Silence { tries, timeout, answered_before: true, .. }) => write!(
+            Self::AckTimeout(AckTimeout { tries, timeout, answered_before: true, .. }) => write!(
                 f,
                 "the peer has stopped answering ({tries} x {timeout:.1?}); its QP is in ERR or \
                  destroyed, its process is gone, or the network is down"
             ),
-            Self::Silence(Silence { tries, timeout, .. }) => write!(
+            Self::AckTimeout(AckTimeout { tries, timeout, .. }) => write!(
                 f,
                 "the peer has never answered ({tries} x {timeout:.1?}); check that its QP is in \
                  RTR, that both ends have the other's QPN and GID, and that UDP port 4791 is open"

@@ -1,34 +1,34 @@
-//! Keeping an object where surveys find it.
+//! Keeping an object where requests for statistics find it.
 
 use std::ops::Deref;
 use std::sync::Arc;
 
 use super::Number;
 use crate::Result;
-use crate::engine::Gauged;
+use crate::engine::Inspect;
 
-pub(crate) trait Numbered: Gauged {
+pub(crate) trait Numbered: Inspect {
     fn number(&self) -> &Number;
 }
 
-/// The application's reference to an object. Surveys see the object while this lives.
-pub(crate) struct Surveyed<T: Numbered>(Arc<T>);
+/// The application's reference to an object. Requests for statistics see the object while this lives.
+pub(crate) struct Inspected<T: Numbered>(Arc<T>);
 
-impl<T: Numbered> Surveyed<T> {
+impl<T: Numbered> Inspected<T> {
     pub fn new(object: T) -> Self {
         let object = Arc::new(object);
         let Number { engine, record, .. } = object.number();
-        engine.gauges.insert(record.label, object.clone());
+        engine.inspected.insert(record.label, object.clone());
         Self(object)
     }
 
-    /// Refuses to let the object go while any but this and the surveys hold it.
+    /// Refuses to let the object go while any but this and the requests for statistics hold it.
     pub fn check_unused(&self) -> Result<()> {
         if Arc::strong_count(&self.0) == 2 { Ok(()) } else { Err(self.0.number().busy()) }
     }
 }
 
-impl<T: Numbered> Deref for Surveyed<T> {
+impl<T: Numbered> Deref for Inspected<T> {
     type Target = Arc<T>;
 
     #[inline(always)]
@@ -37,9 +37,9 @@ impl<T: Numbered> Deref for Surveyed<T> {
     }
 }
 
-impl<T: Numbered> Drop for Surveyed<T> {
+impl<T: Numbered> Drop for Inspected<T> {
     fn drop(&mut self) {
         let Number { engine, record, .. } = self.0.number();
-        engine.gauges.remove(record.label);
+        engine.inspected.remove(record.label);
     }
 }

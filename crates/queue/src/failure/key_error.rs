@@ -6,7 +6,7 @@ use crate::{Access, Key, Loss, Memory, PdId, Region, Sge};
 
 /// An access that has failed. Its text ends with the region, so that an owner can follow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Miss {
+pub struct KeyError {
     named: Sge,
     region: Option<Region>,
     pd: PdId,
@@ -23,7 +23,7 @@ enum Reason {
     Unmapped,
 }
 
-impl Miss {
+impl KeyError {
     pub fn new(named: Sge, region: Option<Region>, pd: PdId, needed: Access) -> Self {
         Self { named, region, pd, needed, is_remote: false, loss: None }
     }
@@ -85,7 +85,7 @@ impl Miss {
     }
 }
 
-impl fmt::Display for Miss {
+impl fmt::Display for KeyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let key = self.named.key;
         let Some(region) = self.region else {

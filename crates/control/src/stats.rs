@@ -22,9 +22,9 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(4);
 
 /// Objects go by the ids in their labels.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Survey {
-    pub qps: BTreeMap<u64, QpGauge>,
-    pub cqs: BTreeMap<u64, CqGauge>,
+pub struct StatsSnapshot {
+    pub qps: BTreeMap<u64, QpStats>,
+    pub cqs: BTreeMap<u64, CqStats>,
     /// The receives that each SRQ holds.
     pub srqs: BTreeMap<u64, u32>,
     pub events: Vec<PendingEvents>,
@@ -45,7 +45,7 @@ pub enum Handshake {
 pub type Totals = BTreeMap<Name, Counters>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct QpGauge {
+pub struct QpStats {
     pub sq_psn: u32,
     pub rq_psn: u32,
     pub unfinished_sends: u32,
@@ -68,7 +68,7 @@ pub struct Unfinished {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CqGauge {
+pub struct CqStats {
     pub waiting: u32,
     pub arming: Arming,
     pub overrun: bool,
@@ -99,9 +99,9 @@ pub enum Counter {
     Timeouts,
     Probes,
     SequenceNaks,
-    NotReadyNaks,
+    RnrNaks,
     RetriesExceeded,
-    NotReadyRetriesExceeded,
+    RnrRetriesExceeded,
     Failed,
     Flushed,
     Refused,
@@ -117,9 +117,9 @@ impl Counter {
         (Self::Timeouts, "completer_retry_err"),
         (Self::Probes, "early_resends"),
         (Self::SequenceNaks, "rcvd_seq_err"),
-        (Self::NotReadyNaks, "rcvd_rnr_err"),
+        (Self::RnrNaks, "rcvd_rnr_err"),
         (Self::RetriesExceeded, "retry_exceeded_err"),
-        (Self::NotReadyRetriesExceeded, "retry_rnr_exceeded_err"),
+        (Self::RnrRetriesExceeded, "retry_rnr_exceeded_err"),
         (Self::Failed, "cqe_error"),
         (Self::Flushed, "cqe_flush_error"),
         (Self::Refused, "refused_requests"),
@@ -133,7 +133,7 @@ impl Counters {
     /// Every cause of a resend.
     pub fn retries(&self) -> u64 {
         use Counter::*;
-        self[Timeouts] + self[Probes] + self[SequenceNaks] + self[NotReadyNaks]
+        self[Timeouts] + self[Probes] + self[SequenceNaks] + self[RnrNaks]
     }
 
     /// Requests that have ended, in whatever way.
@@ -163,43 +163,43 @@ impl AddAssign for Counters {
     }
 }
 
-/// One side's two descriptors for a survey.
+/// One side's two descriptors for a request for statistics.
 #[derive(Debug)]
-pub struct Form {
+pub struct StatsRequest {
     file: File,
-    bell: OwnedFd,
+    done: OwnedFd,
 }
 
-impl Form {
+impl StatsRequest {
     /// The asker's and the process's.
     pub(crate) fn pair() -> io::Result<[Self; 2]> {
-        let file = File::from(rustix::fs::memfd_create(c"softverbs-survey", MemfdFlags::CLOEXEC)?);
+        let file = File::from(rustix::fs::memfd_create(c"softverbs-stats", MemfdFlags::CLOEXEC)?);
         let (ours, theirs) = os::unix::pair()?;
-        Ok([Self { file: file.try_clone()?, bell: ours }, Self { file, bell: theirs }])
+        Ok([Self { file: file.try_clone()?, done: ours }, Self { file, done: theirs }])
     }
 
     pub(crate) fn from_fds(fds: Vec<OwnedFd>) -> Option<Self> {
-        let [file, bell] = fds.try_into().ok()?;
+        let [file, done] = fds.try_into().ok()?;
         // Only a memfd has seals, and writing one never blocks.
-        rustix::fs::fcntl_get_seals(&file).ok().map(|_| Self { file: file.into(), bell })
+        rustix::fs::fcntl_get_seals(&file).ok().map(|_| Self { file: file.into(), done })
     }
 
     pub(crate) fn fds(&self) -> [BorrowedFd<'_>; 2] {
-        [self.file.as_fd(), self.bell.as_fd()]
+        [self.file.as_fd(), self.done.as_fd()]
     }
 
-    pub fn fill(mut self, survey: &Survey) -> io::Result<()> {
-        let bytes = postcard::to_stdvec(survey).map_err(io::Error::other)?;
+    pub fn fill(mut self, stats: &StatsSnapshot) -> io::Result<()> {
+        let bytes = postcard::to_stdvec(stats).map_err(io::Error::other)?;
         os::file_size::check(bytes.len() as u64)?;
         self.file.write_all(&bytes)?;
-        os::unix::send(&self.bell, &[0], &[]).map(drop)
+        os::unix::send(&self.done, &[0], &[]).map(drop)
     }
 
     /// `None` if the process has ended, or does not answer.
-    pub(crate) fn collect(mut self) -> io::Result<Option<Survey>> {
-        let (mut bell, mut bytes) = ([PollFd::new(&self.bell, PollFlags::IN)], Vec::new());
+    pub(crate) fn collect(mut self) -> io::Result<Option<StatsSnapshot>> {
+        let (mut done, mut bytes) = ([PollFd::new(&self.done, PollFlags::IN)], Vec::new());
         let limit = TIME_TO_ANSWER.try_into().ok();
-        if rustix::io::retry_on_intr(|| rustix::event::poll(&mut bell, limit.as_ref()))? == 1 {
+        if rustix::io::retry_on_intr(|| rustix::event::poll(&mut done, limit.as_ref()))? == 1 {
             self.file.rewind()?;
             self.file.read_to_end(&mut bytes)?;
         }

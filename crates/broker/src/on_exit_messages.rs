@@ -10,7 +10,7 @@ use crate::qp1::Origin;
 /// The most requests from other hosts that a process can have yet to read: the largest backlog.
 const MAX_UNREAD: usize = 1024;
 
-struct Will {
+struct OnExitMessage {
     holder: Slot,
     message: Datagram,
     /// It stands for another host's request, which the holder has not read.
@@ -18,24 +18,26 @@ struct Will {
 }
 
 #[derive(Default)]
-pub struct Wills {
-    by_end: HashMap<EndKey, Will>,
+pub struct OnExitMessages {
+    by_end: HashMap<EndKey, OnExitMessage>,
     unread: HashMap<Slot, usize>,
 }
 
-impl Wills {
+impl OnExitMessages {
     pub fn holder(&self, end: &EndKey) -> Option<Slot> {
-        self.by_end.get(end).map(|will| will.holder)
+        self.by_end.get(end).map(|on_exit_message| on_exit_message.holder)
     }
 
     /// Records what the process itself has said.
     pub fn set(&mut self, end: EndKey, holder: Slot, message: Option<Datagram>) {
         let earlier = match message {
-            Some(message) => self.by_end.insert(end, Will { holder, message, unread: false }),
+            Some(message) => {
+                self.by_end.insert(end, OnExitMessage { holder, message, unread: false })
+            }
             None if self.holder(&end) == Some(holder) => self.by_end.remove(&end),
             None => None,
         };
-        if let Some(Will { holder, unread: true, .. }) = earlier {
+        if let Some(OnExitMessage { holder, unread: true, .. }) = earlier {
             self.unread.entry(holder).and_modify(|count| *count -= 1);
         }
     }
@@ -50,14 +52,15 @@ impl Wills {
             }
             *count += 1;
         }
-        self.by_end.insert(end, Will { holder, message, unread });
+        self.by_end.insert(end, OnExitMessage { holder, message, unread });
         true
     }
 
     pub fn take_all(&mut self, holder: Slot) -> Vec<Datagram> {
         self.unread.remove(&holder);
-        let wills = self.by_end.extract_if(|_, will| will.holder == holder);
-        wills.map(|(_, will)| will.message).collect()
+        let on_exit_messages =
+            self.by_end.extract_if(|_, on_exit_message| on_exit_message.holder == holder);
+        on_exit_messages.map(|(_, on_exit_message)| on_exit_message.message).collect()
     }
 }
 
@@ -70,19 +73,21 @@ mod tests {
 
     #[test]
     fn other_hosts_cannot_pile_requests_on_a_process_that_does_not_read() {
-        let (mut wills, slot, gid) = (Wills::default(), Slot::new(1).unwrap(), Gid::default());
+        let (mut on_exit_messages, slot, gid) =
+            (OnExitMessages::default(), Slot::new(1).unwrap(), Gid::default());
         let end = |id| EndKey { role: Role::Passive, requester: gid, request: CommId(id) };
         let mad = Mad { transaction: 0, message: Rej::default().into() };
-        let will = Datagram { source: gid, destination: gid, scope: 0, mad };
-        let flood = |wills: &mut Wills, ids: std::ops::Range<u32>, from| {
-            ids.filter(|id| wills.presume(end(*id), slot, will.clone(), from)).count()
+        let on_exit_message = Datagram { source: gid, destination: gid, scope: 0, mad };
+        let flood = |on_exit_messages: &mut OnExitMessages, ids: std::ops::Range<u32>, from| {
+            ids.filter(|id| on_exit_messages.presume(end(*id), slot, on_exit_message.clone(), from))
+                .count()
         };
-        assert_eq!(flood(&mut wills, 0..2000, Origin::OtherHost), MAX_UNREAD);
-        assert_eq!(flood(&mut wills, 2000..2010, Origin::ThisHost), 10);
-        wills.set(end(0), slot, None);
-        wills.set(end(1), slot, Some(will.clone()));
-        assert_eq!(flood(&mut wills, 3000..3010, Origin::OtherHost), 2);
-        assert_eq!(wills.take_all(slot).len(), MAX_UNREAD + 11);
-        assert!(wills.by_end.is_empty() && wills.unread.is_empty());
+        assert_eq!(flood(&mut on_exit_messages, 0..2000, Origin::OtherHost), MAX_UNREAD);
+        assert_eq!(flood(&mut on_exit_messages, 2000..2010, Origin::ThisHost), 10);
+        on_exit_messages.set(end(0), slot, None);
+        on_exit_messages.set(end(1), slot, Some(on_exit_message.clone()));
+        assert_eq!(flood(&mut on_exit_messages, 3000..3010, Origin::OtherHost), 2);
+        assert_eq!(on_exit_messages.take_all(slot).len(), MAX_UNREAD + 11);
+        assert!(on_exit_messages.by_end.is_empty() && on_exit_messages.unread.is_empty());
     }
 }
