@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import chart
@@ -149,6 +150,19 @@ def compare(row: Row, rounds: int, cores: list[int]) -> float:
     return ratio
 
 
+def against_release(row: Row, folder: Path) -> Row:
+    """Our side of the row, against the same on another build, which it may trail by a tenth."""
+    environment = {**row.ours.environment, "PATH": f"{folder}:{os.environ['PATH']}"}
+    theirs = replace(row.ours, name="baseline", environment=environment)
+    return replace(row, theirs=theirs, target=1.1 if row.unit.lower_is_better else 0.9, caption="")
+
+
+def build_folder(name: str) -> Path:
+    if not os.access(Path(name) / "softverbs", os.X_OK):
+        raise argparse.ArgumentTypeError(f"{name} is not a folder with a softverbs command")
+    return Path(name).resolve()
+
+
 def core_list(text: str) -> list[int]:
     return [int(core) for core in text.split(",")]
 
@@ -181,6 +195,12 @@ def main() -> int:
         metavar="SVG",
         help="draw the rows that compare softverbs with another program",
     )
+    parser.add_argument(
+        "--baseline",
+        type=build_folder,
+        metavar="FOLDER",
+        help="compare with the softverbs in this folder, instead of the peers",
+    )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -194,7 +214,10 @@ def main() -> int:
     print(f"Median (least-most) of {options.rounds} interleaved runs, on cores {options.cores}\n")
     print_line("row", "unit", "softverbs", "against", "theirs", "ratio", "target", "")
     try:
-        rows = (row for row in ROWS if row.name in chosen)
+        rows = [row for row in ROWS if row.name in chosen]
+        if options.baseline:
+            ours_only = (row for row in rows if not row.ours.in_guest)
+            rows = [against_release(row, options.baseline) for row in ours_only]
         results = [(row, compare(row, options.rounds, options.cores)) for row in rows]
     except (ProgramError, subprocess.CalledProcessError) as error:
         print(f"bench: {error}", file=sys.stderr)

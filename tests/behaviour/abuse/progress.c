@@ -143,3 +143,25 @@ CASE(peers_that_come_and_go_leave_no_descriptors, ALONE)
     }
     AWAIT(open_descriptors() <= before + 64);
 }
+
+CASE(a_full_standard_error_holds_up_no_qp, PROCESSES)
+{
+    struct end *bad = connect_ends(s, OPTIONS()), *good = connect_ends(s, OPTIONS());
+    int saved = dup(STDERR_FILENO), ends[2];
+    char text[4096] = "";
+    CHECK(!pipe2(ends, O_NONBLOCK));
+    while (write(ends[1], text, sizeof text) > 0)
+        continue;
+    CHECK(!fcntl(ends[1], F_SETFL, 0) && dup2(ends[1], STDERR_FILENO) >= 0);
+    meet(s);
+    if (s->requester) {
+        struct request r = request(bad, IBV_WR_RDMA_WRITE, 1, 8);
+        aim(&r, bad->peer.address, bad->peer.rkey ^ 1);
+        POST(bad, r);
+        EXPECT(bad->send_cq, 1, REM_ACCESS_ERR);
+    }
+    meet(s);
+    check_traffic(good);
+    AWAIT(read(ends[0], text, sizeof text - 1) > 0 && strstr(text, "rkey"));
+    CHECK(dup2(saved, STDERR_FILENO) >= 0);
+}

@@ -11,7 +11,7 @@ fn bears(rig: &Rig, load: &str) -> Finished {
 
 fn nobody_is_held_up(rig: &Rig) {
     let cases = rig.run_cases(&abuse_cases(), "progress.*").start();
-    cases.finish_within(Duration::from_secs(300)).success().prints("6 cases, 0 failed");
+    cases.finish_within(Duration::from_secs(300)).success().prints("7 cases, 0 failed");
 }
 
 in_settings! {
