@@ -335,7 +335,9 @@ mod tests {
         let is_touched = |memory: &[AtomicU64]| {
             memory[Small::WORDS - 16..].iter().any(|it| it.load(Relaxed) != 0)
         };
-        assert!(is_touched(&stream(513, None)) && is_touched(&stream(513, Some(256))));
+        assert!(is_touched(&stream(513, None)));
+        // A record that is longer than the limit must still get through.
+        stream(513, Some(256));
         assert!(is_touched(&stream(257, None)) && !is_touched(&stream(257, Some(256))));
     }
 

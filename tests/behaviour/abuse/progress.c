@@ -162,6 +162,6 @@ CASE(a_full_standard_error_holds_up_no_qp, PROCESSES)
     }
     meet(s);
     check_traffic(good);
-    AWAIT(read(ends[0], text, sizeof text - 1) > 0 && strstr(text, "rkey"));
+    AWAIT(read(ends[0], text, sizeof text) > 0 && memmem(text, sizeof text, "rkey", 4));
     CHECK(dup2(saved, STDERR_FILENO) >= 0);
 }

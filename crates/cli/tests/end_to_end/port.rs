@@ -150,7 +150,7 @@ fn bad_packets_are_counted_and_do_no_harm() {
     let to = ">/dev/udp/127.0.0.1/4791";
     let junk = format!("printf runt {to}; printf '\\x64\\0\\xff\\xff\\0\\0\\0\\1%272s' '' {to}");
     rig.command("bash -c").arg(junk).finish().success();
-    doctor(&rig, "").success().prints("has dropped: 1 truncated; 1 with a wrong ICRC\n");
+    doctor(&rig, "").success().prints("has dropped: 1 truncated; 1 with a wrong ICRC; NAT");
     rig.run(&format!("{UDP} rping -c -C 3 -V -a 10.99.0.1")).finish().success();
     server.finish().success();
 }

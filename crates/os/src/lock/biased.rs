@@ -116,7 +116,9 @@ impl<T> Lock<T> {
     /// Returns the flag that the caller then holds.
     #[inline(never)]
     fn try_queue(&self) -> Option<&AtomicBool> {
-        if self.held.load(Relaxed) || self.held.swap(true, Acquire) {
+        if self.held.load(Relaxed)
+            || self.held.compare_exchange(false, true, Acquire, Relaxed).is_err()
+        {
             return None;
         }
         if self.privileged.load(Relaxed) != 0 {

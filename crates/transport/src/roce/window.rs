@@ -41,7 +41,7 @@ impl Window {
     /// The wire bytes that may be sent now, and the most of it that is one QP's turn.
     pub fn room(&self, mtu: Mtu) -> (u64, u64) {
         // Whole batches, even if that goes over the size a little, or they would crumble.
-        let batch = wire_bytes(BATCH / mtu.bytes() * mtu.bytes(), mtu).min(self.size / 4);
+        let batch = wire_bytes(BATCH / mtu.bytes() * mtu.bytes(), mtu).min(self.size.div_ceil(4));
         let free = self.size.saturating_sub(self.used).next_multiple_of(batch);
         (free, free.min(batch))
     }
