@@ -152,7 +152,8 @@ def compare(row: Row, rounds: int, cores: list[int]) -> float:
 
 def against_release(row: Row, folder: Path) -> Row:
     """Our side of the row, against the same on another build, which it may trail by a tenth."""
-    environment = {**row.ours.environment, "PATH": f"{folder}:{os.environ['PATH']}"}
+    own = {"PATH": f"{folder}:{os.environ['PATH']}", "SOFTVERBS_INSTANCE": "baseline"}
+    environment = {**row.ours.environment, **own}
     theirs = replace(row.ours, name="baseline", environment=environment)
     return replace(row, theirs=theirs, target=1.1 if row.unit.lower_is_better else 0.9, caption="")
 

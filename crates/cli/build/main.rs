@@ -50,7 +50,7 @@ fn watch_inputs(workspace: &Path) -> Result<()> {
 
 fn build_archive(workspace: &Path, out: &Path, release: bool) -> Result<PathBuf> {
     let target = env::var("TARGET")?;
-    let (profile, folder) = if release { ("release", "release") } else { ("dev", "debug") };
+    let (profile, folder) = if release { ("fast", "fast") } else { ("dev", "debug") };
     // Above OUT_DIR, which differs between `cargo clippy` and `cargo build`, so that they share it.
     let build_dir = out.ancestors().nth(3).context("OUT_DIR is too short")?.join("libraries");
     run(Command::new(env::var("CARGO")?)

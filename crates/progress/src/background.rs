@@ -47,6 +47,8 @@ pub struct Background {
     leased_since: Option<Duration>,
     /// How long the lease that has ended at this look had lasted.
     ended_lease: Option<Duration>,
+    /// The last lease ran out with no backlog, as when the polling thread has lost its core.
+    was_harmless: bool,
     ban: Duration,
     banned_until: Duration,
     /// Looks in a row that found the application doing nothing.
@@ -62,7 +64,8 @@ impl Background {
         self.absences = if has_polled || has_armed { 0 } else { self.absences.saturating_add(1) };
         self.covered += covered;
         let period = now.saturating_sub(self.period_start);
-        if has_armed || period >= LEASE {
+        let renews = self.was_harmless && self.leased_since.is_none();
+        if has_armed || period >= if renews { QUICK_LEASE_AFTER } else { LEASE } {
             let goes_on = now.saturating_sub(covered_at) < LEASE / 2;
             let is_earned = self.covered >= period * 3 / 4 && goes_on && now >= self.banned_until;
             if is_earned && !has_armed {
@@ -70,6 +73,7 @@ impl Background {
             } else {
                 let lasted = self.leased_since.take().map(|since| now - since);
                 self.ended_lease = lasted.filter(|_| !has_armed);
+                self.was_harmless &= !has_armed;
             }
             (self.period_start, self.covered) = (now, Duration::ZERO);
         }
@@ -86,9 +90,13 @@ impl Background {
         }
     }
 
-    pub fn rest(&mut self, now: Duration, has_worked: bool) -> Rest {
+    /// `found_backlog` says whether peers had been kept waiting for that work.
+    pub fn rest(&mut self, now: Duration, has_worked: bool, found_backlog: bool) -> Rest {
+        if self.ended_lease.is_some() {
+            self.was_harmless = !found_backlog;
+        }
         // A program that polls and then watches its memory would stall once in every lease.
-        if let Some(lasted) = self.ended_lease.take().filter(|_| has_worked) {
+        if let Some(lasted) = self.ended_lease.take().filter(|_| found_backlog) {
             let was_short = lasted < 8 * LEASE;
             self.ban = if was_short {
                 (2 * self.ban).clamp(LEASE, LONGEST_LEASE_BAN)
@@ -139,7 +147,8 @@ mod tests {
             if now >= next_look {
                 let plan = background.look(now, observed);
                 observed = Observed { covered_at: observed.covered_at, ..Observed::default() };
-                let is_timed = background.rest(now, !plan.is_leased) == Rest::UntilLeaseEnds;
+                let is_timed =
+                    background.rest(now, !plan.is_leased, !plan.is_leased) == Rest::UntilLeaseEnds;
                 next_look = now + if is_timed { LEASE } else { 10 * MICROSECOND };
             }
             leased += u32::from(background.leased_since.is_some());
@@ -176,6 +185,6 @@ mod tests {
                 .look(LEASE + MICROSECOND, Observed { has_armed: true, ..polling })
                 .is_leased
         );
-        assert_eq!(background.rest(LEASE + MICROSECOND, true), Rest::UntilWoken);
+        assert_eq!(background.rest(LEASE + MICROSECOND, true, true), Rest::UntilWoken);
     }
 }

@@ -35,6 +35,9 @@ impl Work {
     /// After this much, a QP lets the others send.
     pub const TURN: Self = Self::copy(BYTES_PER_TURN);
 
+    /// More than this from local peers is a backlog.
+    pub const FEW_REQUESTS: Self = Self { nanoseconds: 4 * Self::REQUEST.nanoseconds };
+
     /// At 2 GB/s.
     #[inline]
     pub const fn copy(bytes: u32) -> Self {

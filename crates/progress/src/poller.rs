@@ -22,6 +22,7 @@ pub struct Poller {
     wants_gap: bool,
     sampled_at: Duration,
     empty_since: Duration,
+    nudged_at: Duration,
     /// Time spent polling that the background thread has not been told of.
     covered: Duration,
     keeps_core_until: Duration,
@@ -34,7 +35,7 @@ pub struct Poller {
 pub struct Sample {
     /// Add this to [`crate::Observed::covered`].
     pub covered: Option<Duration>,
-    /// The thread has found nothing for a while. Whoever it waits for may need waking.
+    /// The thread has found nothing for a while, or for another while. Whoever it waits for may need waking.
     pub is_waiting: bool,
 }
 
@@ -48,6 +49,7 @@ impl Poller {
         wants_gap: false,
         sampled_at: Duration::ZERO,
         empty_since: Duration::ZERO,
+        nudged_at: Duration::ZERO,
         covered: Duration::ZERO,
         keeps_core_until: Duration::ZERO,
         risky_yield_at: None,
@@ -91,7 +93,11 @@ impl Poller {
         // Other threads write the same word, so it is left alone until there is enough to tell.
         let covered =
             (self.covered >= COVERED_BY_SAMPLE).then(|| std::mem::take(&mut self.covered));
-        Sample { covered, is_waiting: empty_for >= NUDGE_AFTER }
+        let is_waiting = now.saturating_sub(self.empty_since.max(self.nudged_at)) >= NUDGE_AFTER;
+        if is_waiting {
+            self.nudged_at = now;
+        }
+        Sample { covered, is_waiting }
     }
 
     /// For when the caller has been busy since the sample, so that this does not count as the

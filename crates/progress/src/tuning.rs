@@ -44,6 +44,8 @@ pub const COSTLY_YIELD: Duration = Duration::from_micros(200);
 pub const LEASE: Duration = Duration::from_millis(1);
 /// The longest that it refuses a lease to polls which keep stopping without notice. Row: wire WRITE latency.
 pub const LONGEST_LEASE_BAN: Duration = Duration::from_millis(128);
+/// Polls whose last lease has held nobody up earn the next in this time. Row: eight processes on two cores.
+pub const QUICK_LEASE_AFTER: Duration = Duration::from_micros(125);
 /// How long it stays awake for a peer's next request, while the application is away. Row: READ
 /// latency on the wire.
 pub const LINGER: Duration = Duration::from_micros(30);
@@ -54,7 +56,7 @@ pub const QUIET_PEER_CHECK: Duration = Duration::from_millis(50);
 // Streams of posts
 
 /// Posts that follow each other within so many processor ticks are a stream. Row: WRITE stream, 8 B.
-pub const STREAM_GAP_TICKS: u64 = 800;
+pub const STREAM_GAP_TICKS: u64 = 2000;
 /// From this score on, packets wait to leave together. Row: wire SEND stream, 8 B.
 pub const STREAM_GATHERS_PACKETS: u16 = 64;
 /// From this score on, short WRITEs take the ring. Row: WRITE stream, 8 B.
@@ -95,11 +97,11 @@ pub const WAIT_FOR_RECEIVE: Duration = Duration::from_millis(50);
 /// The first congestion window, which fits a socket buffer of the default size. Row: 16 senders into
 /// one process.
 pub const INITIAL_WINDOW: u64 = 128 << 10;
-/// Row: wire WRITE stream with 1% loss.
-pub const SMALLEST_WINDOW: u64 = 16 << 10;
+/// Many senders of this much must fit one socket buffer. Row: 16 senders into one process.
+pub const SMALLEST_WINDOW: u64 = 4 << 10;
 /// Row: a round trip of 30 ms.
 pub const LARGEST_WINDOW: u64 = 1 << 20;
-/// Added in each round trip, once a loss has shown how much is too much. Row: wire WRITE stream, 1 MiB.
+/// The most that is added in a round trip, once a loss has shown how much is too much. Row: wire WRITE stream, 1 MiB.
 pub const WINDOW_GROWTH: u64 = 8 << 10;
 
 /// A read of at most so many bytes may be answered, so its ACK can wait for that. Row: wire SEND latency.

@@ -171,6 +171,10 @@ pub struct Attributes {
 }
 
 impl Attributes {
+    pub fn retries_rnr_for_ever(&self) -> bool {
+        self.rnr_retry == 7
+    }
+
     /// These attributes with the fields that `mask` names taken from `change`.
     pub(crate) fn with(mut self, mask: Mask, change: &Self) -> Result<Self, Error> {
         macro_rules! take {

@@ -28,6 +28,7 @@ impl Link {
             return false;
         }
         let header = template.header(psn, last_packet, self.theirs().requests().read_count());
+        tx.last_destination = record::destination(header);
         self.publish(reservation, &mut tx.producer, header);
         drop(tx);
         self.ring_doorbell();

@@ -63,8 +63,8 @@ pub(crate) struct TxRing {
     pub waiting: RunQueue<Qpn>,
     /// The only QP that may send while others wait, and whether it has begun to.
     pub turn: Option<(Qpn, bool)>,
-    /// The QP that the latest unreliable message was for.
-    pub last_unreliable: Option<Qpn>,
+    /// The QP that the latest record was for.
+    pub last_destination: Qpn,
     /// Where the peer was seen to have stopped, and how often.
     stalled_at: (Option<Count>, u32),
     /// Where the peer was when a datagram first found no room, and when.

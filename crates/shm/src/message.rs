@@ -45,6 +45,8 @@ pub struct ConnHeader {
     /// RC or XRC, rather than UC.
     pub reliable: bool,
     pub xrc: bool,
+    /// Whether an RNR NAK could only delay a request, and never fail it.
+    pub retries_for_ever: bool,
 }
 
 /// Bytes in a ring. The peer can still change them, so they are only ever copied.

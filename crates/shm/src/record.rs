@@ -3,7 +3,7 @@
 //! | Word | Bits from 0 |
 //! |---|---|
 //! | 0 | destination QPN (24), PSN (24), kind (8), flags or RNR timer (8) |
-//! | 1 | source QPN (24), path MTU (8), epoch (20), low half of the SRQ number (12) |
+//! | 1 | source QPN (24), path MTU (7), endless RNR retries (1), epoch (20), low half of the SRQ number (12) |
 //! | 2 | path tag (20) and high half of the SRQ number (12), or a datagram's interface; the immediate data or the rkey to invalidate, the length of a READ, or the mode of a flush (32) |
 //! | 3 | remote address; for a SEND, how many requests its sender has read; the result of an atomic |
 //! | 4 | rkey, Q_Key, or the number of the request that a response is to (32), length of the message (32) |
@@ -44,6 +44,9 @@ const IPV4: u8 = 1 << 4;
 const RELIABLE: u8 = 1 << 5;
 const INVALIDATE: u8 = 1 << 6;
 const XRC: u8 = 1 << 7;
+
+/// Beside the path MTU.
+const RETRIES_FOR_EVER: u8 = 1 << 7;
 
 /// The bits that the epoch and the path tag each leave for the SRQ number.
 const SPARE: u32 = 32 - Epoch::BITS;
@@ -125,6 +128,11 @@ impl Fields {
         (self.address, self.key, self.len) = (remote.iova, remote.key.0, len);
     }
 
+    #[inline(always)]
+    fn mtu(&self) -> Option<Mtu> {
+        Mtu::from_code((self.mtu & !RETRIES_FOR_EVER).into())
+    }
+
     #[inline]
     fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
@@ -166,7 +174,8 @@ pub(crate) fn operands(op: &RequestOp) -> Option<[u8; 16]> {
 pub(crate) fn request_header(conn_header: &ConnHeader, request: &Request, read: Count) -> Header {
     let ConnHeader { source, destination, epoch, path: PathTag(path), mtu, reliable, .. } =
         *conn_header;
-    let (psn, mtu) = (request.psn, mtu.code());
+    let (psn, mtu) =
+        (request.psn, mtu.code() | flag(RETRIES_FOR_EVER, conn_header.retries_for_ever));
     let mut fields = Fields { destination, psn, source, mtu, epoch, path, ..Fields::default() };
     fields.kind = match request.op {
         RequestOp::Send { first, last_packet } => {
@@ -250,7 +259,7 @@ impl<'a> Incoming<'a> {
     pub(crate) fn check(record: Record<'a>) -> Result<Self, Corrupt> {
         let fields = Fields::unpack(record.header);
         let is_sound = match fields.kind {
-            SEND..=FLUSH => Mtu::from_code(fields.mtu.into()).is_some(),
+            SEND..=FLUSH => fields.mtu().is_some(),
             DATAGRAM => record.len >= Grh::LEN as u32,
             _ => false,
         };
@@ -281,6 +290,11 @@ impl<'a> Incoming<'a> {
             || fields.kind == DATAGRAM
     }
 
+    #[inline]
+    pub fn retries_for_ever(&self) -> bool {
+        self.fields().mtu & RETRIES_FOR_EVER != 0
+    }
+
     /// Its payload, or what it asks to read.
     #[inline]
     pub fn bytes_to_move(&self) -> u32 {
@@ -298,10 +312,11 @@ impl<'a> Incoming<'a> {
     #[inline(always)]
     pub fn conn_header(&self) -> Option<ConnHeader> {
         let fields @ Fields { source, destination, epoch, .. } = self.fields();
-        let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.kind != DATAGRAM)?;
+        let mtu = fields.mtu().filter(|_| fields.kind != DATAGRAM)?;
         let path = PathTag(fields.path % (1 << PathTag::BITS));
         let (reliable, xrc) = (fields.has(RELIABLE), fields.has(XRC));
-        Some(ConnHeader { source, destination, epoch, path, mtu, reliable, xrc })
+        let retries_for_ever = self.retries_for_ever();
+        Some(ConnHeader { source, destination, epoch, path, mtu, reliable, xrc, retries_for_ever })
     }
 
     /// For a record with a connection header, which has the `mtu`.
@@ -396,7 +411,7 @@ pub(crate) fn same_connection(one: &Record, other: &Record) -> bool {
 #[inline(always)]
 pub(crate) fn acknowledgement(record: &Record) -> Option<Acknowledged> {
     let fields = Fields::unpack(record.header);
-    let mtu = Mtu::from_code(fields.mtu.into()).filter(|_| fields.has(RELIABLE))?;
+    let mtu = fields.mtu().filter(|_| fields.has(RELIABLE))?;
     let end = fields.psn + mtu.packets(record.len);
     Some(Acknowledged { qpn: fields.source, epoch: fields.epoch, end })
 }

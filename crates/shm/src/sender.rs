@@ -59,7 +59,7 @@ impl Link {
         let payload = Prefixed(&grh.encode(), payload);
         match self.push(
             datagram.source,
-            Some(datagram.destination.qpn),
+            datagram.destination.qpn,
             record::datagram_header(datagram),
             &payload,
         ) {
@@ -74,7 +74,7 @@ impl Link {
     fn push(
         &self,
         qpn: Qpn,
-        unreliable_to: Option<Qpn>,
+        to: Qpn,
         header: Header,
         payload: &impl Outbound,
     ) -> Result<(), Unsent> {
@@ -91,8 +91,8 @@ impl Link {
                 Some((_, false)) => tx.waiting.push_front(qpn),
                 _ => tx.waiting.push(qpn),
             }
-            // Unreliable messages may wait in the ring for a receive, but only if no other QP does too.
-            let holds_up_others = unreliable_to != tx.last_unreliable || tx.waiting.len() > 1;
+            // Messages may wait in the ring for a receive, but only if no other QP does too.
+            let holds_up_others = to != tx.last_destination || tx.waiting.len() > 1;
             if holds_up_others && ring.producer_waits() {
                 ring.mark_contended();
             }
@@ -101,7 +101,7 @@ impl Link {
         if turn.is_some() {
             tx.turn = Some((qpn, true));
         }
-        tx.last_unreliable = unreliable_to;
+        tx.last_destination = to;
         record::fill(reservation.payload, payload)?;
         self.publish(reservation, &mut tx.producer, header);
         Ok(())
@@ -153,7 +153,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         if self.ends_turn() {
             return Err(Unsent::Full);
         }
-        let unreliable_to = (!self.conn_header.reliable).then_some(self.conn_header.destination);
+        let to = self.conn_header.destination;
         let (qpn, header) = (
             self.conn_header.source,
             record::request_header(
@@ -163,9 +163,9 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
             ),
         );
         if let Some(operands) = record::operands(&request.op) {
-            self.link.push(qpn, unreliable_to, header, &Piece::Bytes(&operands))?;
+            self.link.push(qpn, to, header, &Piece::Bytes(&operands))?;
         } else {
-            self.link.push(qpn, unreliable_to, header, payload)?;
+            self.link.push(qpn, to, header, payload)?;
         }
         self.work += Work::REQUEST + Work::copy(payload.size());
         // The peer should begin on a long message while we go on copying.

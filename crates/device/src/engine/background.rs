@@ -80,15 +80,17 @@ impl Background {
         if plan.is_leased {
             self.announced_polling |= doorbell.announce_polling();
         }
-        let mut work = Work::NONE;
+        let (mut work, mut found_backlog) = (Work::NONE, false);
         if is_woken || !plan.is_leased {
             let acks = if plan.expects_answers { Acks::MayWait } else { Acks::Now };
-            work = shm.drain(qps) + udp.drain(qps, acks);
+            let (local, wire) = (shm.drain(qps), udp.drain(qps, acks));
+            // A local peer that is waiting wakes us, and a remote one cannot.
+            (work, found_backlog) = (local + wire, local > Work::FEW_REQUESTS || wire.is_any());
             if tasks.has_any() {
                 work += engine.run_task();
             }
         }
-        let rest = self.schedule.rest(uptime(), work.is_any());
+        let rest = self.schedule.rest(uptime(), work.is_any(), found_backlog);
         match rest {
             Rest::StayAwake => doorbell.stay_awake(),
             Rest::UntilLeaseEnds => {}

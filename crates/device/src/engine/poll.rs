@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use os::thread::Tid;
-use progress::{Observed, Poller, Work};
+use progress::{Observed, Work};
 
 use super::Engine;
 use crate::inject::faults;
@@ -39,32 +39,28 @@ impl Engine {
         if !self.activity.has_polled.load(Relaxed) {
             self.activity.has_polled.store(true, Relaxed);
         }
-        POLLER.with_borrow_mut(
-            #[inline(always)]
-            |poller| {
-                if poller.wants_gap() {
-                    yield_if_idle(poller);
-                }
-                let has_completions = || waiting.load(Relaxed) > 0;
-                let (wanted, mut work) =
-                    (most.max(1).saturating_sub(waiting.load(Relaxed)), Work::NONE);
-                if wanted > 0 || poller.owes_turn() {
-                    work = self.links.poll(&self.dispatcher(), wanted.max(1), has_completions);
-                    if self.services.tasks.has_any() && (!has_completions() || poller.owes_turn()) {
-                        work += self.run_task();
-                    }
-                }
-                if poller.count_poll(work, has_completions()) {
-                    self.sample(poller);
-                }
-            },
-        );
+        let (wants_gap, owes_turn) = POLLER.with_borrow(|it| (it.wants_gap(), it.owes_turn()));
+        if wants_gap {
+            yield_if_idle();
+        }
+        let has_completions = || waiting.load(Relaxed) > 0;
+        let (wanted, mut work) = (most.max(1).saturating_sub(waiting.load(Relaxed)), Work::NONE);
+        if wanted > 0 || owes_turn {
+            work = self.links.poll(&self.dispatcher(), wanted.max(1), has_completions);
+            if self.services.tasks.has_any() && (!has_completions() || owes_turn) {
+                work += self.run_task();
+            }
+        }
+        let has_completions = has_completions();
+        if POLLER.with_borrow_mut(|poller| poller.count_poll(work, has_completions)) {
+            self.sample();
+        }
     }
 
     #[inline(never)]
-    fn sample(&self, poller: &mut Poller) {
+    fn sample(&self) {
         let now = uptime();
-        let sample = poller.sample(now);
+        let sample = POLLER.with_borrow_mut(|poller| poller.sample(now));
         if let Some(covered) = sample.covered {
             self.activity.covered_nanoseconds.fetch_add(covered.as_nanos() as u64, Relaxed);
             self.activity.covered_at_nanoseconds.store(now.as_nanos() as u64, Relaxed);
@@ -72,7 +68,7 @@ impl Engine {
         if sample.is_waiting {
             self.release_own_late();
             self.links.shm.nudge();
-            poller.return_to_application(uptime());
+            POLLER.with_borrow_mut(|poller| poller.return_to_application(uptime()));
         }
     }
 
@@ -96,9 +92,9 @@ impl Engine {
 
 /// Whoever the thread waits for may need its core.
 #[inline(never)]
-fn yield_if_idle(poller: &mut Poller) {
-    if poller.measure_gap(uptime()) {
+fn yield_if_idle() {
+    if POLLER.with_borrow_mut(|poller| poller.measure_gap(uptime())) {
         rustix::thread::sched_yield();
-        poller.after_yield(uptime());
+        POLLER.with_borrow_mut(|poller| poller.after_yield(uptime()));
     }
 }

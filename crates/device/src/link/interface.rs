@@ -24,6 +24,9 @@ pub(crate) trait Connection {
     /// Transmit afterwards.
     fn on_timer(&mut self, services: &Services, qp: &mut QueuePair, now: Instant);
 
+    /// The QP has new attributes.
+    fn on_modified(&mut self, _qp: &QueuePair) {}
+
     /// Returns once the peer can no longer reach memory without this QP's help.
     fn revoke(&mut self);
 

@@ -63,6 +63,10 @@ impl Connection for Route {
         on_either!(self, it => it.on_timer(services, qp, now))
     }
 
+    fn on_modified(&mut self, qp: &QueuePair) {
+        on_either!(self, it => it.on_modified(qp))
+    }
+
     fn revoke(&mut self) {
         on_either!(self, it => it.revoke())
     }

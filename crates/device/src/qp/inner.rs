@@ -88,6 +88,7 @@ impl QpInner {
             self.route = Some(links.connect(&self.qp, &path, way));
         }
         if let Some(route) = &mut self.route {
+            route.on_modified(&self.qp);
             if !self.port.is_up {
                 links.follow_port(route, &self.qp, false);
             }

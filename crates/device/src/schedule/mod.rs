@@ -19,7 +19,10 @@ thread_local! {
 /// Time that this thread spends posting does not count against its polls.
 #[inline(always)]
 pub(crate) fn count_post(work: Work) {
-    POLLER.with_borrow_mut(|poller| poller.count_post(work));
+    // A short post takes less time than counting it would.
+    if work > Work::FEW_REQUESTS {
+        POLLER.with_borrow_mut(|poller| poller.count_post(work));
+    }
 }
 
 /// The time as the `progress` crate takes it.

@@ -6,7 +6,7 @@ use super::scenario::{FlowPlan, Role, Scenario};
 
 /// The slowest poll, some RNR delays, and a few probes in vain.
 const WHEN_ALONE: Duration = Duration::from_millis(20);
-/// The least that a congestion window lets through in a round trip.
+/// What a congestion window lets through in a round trip, even after many losses.
 const SMALLEST_WINDOW: u64 = 16 << 10;
 /// What a packet's headers and system calls cost, in bytes.
 const PER_REQUEST: u64 = 1000;

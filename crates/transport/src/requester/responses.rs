@@ -7,7 +7,6 @@ use queue::{Cause, Failure, Inbound, Memory, Operation, QueuePair, Refusal};
 use super::{Requester, Timer};
 use crate::{Clock, Nak, Reply, Response, timing};
 
-const RETRY_FOREVER: u8 = 7;
 /// A request that has met RNR for this long is worth a warning.
 const STALLED: Duration = Duration::from_secs(3);
 
@@ -124,9 +123,8 @@ impl Requester {
             return;
         }
         qp.errors.rnr_naks += 1;
-        let allowed = qp.attributes().rnr_retry;
-        if allowed != RETRY_FOREVER {
-            if self.rnr_retries >= allowed {
+        if !qp.attributes().retries_rnr_for_ever() {
+            if self.rnr_retries >= qp.attributes().rnr_retry {
                 return self.fail(qp, Cause::Refused(Refusal::NoReceive));
             }
             self.rnr_retries += 1;

@@ -18,6 +18,10 @@ use crate::{Clock, RequestOp, Requester, Responder, Response};
 const BETWEEN_CNPS: Duration = Duration::from_micros(50);
 /// Traffic that nothing acknowledges changes its pace at most this often.
 const BETWEEN_PACE_CHANGES: Duration = Duration::from_millis(2);
+/// A NIC's network holds packets back when it is congested, and ours loses them. So a timeout spends
+/// no retry if other QPs have met congestion meanwhile. This many in a row are spared.
+const MOST_SPARED_TIMEOUTS: u32 = 24;
+
 /// The packets that one system call sends.
 const MOST_GATHERED: u64 = 64;
 
@@ -56,6 +60,9 @@ pub struct Connection {
     share: u64,
     probe_share: u64,
     last_loss: LastLoss,
+    /// The window's count of cuts when the timeout began, and the timeouts spared since the last progress.
+    cuts_before_timeout: u32,
+    spared_timeouts: u32,
     probe_state: Option<ProbeState>,
     /// When to resend the oldest packet, and how often that has been in vain.
     probe: Option<Instant>,
@@ -132,9 +139,18 @@ impl Connection {
             self.probes = self.probes.saturating_add(1);
             qp.errors.probes += u64::from(!timed_out);
         }
+        if timed_out && self.is_spared(world.host) {
+            self.requester.suspend_timeout();
+        }
         self.requester.on_timer(qp, now);
         self.replies.flush(qp, world.link, world.memory, world.clock);
         self.send(qp, world, if timed_out { Right::Retry } else { Right::Usual });
+    }
+
+    fn is_spared(&mut self, host: &RemoteHost) -> bool {
+        let is_congested = host.window.cuts() != self.cuts_before_timeout;
+        self.spared_timeouts = self.spared_timeouts.saturating_add(is_congested.into());
+        is_congested && self.spared_timeouts <= MOST_SPARED_TIMEOUTS
     }
 
     /// Handles a packet whose addresses and CRC have been checked. The acknowledgement that it
@@ -266,7 +282,7 @@ impl Connection {
 
         if acknowledged > was_acknowledged {
             host.window.on_acknowledged(acknowledged - was_acknowledged);
-            (self.probe, self.probes) = (None, 0);
+            (self.probe, self.probes, self.spared_timeouts) = (None, 0, 0);
             match self.probe_state.take() {
                 // More has arrived than the probe carried, so the first sending was only late.
                 Some(ProbeState::AckTimeout)
@@ -363,6 +379,9 @@ impl Connection {
             world.host.wait(qp.qpn(), need);
         }
         if next > acknowledged && qp.state().sends() {
+            if self.requester.deadline().is_none() {
+                self.cuts_before_timeout = world.host.window.cuts();
+            }
             self.requester.start_ack_timer(qp, &now);
             self.probe.get_or_insert_with(|| now + world.host.round_trip.probe_delay(self.probes));
         } else {

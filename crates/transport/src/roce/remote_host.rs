@@ -10,7 +10,7 @@ use super::round_trip::RoundTrip;
 use super::window::Window;
 
 /// The wire bytes of the probes that may be unanswered. It is a third of a default socket buffer, in
-/// which a short packet takes three times its wire bytes.
+/// which a short packet takes three times its wire bytes. Under congestion, half the window is the limit.
 const PROBE_BUDGET: u64 = 32 << 10;
 /// The budget is renewed at least this often, so a host that comes back is found within a timeout.
 const LONGEST_PROBE_PERIOD: Duration = Duration::from_millis(100);
@@ -49,7 +49,9 @@ impl RemoteHost {
         self.paused_until.is_none()
             && match need {
                 Need::Window => self.window.has_room(),
-                Need::Probe => self.probes.is_none_or(|(wire_bytes, _)| wire_bytes < PROBE_BUDGET),
+                Need::Probe => self.probes.is_none_or(|(wire_bytes, _)| {
+                    wire_bytes < PROBE_BUDGET.min(self.window.size() / 2)
+                }),
             }
     }
 

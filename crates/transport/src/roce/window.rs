@@ -34,6 +34,15 @@ impl Window {
         self.used
     }
 
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// It changes when the host answers in a way that shows congestion.
+    pub fn cuts(&self) -> u32 {
+        self.cuts
+    }
+
     pub fn has_room(&self) -> bool {
         self.used < self.size
     }
@@ -61,7 +70,7 @@ impl Window {
         self.recovering = self.recovering.saturating_sub(wire_bytes);
         if was_in_use && self.recovering == 0 {
             let growth = if self.has_lost {
-                (WINDOW_GROWTH * wire_bytes).div_ceil(self.size)
+                (WINDOW_GROWTH.min(self.size / 16) * wire_bytes).div_ceil(self.size)
             } else {
                 wire_bytes
             };

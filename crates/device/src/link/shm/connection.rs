@@ -61,6 +61,7 @@ impl Connection {
             mtu: qp.attributes().mtu,
             reliable: qp_type.is_reliable(),
             xrc: qp_type.is_xrc(),
+            retries_for_ever: false,
         };
         Self {
             requester: Requester::default(),
@@ -271,6 +272,11 @@ impl interface::Connection for Connection {
 
     fn on_timer(&mut self, _: &Services, qp: &mut QueuePair, now: Instant) {
         self.requester.on_timer(qp, now);
+    }
+
+    fn on_modified(&mut self, qp: &QueuePair) {
+        self.conn_header.retries_for_ever = qp.attributes().retries_rnr_for_ever();
+        self.own_sends = self.own_sends.map(|_| HeaderTemplate::new(&self.conn_header));
     }
 
     fn revoke(&mut self) {

@@ -17,7 +17,7 @@ pub(super) struct RxRing {
     pub was_used: bool,
     /// Whether the next request has to wait, for a receive or for an injected delay.
     pub is_stopped: bool,
-    /// The unreliable QP whose messages have found no receive, and since when.
+    /// The QP whose messages have found no receive, and since when.
     pub waits_for_receive: Option<(Qpn, Instant)>,
     /// Under a delay: when the peer's requests are due, up to each count of them.
     pub due: VecDeque<(Instant, u32)>,

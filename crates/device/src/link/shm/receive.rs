@@ -20,7 +20,7 @@ use crate::services::Services;
 pub(super) struct TurnKind {
     pub budget: Budget,
     pub urgency: Urgency,
-    /// Whether an unreliable message may stay in the ring until there is a receive for it.
+    /// Whether a message may stay in the ring until there is a receive for it.
     pub may_wait: bool,
 }
 
@@ -257,12 +257,13 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
         self.work += Work::REQUEST + Work::copy(request.bytes_to_move());
     }
 
-    /// An unreliable message that finds no receive is lost. But with a NIC, its receiver would not
-    /// have lost its core to the sender. So it waits for an application that is merely behind, as
-    /// long as no other QP's request is behind it in the ring.
+    /// With a NIC, a receiver would not have lost its core to the sender or to our own thread. So a
+    /// message waits for an application that is merely behind, as long as no other QP's request is
+    /// behind it in the ring, and no RNR NAK could have failed it.
     #[inline(always)]
     fn must_wait(&mut self, qp: &QueuePair, request: &Incoming) -> bool {
-        if qp.config().qp_type.is_reliable() || !request.takes_receive() {
+        let could_fail = qp.config().qp_type.is_reliable() && !request.retries_for_ever();
+        if could_fail || !request.takes_receive() {
             return false;
         }
         if qp.receives_exhausted_by().is_none_or(|unpolled| unpolled < UNPOLLED_WHEN_BEHIND) {

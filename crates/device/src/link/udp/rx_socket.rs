@@ -99,7 +99,8 @@ impl RxSocket {
         is_satisfied: impl Fn() -> bool,
     ) -> Work {
         let Some(mut reader) = self.reader.try_lock() else { return Work::NONE };
-        let acks = if reader.is_watched { Acks::Now } else { Acks::MayWait };
+        let is_spinning = reader.empty_polls >= EMPTY_POLLS_OF_SPIN;
+        let acks = if reader.is_watched && !is_spinning { Acks::Now } else { Acks::MayWait };
         let Some(Handled { mut work, has_send, .. }) = self.read(to, &mut reader, acks) else {
             reader.empty_polls = reader.empty_polls.saturating_add(1);
             if reader.empty_polls == EMPTY_POLLS_BEFORE_ACK {
@@ -107,15 +108,17 @@ impl RxSocket {
             }
             return Work::NONE;
         };
-        if std::mem::take(&mut reader.empty_polls) >= EMPTY_POLLS_OF_SPIN
-            && has_send
-            && reader.is_watched
-        {
+        reader.empty_polls = 0;
+        if is_spinning && has_send && reader.is_watched {
             self.count_spin(to.services, &mut reader);
         }
         for _ in (1..READS_PER_TURN).take_while(|_| !is_satisfied()) {
             let Some(more) = self.read(to, &mut reader, acks) else { break };
             work += more.work;
+        }
+        // The background thread may be asleep with no timer.
+        if reader.is_watched && !reader.owing.is_empty() {
+            to.services.timers.schedule_by(clock::now() + LEASE, Alarm::Look);
         }
         work
     }
