@@ -85,13 +85,33 @@ impl RegionTable {
         if word == 0 || word as u32 != key.0 || head.load(Relaxed) & !HAS_LOST_PAGES != word {
             return None;
         }
-        Some(Region {
-            pd: PdId((word >> 32) as u32 & 0xffff),
-            access: Access::from_bits_retain((word >> 48) as u32),
-            // SAFETY: `publish` has stored these from a span. `PeerRegions` hands none out.
-            memory: unsafe { Span::new(Address(start), len) },
-            iova,
-        })
+        // SAFETY: `publish` has stored these together. `PeerRegions` hands no span out.
+        Some(unsafe { unpack(word, start, iova, len) })
+    }
+
+    /// Like [`Self::region`], if that has lost no page. Its place is not reused during an access.
+    #[inline(always)]
+    pub fn whole_region(&self, key: Key, _: &os::memory::Access) -> Option<Region> {
+        let [head, start, iova, len] = self.entry(key);
+        let word = head.load(Acquire);
+        if word as u32 != key.0 || word as i64 <= 0 {
+            return None;
+        }
+        // SAFETY: `publish` has stored these together, and a withdrawal waits for the access.
+        Some(unsafe { unpack(word, start.load(Relaxed), iova.load(Relaxed), len.load(Relaxed)) })
+    }
+}
+
+/// # Safety
+/// `start` and `len` are those of one span.
+#[inline(always)]
+unsafe fn unpack(head: u64, start: u64, iova: u64, len: u64) -> Region {
+    Region {
+        pd: PdId((head >> 32) as u32 & 0xffff),
+        access: Access::from_bits_retain((head >> 48) as u32),
+        // SAFETY: the caller's promise.
+        memory: unsafe { Span::new(Address(start), len) },
+        iova,
     }
 }
 

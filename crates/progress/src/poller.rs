@@ -18,6 +18,7 @@ pub struct Poller {
     posted: Work,
     found_any: bool,
     is_idle: bool,
+    shares_core: bool,
     /// Whether the next poll should begin with [`Self::measure_gap`].
     wants_gap: bool,
     sampled_at: Duration,
@@ -46,6 +47,7 @@ impl Poller {
         posted: Work::NONE,
         found_any: false,
         is_idle: false,
+        shares_core: false,
         wants_gap: false,
         sampled_at: Duration::ZERO,
         empty_since: Duration::ZERO,
@@ -87,7 +89,8 @@ impl Poller {
         let was_long = self.work.duration() >= COVERED_BY_SAMPLE;
         (self.polls, self.work, self.found_any, self.sampled_at) = (0, Work::NONE, false, now);
         let empty_for = now.saturating_sub(self.empty_since);
-        self.is_idle = empty_for >= YIELD_AFTER;
+        self.is_idle =
+            empty_for >= if self.shares_core { YIELD_AFTER_ON_SHARED_CORE } else { YIELD_AFTER };
         // The estimate of long work is generous, and must not cover a pause that follows it.
         self.wants_gap = self.is_idle || was_long;
         // Other threads write the same word, so it is left alone until there is enough to tell.
@@ -123,6 +126,8 @@ impl Poller {
     }
 
     pub fn after_yield(&mut self, now: Duration) {
+        let took = now.saturating_sub(self.sampled_at);
+        self.shares_core = (YIELD_AFTER_ON_SHARED_CORE..COSTLY_YIELD).contains(&took);
         let lost = self.risky_yield_at.map(|then| now.saturating_sub(then));
         if let Some(lost) = lost.filter(|lost| *lost >= COSTLY_YIELD) {
             self.keeps_core_until = now + lost * PAYBACK;

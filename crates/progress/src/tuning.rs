@@ -31,6 +31,9 @@ pub const COVERED_BY_SAMPLE: Duration = Duration::from_micros(100);
 pub const NUDGE_AFTER: Duration = Duration::from_micros(5);
 /// After finding nothing for this long, a poll may give up its core. Row: SEND latency on one core.
 pub const YIELD_AFTER: Duration = Duration::from_micros(20);
+/// It does so after this long if its last yield let another thread run and yield back, which takes
+/// longer than this too. Rows: SEND latency on one core; eight processes on two cores.
+pub const YIELD_AFTER_ON_SHARED_CORE: Duration = Duration::from_micros(2);
 /// A thread that polls again within this time does nothing in between.
 pub const GAP_OF_SPIN: Duration = Duration::from_nanos(300);
 /// One that takes longer than this surely does. In between, it may be polling other things.

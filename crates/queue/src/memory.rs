@@ -40,6 +40,13 @@ pub trait Memory {
         copy()
     }
 
+    /// Like [`Self::region`] and [`Self::access`] in one step. `None` unless the key is that of a
+    /// region with all its pages.
+    #[inline(always)]
+    fn access_region<T>(&self, key: Key, copy: impl FnOnce(Region) -> T) -> Option<T> {
+        self.region(key).map(copy)
+    }
+
     /// What has become of the pages, if that is why [`Self::access`] would refuse.
     fn loss(&self, _key: Key, _bytes: Span) -> Option<Loss> {
         None

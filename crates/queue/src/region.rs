@@ -141,21 +141,44 @@ impl Buffer<'_> {
                 continue;
             }
             let part = len.min(sge.len - offset);
-            // An ordinary entry is one stretch, and one of the null region is the same many times.
-            let stretch = match memory.region(sge.key) {
-                Some(region) => region
-                    .resolve(self.pd, self.needed, sge.iova, sge.len)
-                    .and_then(|entry| entry.part(offset.into(), part.into())),
-                None if sge.key == Key::NULL => memory.null(!self.needed.is_empty()),
-                None => None,
-            };
-            let (stretch, mut left) = (stretch.ok_or(Fault)?, part);
-            while left > 0 {
-                let bytes = stretch.first(left);
-                memory.access(sge.key, bytes, || visitor(bytes))?;
-                left -= bytes.size() as u32;
+            let done = memory.access_region(
+                sge.key,
+                #[inline(always)]
+                |region| visitor(self.part_of(sge, region, offset, part).ok_or(Fault)?),
+            );
+            match done {
+                Some(done) => done?,
+                None => self.visit_unusual(sge, (offset, part), memory, &mut visitor)?,
             }
             (offset, len) = (0, len - part);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn part_of(self, sge: &Sge, region: Region, offset: u32, len: u32) -> Option<Span> {
+        region.resolve(self.pd, self.needed, sge.iova, sge.len)?.part(offset.into(), len.into())
+    }
+
+    /// For a region that has lost pages, or the null region, which is one stretch many times over.
+    #[cold]
+    fn visit_unusual(
+        self,
+        sge: &Sge,
+        (offset, mut left): (u32, u32),
+        memory: &impl Memory,
+        mut visitor: impl FnMut(Span) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let stretch = match memory.region(sge.key) {
+            Some(region) => self.part_of(sge, region, offset, left),
+            None if sge.key == Key::NULL => memory.null(!self.needed.is_empty()),
+            None => None,
+        };
+        let stretch = stretch.ok_or(Fault)?;
+        while left > 0 {
+            let bytes = stretch.first(left);
+            memory.access(sge.key, bytes, || visitor(bytes))?;
+            left -= bytes.size() as u32;
         }
         Ok(())
     }

@@ -119,6 +119,12 @@ impl Memory for AppMemory {
         copied
     }
 
+    #[inline(always)]
+    fn access_region<T>(&self, key: Key, copy: impl FnOnce(Region) -> T) -> Option<T> {
+        let access = Access::begin();
+        Some(copy(self.keys.regions.whole_region(key, &access)?))
+    }
+
     fn loss(&self, key: Key, bytes: Span) -> Option<Loss> {
         self.loss_in_region(self.region_key(key)?, bytes)
     }

@@ -32,15 +32,24 @@ impl QueuePair {
         memory: &impl Memory,
         copy: impl FnOnce(Address) -> Result<(), Fault>,
     ) -> Option<()> {
-        let (key, bytes, from) = match flags.contains(SendFlags::INLINE) {
-            true => (Key::NULL, Span::default(), Address(sge.iova)),
-            false => {
-                let region = memory.region(sge.key)?;
-                let bytes = region.resolve(self.config.pd, Access::empty(), sge.iova, sge.len)?;
-                (sge.key, bytes, bytes.start())
-            }
-        };
-        memory.access(key, bytes, || copy(from)).ok()
+        if flags.contains(SendFlags::INLINE) {
+            return memory
+                .access(
+                    Key::NULL,
+                    Span::default(),
+                    #[inline(always)]
+                    || copy(Address(sge.iova)),
+                )
+                .ok();
+        }
+        memory.access_region(
+            sge.key,
+            #[inline(always)]
+            |region| {
+                copy(region.resolve(self.config.pd, Access::empty(), sge.iova, sge.len)?.start())
+                    .ok()
+            },
+        )?
     }
 
     /// Like [`Self::finish_send`].
@@ -68,10 +77,15 @@ impl QueuePair {
         let is_ready = self.state().receives() && !self.claimed && self.arrival == Arrival::None;
         let (true, Receives::Own(queue)) = (is_ready, &mut self.receives) else { return None };
         let (wr_id, sge) = queue.next_if_single()?;
-        let (region, len) = (memory.region(sge.key)?, payload.size());
-        let to = region.resolve(self.config.pd, Access::LOCAL_WRITE, sge.iova, sge.len)?;
-        let to = to.part(0, len.into())?;
-        memory.access(sge.key, to, || payload.copy_to(0, to, memory)).ok()?;
+        let (pd, len) = (self.config.pd, payload.size());
+        memory.access_region(
+            sge.key,
+            #[inline(always)]
+            |region| {
+                let to = region.resolve(pd, Access::LOCAL_WRITE, sge.iova, sge.len)?;
+                payload.copy_to(0, to.part(0, len.into())?, memory).ok()
+            },
+        )??;
         queue.pass();
         self.receive_bytes = self.receive_bytes.wrapping_add(len.into());
         let bare = Completion::bare(wr_id, self.qpn, Status::Success, Opcode::Receive);

@@ -186,8 +186,18 @@ impl QueuePair {
             }
             return Err(Refusal::NoReceive);
         }
-        let copy = |to| memory.access(remote.key, to, || payload.copy_to(0, to, memory));
-        if to.is_none_or(|to| copy(to.first(size)).is_err()) {
+        let placed_all = match to.map(|to| to.first(size)) {
+            Some(to) => memory
+                .access(
+                    remote.key,
+                    to,
+                    #[inline(always)]
+                    || payload.copy_to(0, to, memory),
+                )
+                .is_ok(),
+            None => false,
+        };
+        if !placed_all {
             let fails_receive = notice.is_some() && self.config.qp_type.is_reliable();
             let reason = self.diagnose(remote, needed, len, memory);
             return Err(self.refuse_with(reason, fails_receive.then_some(Status::LocalAccess)));

@@ -11,7 +11,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{self, AtomicU64, AtomicUsize};
+use std::sync::atomic::{self, AtomicPtr, AtomicU64, AtomicUsize};
 
 use self::count::Counted;
 use crate::arch::this_thread;
@@ -29,6 +29,10 @@ struct Entry {
 }
 
 static FIRST: Entry = Entry::new();
+static NOBODY: Entry = Entry::new();
+/// By a few bits of the thread's address.
+static RECENT: [AtomicPtr<Entry>; 128] =
+    [const { AtomicPtr::new((&raw const NOBODY).cast_mut()) }; _];
 
 thread_local! {
     static OWN: Cell<Option<&'static Entry>> = const { Cell::new(None) };
@@ -38,6 +42,26 @@ thread_local! {
 impl Entry {
     const fn new() -> Self {
         Self { count: AtomicU64::new(0), thread: AtomicUsize::new(0), next: OnceLock::new() }
+    }
+
+    /// A thread-local costs a call in a shared library, so most threads find theirs in [`RECENT`].
+    #[inline(always)]
+    fn own() -> &'static Self {
+        let me = this_thread();
+        let place = &RECENT[(me >> 12) % RECENT.len()];
+        // SAFETY: only entries are stored there, and none is ever freed.
+        let entry = unsafe { &*place.load(Acquire) };
+        if entry.thread.load(Relaxed) == me { entry } else { Self::look_up(place, entry) }
+    }
+
+    #[cold]
+    fn look_up(place: &AtomicPtr<Self>, present: &Self) -> &'static Self {
+        let own = OWN.get().unwrap_or_else(Self::take);
+        // Two threads that took the place from each other would share its cache line with all others.
+        if present.thread.load(Relaxed) == 0 {
+            place.store(std::ptr::from_ref(own).cast_mut(), Release);
+        }
+        own
     }
 
     #[cold]
@@ -86,10 +110,7 @@ pub struct Access {
 impl Access {
     #[inline(always)]
     pub fn begin() -> Self {
-        Self {
-            _count: Counted::begin(&OWN.get().unwrap_or_else(Entry::take).count),
-            _thread: PhantomData,
-        }
+        Self { _count: Counted::begin(&Entry::own().count), _thread: PhantomData }
     }
 }
 
