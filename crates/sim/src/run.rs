@@ -11,9 +11,9 @@ use crate::flow::Flow;
 use crate::host::{Host, Pairing};
 use crate::network::Network;
 
+const TIMEOUT: Duration = Duration::from_nanos(4096 << Pairing::TIMEOUT);
 /// The time without progress after which a QP must give up, and not before.
-const PATIENCE: Duration =
-    Duration::from_nanos((4096 << Pairing::TIMEOUT) * (Pairing::RETRIES as u64 + 1));
+const PATIENCE: Duration = TIMEOUT.saturating_mul(Pairing::RETRIES as u32 + 1);
 /// A run that needs more steps is going round in circles.
 const MOST_STEPS: u32 = 5_000_000;
 
@@ -238,7 +238,10 @@ impl Run {
                 );
                 assert!(self.now >= self.last_success[side][index] + PATIENCE, "gave up early");
                 if let Some(cut) = self.cut {
-                    let latest = cut.max(self.last_post) + Network::LONGEST_DELAY + PATIENCE;
+                    // The timeout that is running at the cut may have seen congestion, and spends no retry.
+                    let last_spared = cut + Network::LONGEST_DELAY + TIMEOUT;
+                    let latest =
+                        last_spared.max(self.last_post + Network::LONGEST_DELAY) + PATIENCE;
                     assert!(self.now <= latest, "gave up late, at {:?}", self.now);
                 }
             }
