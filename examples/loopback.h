@@ -32,9 +32,10 @@ struct loopback {
     struct end client, server;
 };
 
-static inline struct end make_end(struct ibv_pd *pd, enum ibv_qp_type type)
+static inline struct end make_end(struct ibv_pd *pd, enum ibv_qp_type type,
+                                  struct ibv_comp_channel *channel)
 {
-    struct end end = {ibv_create_cq(pd->context, DEPTH - 1, NULL, NULL, 0)};
+    struct end end = {ibv_create_cq(pd->context, DEPTH - 1, NULL, channel, 0)};
     struct ibv_qp_init_attr init = {
         .send_cq = end.cq, .recv_cq = end.cq, .cap = {DEPTH, DEPTH, 1, 1}, .qp_type = type};
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
@@ -64,8 +65,8 @@ static inline struct loopback open_loopback(enum ibv_qp_type type)
     struct loopback l = {ibv_open_device(devices[0])};
     ibv_free_device_list(devices);
     NEED(l.pd = ibv_alloc_pd(l.context));
-    l.client = make_end(l.pd, type);
-    l.server = make_end(l.pd, type);
+    l.client = make_end(l.pd, type, NULL);
+    l.server = make_end(l.pd, type, NULL);
     l.client.attr.dest_qp_num = l.server.qp->qp_num;
     l.server.attr.dest_qp_num = l.client.qp->qp_num;
     return l;
@@ -90,6 +91,14 @@ static inline struct loopback connect_loopback(void)
     connect_end(&l.client);
     connect_end(&l.server);
     return l;
+}
+
+/* Gives an end a new buffer, which is all zeros. */
+static inline void replace_buffer(struct end *end, size_t size, int access)
+{
+    struct ibv_pd *pd = end->mr->pd;
+    NEED(!ibv_dereg_mr(end->mr));
+    NEED(end->mr = ibv_reg_mr(pd, calloc(1, size), size, IBV_ACCESS_LOCAL_WRITE | access));
 }
 
 static inline struct ibv_sge sge_of(struct end *end, uint32_t length)

@@ -1,4 +1,4 @@
-/* The buffer is filled again before its request has completed. Run it with `--fault late`. */
+/* The buffer is filled again before its request has completed. Run it with `--strict`. */
 #include <string.h>
 
 #include "loopback.h"

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use device::lock;
+use device::{Settings, lock};
 use os::fork::PerProcess;
 
 /// How many destroyed objects each quarantine keeps. A call on an older one uses freed memory.
 const KEPT: usize = 64;
+const KEPT_FOR_FINDINGS: usize = 16_384;
 
 pub struct Quarantine(PerProcess<Mutex<VecDeque<Box<dyn Send>>>>);
 
@@ -34,8 +35,9 @@ impl Quarantine {
     /// # Safety
     /// `destroyed` came from a box that the caller gives up, and any thread may drop it.
     pub unsafe fn keep<T: 'static>(&self, destroyed: *mut T) {
+        let is_audited = Settings::of_program().is_ok_and(|settings| settings.audited);
         let mut kept = lock(self.0.get());
-        if kept.len() == KEPT {
+        if kept.len() == if is_audited { KEPT_FOR_FINDINGS } else { KEPT } {
             kept.pop_front();
         }
         kept.push_back(Box::new(Allocation(destroyed)));

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use control::{ActiveFaults, Client, Fault, FaultSpec, LinkChoice, Scope, Settings, When};
+use control::{
+    ActiveFaults, ChaosKinds, Client, Fault, FaultSpec, LinkChoice, Scope, Settings, When,
+};
 
 use crate::members::scope_of;
 
@@ -51,9 +53,16 @@ pub fn start_with(
     Ok(())
 }
 
+pub fn with_chaos_seed(mut settings: Settings) -> Settings {
+    if settings.chaos.is_some_and(|kinds| kinds != ChaosKinds::NONE) {
+        settings.seed.get_or_insert_with(take_seed);
+    }
+    settings
+}
+
 fn take_seed() -> u64 {
     let seed = fastrand::u32(..);
-    crate::complain(format_args!("to repeat the random faults, add --seed {seed}"));
+    crate::complain(format_args!("to repeat the random choices, add --seed {seed}"));
     seed.into()
 }
 

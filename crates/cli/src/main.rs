@@ -24,7 +24,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use control::{DeviceProfile, DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings};
+use control::{
+    ChaosKinds, DeviceProfile, DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings,
+};
 
 use self::list::List;
 
@@ -49,7 +51,7 @@ enum Action {
         #[command(flatten)]
         request: run::Request,
     },
-    /// Run a command once for each of its fallible calls, with that call failing
+    /// Run a command once for each of its fallible calls, with that call failing, or under --chaos seed by seed
     Sweep {
         #[command(flatten)]
         options: Options,
@@ -113,7 +115,11 @@ struct Options {
     /// Start with this fault, such as loss=1% or ibv_reg_mr=ENOMEM@3; may be repeated
     #[arg(long, value_name = "FAULT", value_parser = fault::parse_for_start)]
     fault: Vec<FaultSpec>,
-    /// Repeat the random choices of an earlier run's faults
+    /// Do the least convenient thing that a NIC may: in every way, or as in late,stall or no-stall
+    #[arg(long, value_name = "KINDS", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
+    chaos: Option<ChaosKinds>,
+
+    /// Repeat the random choices of an earlier run's faults or chaos
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 }
@@ -153,6 +159,7 @@ impl Options {
         settings.quiet |= self.quiet;
         settings.link = self.link.unwrap_or(settings.link);
         settings.local |= self.local || settings.profile == DeviceProfile::Infiniband;
+        settings.chaos = self.chaos.or(settings.chaos);
         fault::start_with(&mut settings, self.fault, self.seed)?;
         check_link(&settings)?;
         settings.nest();
@@ -183,12 +190,17 @@ fn main() -> ExitCode {
 
 fn perform(action: Action) -> Result<ExitCode> {
     match action {
-        Action::Run { options, request } => return run::run(options.settings()?, request),
+        Action::Run { options, request } => {
+            return run::run(fault::with_chaos_seed(options.settings()?), request);
+        }
         Action::Doctor { program } => {
             return doctor::examine(Options::default().settings()?, program.as_deref());
         }
-        Action::Sweep { options, request } => return sweep::sweep(options.settings()?, request),
-        Action::Env(options) => env::print(&options.settings()?)?,
+        Action::Sweep { options, request } => {
+            let is_of_chaos = options.chaos.is_some();
+            return sweep::sweep(options.settings()?, is_of_chaos, request);
+        }
+        Action::Env(options) => env::print(&fault::with_chaos_seed(options.settings()?))?,
         Action::Demo => demo::show(Options::default().settings()?)?,
         Action::Gids(devices) => {
             let mut settings = settings_in_run()?;

@@ -1,7 +1,6 @@
 //! What a program has done wrong, for `softverbs run --report` and `--strict`.
 
 use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,12 +9,14 @@ use crate::{Name, Owner};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: FindingKind,
+    /// The id of a [`crate::Rule`].
+    pub rule: String,
     pub device: Option<Name>,
     /// The type of the object.
     pub subject: String,
     pub owner: Owner,
     pub message: String,
-    /// Where a leaked object was created, innermost first, under `--backtrace`.
+    /// Under `--backtrace`, where the object was created or the call was made, innermost first.
     pub stack: Vec<Frame>,
 }
 
@@ -36,7 +37,7 @@ pub enum FindingKind {
 }
 
 impl FindingKind {
-    const ALL: [Self; 3] = [Self::Leak, Self::Misuse, Self::ExcessAck];
+    pub const ALL: [Self; 3] = [Self::Leak, Self::Misuse, Self::ExcessAck];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -50,13 +51,5 @@ impl FindingKind {
 impl fmt::Display for FindingKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
-    }
-}
-
-impl FromStr for FindingKind {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        crate::choose(text, &Self::ALL, Self::name)
     }
 }

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod chaos;
 mod client;
 mod cm;
 pub mod connection;
@@ -27,7 +28,9 @@ mod spares;
 pub mod stats;
 pub mod tap;
 mod timeout;
+pub mod trace;
 
+pub use chaos::{ChaosKind, ChaosKinds};
 pub use client::{Client, Notice, PeerInfo, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};
 pub use enclosing::Published;
@@ -43,6 +46,7 @@ pub use monitor::{RunEvent, RunMonitor};
 pub use multicast::{Members, MulticastGroup, Reception};
 pub use owner::{Name, Owner, status_of};
 pub use profile::{DeviceProfile, GidKind};
+pub use queue::Rule;
 pub use settings::{DeviceSpec, LinkChoice, RunId, Settings, parse_list};
 
 /// The one of `choices` that the user means, whatever its case, spaces, `-` and `_`.

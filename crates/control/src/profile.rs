@@ -3,13 +3,16 @@
 use std::fmt;
 use std::str::FromStr;
 
+use queue::QpType;
 use serde::{Deserialize, Serialize};
+
+use crate::Limit;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DeviceProfile {
     #[default]
     Roce,
-    /// That NIC's names, and two GIDs for each address.
+    /// That NIC's names and limits, and two GIDs for each address.
     Mlx5,
     Infiniband,
 }
@@ -26,6 +29,20 @@ impl DeviceProfile {
 
     fn name(self) -> &'static str {
         ["roce", "mlx5", "infiniband"][self as usize]
+    }
+
+    /// Where the NIC that it stands for allows less than our own devices do.
+    pub fn limit(self, limit: Limit) -> Option<u64> {
+        match (self, limit) {
+            (Self::Mlx5, Limit::Reads) => Some(16),
+            (Self::Mlx5, Limit::SrqRequests) => Some(32_767),
+            _ => None,
+        }
+    }
+
+    /// What mlx5's largest WQE, of 1,024 bytes, has left beside its headers.
+    pub fn most_inline(self, qp_type: QpType) -> Option<u32> {
+        (self == Self::Mlx5).then_some(if qp_type == QpType::Ud { 956 } else { 828 })
     }
 
     /// How many indices a program sees for each slot of the GID table.

@@ -10,7 +10,7 @@ use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
 
-use crate::{DeviceProfile, Error, FaultSpec, Result, choose, enclosing};
+use crate::{ChaosKind, ChaosKinds, DeviceProfile, Error, FaultSpec, Result, choose, enclosing};
 
 pub(crate) const INSTANCE: &str = "SOFTVERBS_INSTANCE";
 const RUN: &str = "SOFTVERBS_RUN";
@@ -25,8 +25,10 @@ const NO_FAST_PATHS: &str = "SOFTVERBS_NO_FAST_PATHS";
 const PROFILE: &str = "SOFTVERBS_PROFILE";
 const SYSFS: &str = "SOFTVERBS_SYSFS";
 const FAULTS: &str = "SOFTVERBS_FAULTS";
+const CHAOS: &str = "SOFTVERBS_CHAOS";
 const SEED: &str = "SOFTVERBS_SEED";
 const CAPTURE: &str = "SOFTVERBS_CAPTURE";
+const TRACE: &str = "SOFTVERBS_TRACE";
 const CALL_LOG: &str = "SOFTVERBS_CALL_LOG";
 const EXECUTABLE: &str = "SOFTVERBS_EXE";
 
@@ -59,9 +61,12 @@ pub struct Settings {
     pub no_fast_paths: bool,
     /// Those that each process starts with.
     pub faults: Vec<FaultSpec>,
+    pub chaos: Option<ChaosKinds>,
     pub seed: Option<u64>,
     /// The socket on which a run takes copies of packets.
     pub capture: Option<PathBuf>,
+    /// The file to which processes append the events of a trace.
+    pub trace: Option<PathBuf>,
     /// The file in which a sweep learns of each fallible call.
     pub call_log: Option<PathBuf>,
     /// The `softverbs` command, which is also the broker.
@@ -70,7 +75,7 @@ pub struct Settings {
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 17] = [
+    pub const VARIABLES: [&str; 19] = [
         INSTANCE,
         RUN,
         OUTER_RUNS,
@@ -84,8 +89,10 @@ impl Settings {
         BACKTRACE,
         NO_FAST_PATHS,
         FAULTS,
+        CHAOS,
         SEED,
         CAPTURE,
+        TRACE,
         CALL_LOG,
         EXECUTABLE,
     ];
@@ -144,6 +151,10 @@ impl Settings {
         Ok(self)
     }
 
+    pub fn has_chaos(&self, kind: ChaosKind) -> bool {
+        self.chaos.is_some_and(|kinds| kinds.contains(kind))
+    }
+
     /// The process's own run, then those that enclose it.
     pub fn runs(&self) -> impl Iterator<Item = RunId> {
         self.run.into_iter().chain(self.outer_runs.iter().copied())
@@ -175,8 +186,10 @@ impl Settings {
             self.backtrace.then(|| "1".into()),
             self.no_fast_paths.then(|| "1".into()),
             (!faults.is_empty()).then(|| faults.join(";").into()),
+            self.chaos.map(|kinds| kinds.to_string().into()),
             self.seed.map(|seed| seed.to_string().into()),
             self.capture.clone().map(OsString::from),
+            self.trace.clone().map(OsString::from),
             self.call_log.clone().map(OsString::from),
             self.executable.clone().map(OsString::from),
         ];
@@ -217,8 +230,10 @@ impl Settings {
             backtrace: switch(BACKTRACE),
             no_fast_paths: switch(NO_FAST_PATHS),
             faults: parse(FAULTS, get(FAULTS), parse_faults)?.unwrap_or_default(),
+            chaos: parse(CHAOS, get(CHAOS), str::parse)?,
             seed: parse(SEED, get(SEED), |text| text.parse().or(Err("expected a number".into())))?,
             capture: get(CAPTURE).map(PathBuf::from),
+            trace: get(TRACE).map(PathBuf::from),
             call_log: get(CALL_LOG).map(PathBuf::from),
             executable: get(EXECUTABLE).map(PathBuf::from),
         })
@@ -368,6 +383,8 @@ mod tests {
             backtrace: true,
             no_fast_paths: true,
             faults: parse_faults("loss=1%@1.5s; ibv_reg_mr@2,process=1").unwrap(),
+            chaos: Some("late,stall".parse().unwrap()),
+            trace: Some("/tmp/d".into()),
             seed: Some(7),
             capture: Some("/tmp/a".into()),
             call_log: Some("/tmp/b".into()),

@@ -1,10 +1,10 @@
 //! What happens around each entry point: a fault may refuse it, and its failure is explained.
 
-use control::FallibleCall;
+use control::{ChaosKind, FallibleCall, Settings};
 use nix::errno::Errno;
 use os::thread::NoCancel;
 
-use crate::diag::say;
+use crate::diag::{Misuse, say};
 use crate::engine::Attachment;
 use crate::inject::faults;
 use crate::{Error, Kind, Result};
@@ -36,11 +36,27 @@ pub fn explain_failure(call: &str, about: impl FnOnce() -> Option<String>, error
     }
     let about = about().map(|about| format!("({about})")).unwrap_or_default();
     let message = format_args!("{call}{about}: {:?}: {error}", Errno::from_raw(error.errno()));
-    match error.is_misuse().then(Attachment::current).flatten() {
-        Some(attached) => {
-            attached.engine.services.reporter.report_misuse(None, subject_of(call), message)
+    let Some(rule) = error.rule() else { return say(message) };
+    let _no_cancel = NoCancel::begin();
+    // A forked child, or a process that has closed its devices, has no way to its run yet.
+    let is_audited = Settings::of_program().is_ok_and(|settings| settings.audited);
+    match is_audited.then(Attachment::acquire) {
+        Some(Ok(attached)) => {
+            let reporter = &attached.engine.services.reporter;
+            reporter.report(Misuse::in_this_call(rule, subject_of(call), None, reporter), message)
         }
-        None => say(message),
+        _ => say(format_args!("{message} {rule}")),
+    }
+}
+
+/// Under chaos, lets another thread fetch the event of a CM call before that call returns.
+pub fn pause_after_cm_call() {
+    if Settings::of_program().is_ok_and(|it| it.has_chaos(ChaosKind::CmTiming))
+        && let Some(attached) = Attachment::current()
+        && let Some(time) = attached.engine.services.monitors().chaos.choose(ChaosKind::CmTiming)
+    {
+        drop(attached);
+        os::clock::pause(time / 4);
     }
 }
 

@@ -56,6 +56,8 @@ impl HostView {
 pub struct Port {
     pub active: bool,
     pub mtu: Mtu,
+    /// The longest IP packet that the link carries.
+    pub(crate) link_mtu: u32,
     /// 0 unless the link layer is InfiniBand.
     pub lid: u16,
     pub gid_table_len: u32,
@@ -64,7 +66,8 @@ pub struct Port {
 impl Port {
     pub(crate) fn of(interface: &Interface) -> Self {
         let (lid, gid_table_len) = (interface.lid(), interface.table_len() as u32);
-        let mtu = Mtu::for_interface(if lid == 0 { interface.mtu } else { u32::MAX });
-        Self { active: interface.up, mtu: mtu.unwrap_or_default(), lid, gid_table_len }
+        let link_mtu = if lid == 0 { interface.mtu } else { u32::MAX };
+        let mtu = Mtu::for_interface(link_mtu);
+        Self { active: interface.up, mtu: mtu.unwrap_or_default(), link_mtu, lid, gid_table_len }
     }
 }

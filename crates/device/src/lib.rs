@@ -17,6 +17,8 @@ mod schedule;
 
 mod inject;
 
+mod monitor;
+
 mod memory;
 
 mod services;
@@ -44,10 +46,10 @@ pub mod simulation;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use calls::{admit_call, admit_post, explain_failure};
+pub use calls::{admit_call, admit_post, explain_failure, pause_after_cm_call};
 pub use completions::{AsyncEvent, Cookie};
 pub use control::records::Kind;
-pub use control::{GidKind, Limit};
+pub use control::{ChaosKind, GidKind, Limit, Settings};
 pub use diag::{for_library, say};
 pub use engine::limit;
 pub use error::{Error, Result};
@@ -56,7 +58,8 @@ pub use inject::faults::tightest;
 pub use link::{MAX_GROUPS, MAX_QPS_PER_GROUP};
 pub use objects::{
     Advice, Ah, Channel, Context, Cq, CqSetup, Device, Dm, Draft, Extent, Identity, Labelled,
-    MAX_DEVICE_MEMORY, Mr, Mw, Pd, Qp, QpSetup, ReceiveBatch, SendBatch, Srq, SrqSetup, Td, Xrcd,
+    MAX_DEVICE_MEMORY, Mr, Mw, Pd, Qp, QpSetup, ReceiveBatch, SendBatch, Srq, SrqSetup, Td,
+    UndefinedFields, Xrcd,
 };
 
 /// A panic is reported as an error by the call that it hit, and later calls go on.

@@ -3,8 +3,10 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use control::{Client, DeviceName, Settings};
+use control::{Client, DeviceName, Fault, Settings};
 use os::fork::Private;
 use rustix::event::epoll;
 
@@ -12,6 +14,7 @@ use crate::diag::{Capture, Reporter};
 use crate::host::HostView;
 use crate::inject::Netem;
 use crate::memory::AppMemory;
+use crate::monitor::Monitors;
 use crate::schedule::{Tasks, Timers};
 
 pub(crate) struct Services {
@@ -26,10 +29,11 @@ pub(crate) struct Services {
     pub capture: Option<Arc<Capture>>,
     /// What the background thread sleeps on.
     pub epoll: Private<OwnedFd>,
+    has_fast_paths: AtomicBool,
 }
 
 impl Services {
-    pub fn new(settings: Settings, reporter: Reporter, memory: AppMemory) -> io::Result<Self> {
+    pub fn new(settings: Settings, reporter: Arc<Reporter>, memory: AppMemory) -> io::Result<Self> {
         // A process that has outlived its run goes on without it.
         let capture = settings.capture.as_ref().and_then(|it| Capture::open(it).ok()).map(Arc::new);
         Ok(Self {
@@ -40,7 +44,8 @@ impl Services {
             timers: Timers::new()?,
             tasks: Tasks::default(),
             netem: Netem::new(capture.clone()),
-            reporter: reporter.into(),
+            reporter,
+            has_fast_paths: false.into(),
             capture,
             epoll: Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
         })
@@ -53,6 +58,19 @@ impl Services {
     /// The one switch for the express lane, direct copies, gathered posts and delayed ACKs.
     #[inline(always)]
     pub fn has_fast_paths(&self) -> bool {
-        !(self.settings.no_fast_paths || self.netem.is_delaying())
+        self.has_fast_paths.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn monitors(&self) -> &Monitors {
+        &self.memory.monitors
+    }
+
+    pub fn follow(&self, faults: &[Fault]) {
+        self.netem.follow(faults);
+        self.monitors().follow(faults);
+        let is_general =
+            self.settings.no_fast_paths || self.netem.is_delaying() || self.monitors().is_on();
+        self.has_fast_paths.store(!is_general, Relaxed);
     }
 }

@@ -27,8 +27,14 @@ pub struct Process {
 
 impl Process {
     /// The first device of `host` is opened. `socket` must be readable while packets wait.
-    pub fn new(slot: Slot, host: Host, socket: OwnedFd, seed: u64) -> Result<Self> {
-        let (settings, (regions, endpoint, files)) = (Settings::default(), shared_memory()?);
+    pub fn new(
+        slot: Slot,
+        host: Host,
+        socket: OwnedFd,
+        settings: Settings,
+        seed: u64,
+    ) -> Result<Self> {
+        let (regions, endpoint, files) = shared_memory()?;
         let welcome = Welcome {
             slot,
             host,
@@ -50,6 +56,10 @@ impl Process {
     /// Peers copy directly if the liveness of these is held when they are introduced.
     pub fn grants(&self) -> Grants {
         self.background.engine.links.shm.endpoint.grants.clone()
+    }
+
+    pub fn misuses(&self) -> u32 {
+        self.background.engine.services.reporter.misuses()
     }
 
     pub fn introduce(&mut self, other: &mut Self) -> Result<()> {

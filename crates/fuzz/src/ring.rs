@@ -96,7 +96,7 @@ impl End {
         receiver.has_work(link, urgency);
         for _ in 0..16 {
             let mut handle = |it: &shm::RequestResult| {
-                it.payload.text();
+                it.payload.reason();
                 requester.on_response(qp, it.response, &it.payload, memory, &now);
             };
             if receiver.has_response(link) {

@@ -19,6 +19,13 @@ pub fn now() -> Instant {
     simulation::ask(|kernel| *SIMULATION_START + kernel.now()).unwrap_or_else(Instant::now)
 }
 
+/// Sleeps. Unlike `std`'s, this is no cancellation point, and a signal may end it early.
+pub fn pause(time: Duration) {
+    if simulation::ask(|kernel| kernel.pause(time)).is_none() {
+        let _ = rustix::thread::nanosleep(&Timespec::try_from(time).unwrap_or_default());
+    }
+}
+
 /// A descriptor that is readable from a deadline on.
 pub struct Timer(Private<OwnedFd>);
 

@@ -51,12 +51,3 @@ unsafe fn copy(mut entries: Strings) -> Vec<u8> {
     }
     ours
 }
-
-/// Goes by a function of the library that valgrind preloads. It takes the loader's lock.
-pub fn is_under_valgrind() -> bool {
-    // SAFETY: the name is a C string, and the function is not called.
-    let found = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"_vgnU_freeres".as_ptr()) };
-    // SAFETY: this only clears the thread's error, which the program would take for its own.
-    unsafe { libc::dlerror() };
-    !found.is_null()
-}

@@ -18,6 +18,7 @@ pub mod netlink;
 pub mod parking;
 pub mod poller;
 pub mod route;
+pub mod sanitizer;
 pub mod signals;
 pub mod simulation;
 pub mod stack;

@@ -15,6 +15,7 @@ pub trait Kernel {
     fn now(&mut self) -> Duration;
     /// So that copying can take time.
     fn count_copy(&mut self, len: u64);
+    fn pause(&mut self, time: Duration);
     fn set_timer(&mut self, after: Option<Duration>);
     fn send(&mut self, datagrams: &Received, bytes: &[u8]) -> io::Result<()>;
     fn receive(&mut self, buffer: &mut [u8]) -> Option<Received>;

@@ -16,22 +16,36 @@ struct Module {
     name: *const c_char,
 }
 
-/// The calls on this thread's stack from outside this library, innermost first. Each is a file,
-/// and an address as that file's debug information has it.
-pub fn callers() -> impl Iterator<Item = (PathBuf, u64)> {
-    let mut returns = [ptr::null_mut(); DEPTH];
-    // SAFETY: the array has room for as many addresses as the call is told.
-    let count = unsafe { libc::backtrace(returns.as_mut_ptr(), DEPTH as i32) };
-    let ours = module_of(module_of as *const c_void);
-    returns.into_iter().take(count as usize).filter_map(move |address| {
-        let module = module_of(address).filter(|module| Some(*module) != ours)?;
-        // SAFETY: a module is loaded while it has a frame on our stack, and its name is a C string.
-        let (bias, name) = unsafe { ((*module).bias, CStr::from_ptr((*module).name).to_bytes()) };
-        let path =
-            Path::new(OsStr::from_bytes(if name.is_empty() { b"/proc/self/exe" } else { name }));
-        // The call is just before the address that it returns to.
-        Some((path.canonicalize().unwrap_or(path.into()), (address.addr() - bias - 1) as u64))
-    })
+/// The return addresses on a thread's stack. Taking them is quick, and naming them is not.
+pub struct Stack(Vec<usize>);
+
+impl Stack {
+    pub fn of_this_thread() -> Self {
+        let mut returns = [ptr::null_mut(); DEPTH];
+        // SAFETY: the array has room for as many addresses as the call is told.
+        let count = unsafe { libc::backtrace(returns.as_mut_ptr(), DEPTH as i32) };
+        Self(returns.iter().take(count as usize).map(|address| address.addr()).collect())
+    }
+
+    /// The calls from outside this library, innermost first. Each is a file, and an address as that
+    /// file's debug information has it.
+    pub fn callers(&self) -> impl Iterator<Item = (PathBuf, u64)> {
+        let ours = module_of(module_of as *const c_void);
+        self.0.iter().filter_map(move |&address| {
+            let module = module_of(ptr::without_provenance(address))
+                .filter(|module| Some(*module) != ours)?;
+            // SAFETY: the loader has just found the module, and its name is a C string.
+            let (bias, name) =
+                unsafe { ((*module).bias, CStr::from_ptr((*module).name).to_bytes()) };
+            let path = Path::new(OsStr::from_bytes(if name.is_empty() {
+                b"/proc/self/exe"
+            } else {
+                name
+            }));
+            // The call is just before the address that it returns to.
+            Some((path.canonicalize().unwrap_or(path.into()), (address - bias - 1) as u64))
+        })
+    }
 }
 
 fn module_of(address: *const c_void) -> Option<*const Module> {

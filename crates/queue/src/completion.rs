@@ -66,6 +66,13 @@ pub enum Opcode {
     ReceiveWriteImmediate = 129,
 }
 
+impl Opcode {
+    #[inline]
+    pub fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::ReceiveWriteImmediate)
+    }
+}
+
 impl fmt::Display for Opcode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

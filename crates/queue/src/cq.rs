@@ -53,6 +53,8 @@ pub struct CompletionQueue {
     /// Removing a queue's entries at once would make destroying many QPs take quadratic time.
     purged: usize,
     capacity: u32,
+    /// The slots of all its work queues.
+    slots: u64,
     work_queues: Slab<Member>,
     armed: Option<Arm>,
     broken: bool,
@@ -106,26 +108,38 @@ impl CompletionQueue {
         self.broken
     }
 
+    /// Whether its work queues could have more completions than it holds.
+    pub fn can_overrun(&self) -> bool {
+        self.slots > self.capacity.into()
+    }
+
+    pub fn has_work_queues(&self) -> bool {
+        self.work_queues.iter().any(|(_, member)| member.queue.is_some())
+    }
+
     pub fn attach(&mut self, queue: Arc<Occupancy>) -> WqId {
+        self.slots += u64::from(queue.capacity);
         WqId(
             self.work_queues.insert(Member { queue: Some(queue), waiting: 0, frees: 0, purged: 0 })
                 as u32,
         )
     }
 
-    /// Removes a work queue's unpolled completions, as RESET and destroy do on a NIC.
-    pub fn purge(&mut self, wq: WqId) {
+    /// Removes a work queue's unpolled completions, as RESET and destroy do on a NIC, and counts them.
+    pub fn purge(&mut self, wq: WqId) -> u32 {
         let member = &mut self.work_queues[wq.0 as usize];
         let (count, frees) =
             (std::mem::take(&mut member.waiting), std::mem::take(&mut member.frees));
         member.free(frees);
         member.purged += count;
         self.purged += count as usize;
+        count
     }
 
     pub fn detach(&mut self, wq: WqId) {
         self.purge(wq);
-        self.work_queues[wq.0 as usize].queue = None;
+        let queue = self.work_queues[wq.0 as usize].queue.take();
+        self.slots -= queue.map_or(0, |queue| u64::from(queue.capacity));
         self.remove_if_gone(wq);
     }
 

@@ -1,6 +1,6 @@
 //! Why a call is refused.
 
-use crate::{Access, Mask, QpState, QpType, Side};
+use crate::{Access, Mask, QpState, QpType, Rule, Side};
 
 /// The class of a refusal, which decides its errno.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +83,30 @@ impl Error {
             Self::InlineUnreadable(_) => ErrorKind::BadAddress,
             _ => ErrorKind::Invalid,
         }
+    }
+
+    /// The rule that the program has broken, unless bad luck or a probe for a limit can cause this too.
+    pub fn rule(&self) -> Option<Rule> {
+        Some(match self {
+            Self::QueueFull { .. }
+            | Self::OutOfMemory
+            | Self::OverLimit { .. }
+            | Self::NoTransition { from: QpState::Err, .. }
+            | Self::WrongCurrentState { actual: QpState::Err, .. }
+            | Self::SendBeforeRts(QpState::Err) => return None,
+            Self::NoTransition { .. }
+            | Self::MaskLacks { .. }
+            | Self::MaskExceeds { .. }
+            | Self::WrongCurrentState { .. }
+            | Self::StillDraining
+            | Self::SendBeforeRts(_)
+            | Self::ReceiveInReset => Rule::CallOrder,
+            Self::NeverSignaled { .. } => Rule::SignalSometimes,
+            Self::QueueTooSmall { .. } | Self::TooManySges { .. } | Self::InlineTooLong { .. } => {
+                Rule::QueueLimits
+            }
+            _ => Rule::ValidArguments,
+        })
     }
 
     /// Refuses a `value` that is outside `min..=max`.

@@ -17,6 +17,7 @@ mod qp;
 mod receive_queue;
 mod region;
 mod request;
+mod rule;
 mod send_queue;
 mod span;
 mod storage;
@@ -28,15 +29,17 @@ pub use completion::{Completion, Cqe, Event, Network, Opcode, Origin, Side, Stat
 pub use cq::{Arm, CompletionQueue, Pushed, WqId};
 pub use error::{Error, ErrorKind};
 pub use failure::{AckTimeout, Cause, Failure, KeyError, NakReason, ResponderError};
-pub use memory::{Address, Fault, Inbound, Loss, Memory, Piece};
+pub use memory::{Address, Fault, Inbound, Loss, Memory, Piece, Placement, Purpose, Stretch};
 pub use qp::{
-    Config, ErrorCounters, LastPacket, QueueDepths, QueuePair, ReadSource, Refusal, Rights, Traffic,
+    Config, ErrorCounters, LastPacket, Note, QueueDepths, QueuePair, ReadSource, Refusal, Rights,
+    Traffic,
 };
 pub use receive_queue::{ReceiveQueue, RecvWqe, SharedReceives, Srq, SrqDomain};
 pub use region::{Access, Key, PdId, Region};
 pub use request::{
     Atomic, Command, Destination, Flush, Local, Operation, Remote, SendFlags, SendRequest, Sge,
 };
+pub use rule::Rule;
 pub use send_queue::{SendWqe, SqIndex, WqeError};
 pub use span::Span;
 pub use storage::Occupancy;

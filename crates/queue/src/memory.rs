@@ -1,5 +1,7 @@
 //! How the queues reach memory that is not theirs.
 
+use wire::Qpn;
+
 use crate::{Atomic, Key, Region, Span, Window};
 
 /// A place to read from. Any will do, since a read that faults is only an error. Writing takes a [`Span`].
@@ -20,8 +22,33 @@ pub enum Loss {
     Discarded,
 }
 
+/// Bytes that a key has been found to reach.
+#[derive(Clone, Copy, Debug)]
+pub struct Stretch {
+    pub key: Key,
+    pub bytes: Span,
+}
+
+/// Something that has arrived for a QP, and where it goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub qpn: Qpn,
+    pub purpose: Purpose,
+    pub to: Stretch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// All of a SEND, for the receive with this `wr_id` on a connected QP.
+    WholeReceive(u64),
+    PartOfReceive,
+    Write,
+    /// The answer to one of our READs or atomics.
+    Result,
+}
+
 /// One process's registered regions and the memory behind them.
-pub trait Memory {
+pub trait Memory: Sized {
     fn region(&self, key: Key) -> Option<Region>;
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault>;
     fn write(&self, to: Span, bytes: &[u8]) -> Result<(), Fault>;
@@ -46,6 +73,38 @@ pub trait Memory {
     fn access_region<T>(&self, key: Key, copy: impl FnOnce(Region) -> T) -> Option<T> {
         self.region(key).map(copy)
     }
+
+    /// Whether every write must be shown to [`Self::place`].
+    #[inline(always)]
+    fn is_monitored(&self) -> bool {
+        false
+    }
+
+    /// Writes the bytes of `payload` from `offset` on.
+    #[inline(always)]
+    fn place(
+        &self,
+        placement: Placement,
+        payload: &(impl Inbound + ?Sized),
+        offset: u32,
+    ) -> Result<(), Fault> {
+        let Stretch { key, bytes } = placement.to;
+        self.access(key, bytes, || payload.copy_to(offset, bytes, self))
+    }
+
+    /// Runs a peer's atomic, and returns the previous value.
+    fn run_atomic(&self, word: Stretch, operation: Atomic) -> Result<u64, Fault> {
+        self.access(word.key, word.bytes, || self.atomic(word.bytes, operation))
+    }
+
+    /// A request of the QP `from` is about to be carried out on `qpn`. Only a WRITE may overtake
+    /// earlier WRITEs.
+    #[inline(always)]
+    fn before_request(&self, _qpn: Qpn, _from: Qpn, _is_write: bool) {}
+
+    /// Makes all that has been placed visible. It comes before anything that acknowledges it.
+    #[inline(always)]
+    fn finish_writes(&self) {}
 
     /// What has become of the pages, if that is why [`Self::access`] would refuse.
     fn loss(&self, _key: Key, _bytes: Span) -> Option<Loss> {
@@ -80,6 +139,8 @@ pub trait Inbound {
     fn size(&self) -> u32;
     /// Fills `to` with the bytes from `offset` on, with the last byte stored last.
     fn copy_to(&self, offset: u32, to: Span, memory: &impl Memory) -> Result<(), Fault>;
+
+    fn read(&self, offset: u32, into: &mut [u8]) -> Result<(), Fault>;
 }
 
 impl Inbound for [u8] {
@@ -89,5 +150,10 @@ impl Inbound for [u8] {
 
     fn copy_to(&self, offset: u32, to: Span, memory: &impl Memory) -> Result<(), Fault> {
         memory.write(to, &self[offset as usize..][..to.size() as usize])
+    }
+
+    fn read(&self, offset: u32, into: &mut [u8]) -> Result<(), Fault> {
+        into.copy_from_slice(&self[offset as usize..][..into.len()]);
+        Ok(())
     }
 }

@@ -28,6 +28,10 @@ impl RecvWqe {
     pub(crate) fn buffer(&self) -> Buffer<'_> {
         Buffer { sges: &self.sges, pd: self.pd, needed: Access::LOCAL_WRITE }
     }
+
+    pub(crate) fn iova(&self) -> u64 {
+        self.sges.first().map_or(0, |sge| sge.iova)
+    }
 }
 
 pub struct ReceiveQueue {

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::{Error, Fault, Inbound, KeyError, Memory, Sge, Span};
+use wire::Qpn;
+
+use crate::{Error, Fault, Inbound, KeyError, Memory, Placement, Purpose, Sge, Span, Stretch};
 
 /// An lkey or rkey: a place among the regions and windows, above a random tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,6 +66,8 @@ bitflags::bitflags! {
         const ON_DEMAND = 1 << 6;
         const FLUSH_GLOBAL = 1 << 8;
         const FLUSH_PERSISTENT = 1 << 9;
+        /// In C it is bit 20, for which the table of regions has no room.
+        const RELAXED_ORDERING = 1 << 14;
     }
 }
 
@@ -183,6 +187,27 @@ impl Buffer<'_> {
         Ok(())
     }
 
+    /// The memory that holds `len` bytes from `offset` on, each part with how many of them come
+    /// before it. The null region has none.
+    pub fn stretches(
+        self,
+        mut offset: u32,
+        len: u32,
+        memory: &impl Memory,
+    ) -> Result<Vec<(u32, Stretch)>, Fault> {
+        let (mut stretches, mut found) = (Vec::new(), 0);
+        for sge in self.sges {
+            let part = (len - found).min(sge.len.saturating_sub(offset));
+            if part > 0 && sge.key != Key::NULL {
+                let bytes =
+                    memory.region(sge.key).and_then(|it| self.part_of(sge, it, offset, part));
+                stretches.push((found, Stretch { key: sge.key, bytes: bytes.ok_or(Fault)? }));
+            }
+            (offset, found) = (offset.saturating_sub(sge.len), found + part);
+        }
+        Ok(stretches)
+    }
+
     /// Why a visit has failed.
     #[cold]
     pub fn diagnose(self, memory: &impl Memory) -> KeyError {
@@ -204,13 +229,33 @@ impl Buffer<'_> {
         self.visit(0, len, memory, |_| Ok(()))
     }
 
-    #[inline(always)]
-    pub fn scatter(
+    #[inline(never)]
+    fn scatter_monitored(
         self,
+        (qpn, purpose): (Qpn, Purpose),
         offset: u32,
         payload: &(impl Inbound + ?Sized),
         memory: &impl Memory,
     ) -> Result<(), Fault> {
+        let stretches = self.stretches(offset, payload.size(), memory)?;
+        let is_split = stretches.len() > 1 && matches!(purpose, Purpose::WholeReceive(_));
+        let purpose = if is_split { Purpose::PartOfReceive } else { purpose };
+        stretches.into_iter().try_for_each(|(offset, to)| {
+            memory.place(Placement { qpn, purpose, to }, payload, offset)
+        })
+    }
+
+    #[inline(always)]
+    pub fn scatter(
+        self,
+        arrival: (Qpn, Purpose),
+        offset: u32,
+        payload: &(impl Inbound + ?Sized),
+        memory: &impl Memory,
+    ) -> Result<(), Fault> {
+        if memory.is_monitored() {
+            return self.scatter_monitored(arrival, offset, payload, memory);
+        }
         let mut placed = 0;
         self.visit(offset, payload.size(), memory, |to| {
             let offset = placed;

@@ -2,7 +2,7 @@
 
 use wire::Qpn;
 
-use crate::{Access, Binding, Error, ImmOrInv, Key, Opcode, Path, limits};
+use crate::{Access, Binding, Error, ImmOrInv, Key, Memory, Opcode, Path, Stretch, limits};
 
 /// A scatter/gather entry, laid out as `struct ibv_sge` so that a list needs no conversion.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,8 +15,15 @@ pub struct Sge {
 
 impl Sge {
     #[inline]
-    pub(crate) fn total(list: &[Self]) -> u64 {
+    pub fn total(list: &[Self]) -> u64 {
         list.iter().map(|sge| u64::from(sge.len)).sum()
+    }
+
+    /// The memory that it names, if its key reaches that.
+    pub fn stretch(&self, memory: &impl Memory) -> Option<Stretch> {
+        let region = memory.region(self.key)?;
+        let bytes = region.resolve(region.pd, Access::empty(), self.iova, self.len)?;
+        Some(Stretch { key: self.key, bytes })
     }
 }
 
@@ -149,6 +156,8 @@ pub struct Destination {
     pub path: Path,
     pub qpn: Qpn,
     pub qkey: u32,
+    /// The number of the address handle that the path is from.
+    pub ah: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

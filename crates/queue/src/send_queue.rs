@@ -22,6 +22,10 @@ impl SqIndex {
     pub fn since(self, earlier: Self) -> u64 {
         self.0 - earlier.0
     }
+
+    pub fn get(self) -> u64 {
+        self.0
+    }
 }
 
 /// Why a request that was accepted will fail when its turn comes, as it would on a NIC.
@@ -33,6 +37,8 @@ pub enum WqeError {
     Injected(Status),
     /// It does not fail, but must not begin yet.
     Held,
+    /// It succeeds without leaving, as an unreliable message does that the network drops.
+    Lost,
 }
 
 /// A posted request.
@@ -43,6 +49,8 @@ pub struct SendWqe {
     pub len: u32,
     pub flags: SendFlags,
     pub wqe_error: Option<WqeError>,
+    /// For a READ or an atomic, how many of those a NIC could have in flight with it, itself included.
+    pub in_flight: u8,
     sge_count: u8,
     /// The list, if it has one entry.
     only: Sge,
@@ -117,10 +125,30 @@ impl SendQueue {
             self.srqs.reserve()?.get_mut(row, 1)[0] = srq;
         }
         let (len, sge_count, flags) = (len as u32, sges.len() as u8, flags | self.always);
+        let in_flight = if operation.is_rd_atomic() { self.count_in_flight(flags) } else { 0 };
         *self.sends.get_mut(row) =
-            SendWqe { wr_id, operation, len, flags, wqe_error, sge_count, only };
+            SendWqe { wr_id, operation, len, flags, wqe_error, in_flight, sge_count, only };
         self.end = self.end.next();
         Ok(())
+    }
+
+    /// For a READ or an atomic with these flags that is about to be posted.
+    #[inline]
+    fn count_in_flight(&self, flags: SendFlags) -> u8 {
+        /// A NIC has had its answers by the time that it has sent more than this.
+        const SHORT: u32 = 4096;
+        const MOST_BETWEEN: usize = 16;
+        let mut is_fenced = flags.contains(SendFlags::FENCE);
+        let mut count = 1;
+        for row in (self.oldest.0..self.end.0).rev().take(MOST_BETWEEN) {
+            let send = self.sends.get(row);
+            if is_fenced || !send.operation.is_rd_atomic() && send.len > SHORT {
+                break;
+            }
+            count += u8::from(send.operation.is_rd_atomic());
+            is_fenced = send.flags.contains(SendFlags::FENCE);
+        }
+        count
     }
 
     #[inline(always)]
@@ -256,6 +284,15 @@ impl SendQueue {
     #[inline]
     pub fn slots_taken(&self) -> u32 {
         self.slots.taken(self.end.0)
+    }
+
+    pub fn newest_slot(&self) -> u32 {
+        self.slots.to_be_freed(self.end.0)
+    }
+
+    /// The unfinished requests, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (SqIndex, &SendWqe)> {
+        (self.oldest.0..self.end.0).map(|row| (SqIndex(row), self.sends.get(row)))
     }
 
     pub fn unreported(&self) -> u32 {

@@ -45,6 +45,12 @@ impl Span {
             .then_some(Self { start: self.start.wrapping_add(offset), len })
     }
 
+    #[inline]
+    pub fn overlaps(self, other: Self) -> bool {
+        self.start < other.start.saturating_add(other.len)
+            && other.start < self.start.saturating_add(self.len)
+    }
+
     /// The first `len` bytes, or all if there are fewer.
     #[inline(always)]
     pub fn first(self, len: u32) -> Self {

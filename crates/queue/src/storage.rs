@@ -97,9 +97,16 @@ pub struct Occupancy {
     freed: AtomicU32,
     /// An SRQ has many CQs. Any other queue has one, whose owner frees slots one call at a time.
     shared: bool,
+    /// The size that the queue was made with.
+    pub(crate) capacity: u32,
 }
 
 impl Occupancy {
+    /// Whether a polled completion has freed the slot that `QueuePair::newest_slot` named.
+    pub fn has_freed(&self, slot: u32) -> bool {
+        self.freed.load(Relaxed).wrapping_sub(slot) as i32 >= 0
+    }
+
     #[inline]
     pub(crate) fn free(&self, slots: u32) {
         if self.shared {
@@ -120,18 +127,26 @@ pub(crate) struct Slots {
 
 impl Slots {
     pub fn new(capacity: u32, shared: bool) -> Self {
-        Self { capacity, occupancy: Arc::new(Occupancy { freed: 0.into(), shared }), discarded: 0 }
+        Self {
+            capacity,
+            occupancy: Arc::new(Occupancy { freed: 0.into(), shared, capacity }),
+            discarded: 0,
+        }
     }
 
     pub fn discard(&mut self, slots: u32) {
         self.discarded = self.discarded.wrapping_add(slots);
     }
 
+    /// How many slots completions will have freed once all the `posted` requests have had theirs.
+    #[inline]
+    pub fn to_be_freed(&self, posted: u64) -> u32 {
+        (posted as u32).wrapping_sub(self.discarded)
+    }
+
     #[inline]
     pub fn taken(&self, posted: u64) -> u32 {
-        (posted as u32)
-            .wrapping_sub(self.discarded)
-            .wrapping_sub(self.occupancy.freed.load(Relaxed))
+        self.to_be_freed(posted).wrapping_sub(self.occupancy.freed.load(Relaxed))
     }
 
     /// Whether `count` more requests fit beside the `posted` ones so far.

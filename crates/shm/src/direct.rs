@@ -123,6 +123,8 @@ impl Copier {
             return None;
         }
         let needed = match job.direction {
+            // Copies are never in flight together, which would hide that the peer takes too few.
+            Direction::Read if job.qp.attributes().max_rd_atomic > grant.depth => return None,
             Direction::Read => Access::REMOTE_READ,
             Direction::Write => Access::REMOTE_WRITE,
         };

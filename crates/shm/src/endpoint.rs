@@ -55,7 +55,7 @@ impl Endpoint {
                 highest_peer: 0.into(),
                 grants: Grants(spare),
                 pid_namespace: pid_namespace(),
-                is_under_valgrind: os::environment::is_under_valgrind(),
+                is_under_valgrind: os::sanitizer::is_under_valgrind(),
             },
             doorbell_file,
         ))

@@ -1,5 +1,6 @@
 //! Which requesters may copy directly to and from a process's regions. Only the owner can write this.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memory::SPARE_WORDS;
@@ -10,7 +11,7 @@ use wire::Qpn;
 
 use crate::Epoch;
 
-const _: () = assert!(Qpn::PER_SLOT + liveness::WORDS <= SPARE_WORDS);
+const _: () = assert!(2 * Qpn::PER_SLOT + liveness::WORDS <= SPARE_WORDS);
 
 /// Lets one connected requester copy directly. Its first request has shown that the two ends agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub struct Grant {
     pub requester: Qpn,
     pub epoch: Epoch,
     pub rights: Rights,
+    /// The owner's `max_dest_rd_atomic`.
+    pub depth: u8,
 }
 
 impl Grant {
@@ -30,14 +33,19 @@ impl Grant {
             | u64::from(pd.0) << 48
     }
 
-    fn unpack(word: u64) -> Self {
+    fn unpack(word: u64, depth: u8) -> Self {
         let access = Access::from_bits_truncate((word >> (24 + Epoch::BITS)) as u32 & 0xf);
         let rights = Rights { pd: PdId((word >> 48) as u32), access };
-        Self { requester: Qpn::new(word as u32), epoch: Epoch::new((word >> 24) as u32), rights }
+        Self {
+            requester: Qpn::new(word as u32),
+            epoch: Epoch::new((word >> 24) as u32),
+            rights,
+            depth,
+        }
     }
 }
 
-/// A word for each QP, and at the end whether the owner lives.
+/// Two words for each QP, and at the end whether the owner lives.
 #[derive(Clone)]
 pub struct Grants(pub(crate) View<SPARE_WORDS>);
 
@@ -48,17 +56,25 @@ impl Grants {
         Liveness::new(self.0.words().last_chunk().expect("the table ends with these words"))
     }
 
+    #[inline]
+    fn of(&self, qpn: Qpn) -> &[AtomicU64; 2] {
+        &self.0.words().as_chunks().0[qpn.index()]
+    }
+
     pub fn grant(&self, qpn: Qpn, grant: Grant) {
-        self.0.words()[qpn.index()].store(grant.pack(), Release);
+        let [word, depth] = self.of(qpn);
+        depth.store(grant.depth.into(), Relaxed);
+        word.store(grant.pack(), Release);
     }
 
     /// No copy begins after this. One under way must still be waited for.
     pub fn revoke_grant(&self, qpn: Qpn) {
-        self.0.words()[qpn.index()].store(0, Relaxed);
+        self.of(qpn)[0].store(0, Relaxed);
     }
 
     #[inline]
     pub(crate) fn granted(&self, qpn: Qpn) -> Grant {
-        Grant::unpack(self.0.words()[qpn.index()].load(Acquire))
+        let [word, depth] = self.of(qpn);
+        Grant::unpack(word.load(Acquire), depth.load(Relaxed) as u8)
     }
 }

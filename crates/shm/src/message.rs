@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use queue::{Address, Fault, Inbound, LastPacket, Memory, Origin, Span};
+use queue::{Address, Fault, Inbound, LastPacket, Memory, Origin, Rule, Span};
 use transport::{Reply, Response};
 use wire::{Gid, Grh, Mtu, Psn, Qpn};
 
@@ -56,11 +56,13 @@ pub struct Payload<'a>(pub(crate) &'a [AtomicU64], pub(crate) u32);
 impl Payload<'_> {
     pub(crate) const LONGEST_TEXT: usize = 400;
 
-    /// The reason that has come with a refusal, as one plain line.
-    pub fn text(&self) -> String {
+    /// The reason that has come with a refusal, as one plain line, and the rule that it begins with.
+    pub fn reason(&self) -> (Option<Rule>, String) {
         let bytes = self.0.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes());
         let plain = |byte: u8| if byte.is_ascii_graphic() { char::from(byte) } else { ' ' };
-        bytes.take(Self::LONGEST_TEXT.min(self.1 as usize)).map(plain).collect()
+        let text: String = bytes.take(Self::LONGEST_TEXT.min(self.1 as usize)).map(plain).collect();
+        let ruled = text.split_once(' ').and_then(|(id, rest)| Some((Rule::with_id(id)?, rest)));
+        ruled.map_or((None, text.clone()), |(rule, rest)| (Some(rule), rest.into()))
     }
 }
 
@@ -74,6 +76,11 @@ impl Inbound for Payload<'_> {
     fn copy_to(&self, offset: u32, to: Span, _: &impl Memory) -> Result<(), Fault> {
         assert!(u64::from(offset) + to.size() <= self.1.into());
         memory::copy_in(to, Address(os::memory::address_of(self.0) + u64::from(offset)))
+    }
+
+    fn read(&self, offset: u32, into: &mut [u8]) -> Result<(), Fault> {
+        assert!(offset as usize + into.len() <= self.1 as usize);
+        memory::read(Address(os::memory::address_of(self.0) + u64::from(offset)), into)
     }
 }
 

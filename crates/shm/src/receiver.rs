@@ -343,7 +343,7 @@ impl ResponseLink for Responses<'_> {
     }
 
     fn refuse(&mut self, response: Response, why: &ResponderError) {
-        let (pid, advice) = (std::process::id(), why.advice());
-        self.explain(response, format_args!("{why} of pid {pid}; {advice}"));
+        let (rule, pid, advice) = (why.reason.rule().id(), std::process::id(), why.advice());
+        self.explain(response, format_args!("{rule} {why} of pid {pid}; {advice}"));
     }
 }

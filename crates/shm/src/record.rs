@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 0 | destination QPN (24), PSN (24), kind (8), flags or RNR timer (8) |
 //! | 1 | source QPN (24), path MTU (7), endless RNR retries (1), epoch (20), low half of the SRQ number (12) |
-//! | 2 | path tag (20) and high half of the SRQ number (12), or a datagram's interface; the immediate data or the rkey to invalidate, the length of a READ, or the mode of a flush (32) |
+//! | 2 | path tag (20) and high half of the SRQ number (12), or a datagram's interface; the immediate data or the rkey to invalidate, or else the length of a READ or the mode of a flush (24) and the READs and atomics in flight (8) |
 //! | 3 | remote address; for a SEND, how many requests its sender has read; the result of an atomic |
 //! | 4 | rkey, Q_Key, or the number of the request that a response is to (32), length of the message (32) |
 //!
@@ -47,6 +47,9 @@ const XRC: u8 = 1 << 7;
 
 /// Beside the path MTU.
 const RETRIES_FOR_EVER: u8 = 1 << 7;
+
+/// The length of a READ or the mode of a flush has the bits below the count of those in flight.
+const IN_FLIGHT_SHIFT: u32 = 24;
 
 /// The bits that the epoch and the path tag each leave for the SRQ number.
 const SPARE: u32 = 32 - Epoch::BITS;
@@ -134,6 +137,11 @@ impl Fields {
     }
 
     #[inline]
+    fn read_len(&self) -> u32 {
+        self.immediate % (1 << IN_FLIGHT_SHIFT)
+    }
+
+    #[inline]
     fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
@@ -211,6 +219,7 @@ pub(crate) fn request_header(conn_header: &ConnHeader, request: &Request, read: 
         }
     };
     fields.flags |= flag(RELIABLE, reliable);
+    fields.immediate |= u32::from(request.in_flight) << IN_FLIGHT_SHIFT;
     if let Some(srq) = request.srq {
         fields.flags |= XRC;
         fields.epoch.0 |= srq << Epoch::BITS;
@@ -299,7 +308,7 @@ impl<'a> Incoming<'a> {
     #[inline]
     pub fn bytes_to_move(&self) -> u32 {
         let fields = self.fields();
-        if fields.kind == READ { fields.immediate } else { self.0.len }
+        if fields.kind == READ { fields.read_len() } else { self.0.len }
     }
 
     /// Whether handling it takes much longer than acknowledging it.
@@ -335,8 +344,8 @@ impl<'a> Incoming<'a> {
                 (RequestOp::Write { target, last_packet: fields.last_packet() }, len, len)
             }
             READ => (
-                RequestOp::Read { remote, len: fields.immediate, extent: fields.len },
-                fields.immediate,
+                RequestOp::Read { remote, len: fields.read_len(), extent: fields.len },
+                fields.read_len(),
                 0,
             ),
             FETCH_ADD => (RequestOp::Atomic { remote, atomic: Atomic::FetchAdd(operand(0)) }, 0, 0),
@@ -357,7 +366,12 @@ impl<'a> Incoming<'a> {
         };
         let low = (self.0.header[1] >> (32 + Epoch::BITS)) as u32;
         let srq = fields.has(XRC).then_some(fields.path >> PathTag::BITS << SPARE | low);
-        (Request { psn: fields.psn, packets: mtu.packets(span), op, srq }, Payload(payload, len))
+        let in_flight =
+            if fields.kind >= READ { (fields.immediate >> IN_FLIGHT_SHIFT) as u8 } else { 0 };
+        (
+            Request { psn: fields.psn, packets: mtu.packets(span), op, srq, in_flight },
+            Payload(payload, len),
+        )
     }
 
     /// For a record without a connection header.
@@ -437,7 +451,7 @@ pub struct HeaderTemplate([u64; 3]);
 impl HeaderTemplate {
     pub fn new(conn_header: &ConnHeader) -> Self {
         let op = RequestOp::Send { first: true, last_packet: Some(LastPacket::default()) };
-        let request = Request { psn: Psn::default(), packets: 1, op, srq: None };
+        let request = Request { psn: Psn::default(), packets: 1, op, srq: None, in_flight: 0 };
         let [first, second, third, ..] = request_header(conn_header, &request, Count(0));
         Self([first, second, third])
     }

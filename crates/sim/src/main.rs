@@ -59,7 +59,10 @@ fn the_first_seeds_pass_and_reach_every_outcome() {
     let counts =
         [load.local_completions, load.wire_completions, load.express_posts, load.overflows];
     assert!(counts.iter().all(|&count| count > 1000), "{load:?}");
-    assert!(load.most_qps >= 1000 && load.most_processes > 16, "{load:?}");
+    assert!(
+        load.runs_under_chaos > 100 && load.most_qps >= 1000 && load.most_processes > 16,
+        "{load:?}"
+    );
     let run::Totals { succeeded, refused, timed_out, packets, lost } = totals;
     assert!(
         [succeeded, refused, timed_out, packets, lost].iter().all(|&count| count > 50),

@@ -30,6 +30,10 @@ pub fn send_datagrams(
         && let Some(&send) = qp.send(qp.oldest_send())
         && send.wqe_error != Some(WqeError::Held)
     {
+        if send.wqe_error == Some(WqeError::Lost) {
+            qp.finish_send();
+            continue;
+        }
         let (Operation::Send { imm_or_inv }, None) = (send.operation, send.wqe_error) else {
             return qp.fail_send(qp.explain(send.wqe_error.unwrap_or(WqeError::Opcode)));
         };

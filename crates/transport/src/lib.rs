@@ -19,4 +19,4 @@ pub use link::{Outbound, RequestLink, ResponseLink, Shortcut, Unsent};
 pub use packet::{Nak, Reply, Request, RequestOp, Response};
 pub use requester::Requester;
 pub use responder::Responder;
-pub use timing::Clock;
+pub use timing::{Clock, ack_timeout};

@@ -12,9 +12,11 @@ pub struct Request {
     pub op: RequestOp,
     /// Which of the target's SRQs an XRC request is for.
     pub srq: Option<u32>,
+    /// For a READ or an atomic, how many of those are in flight with it. 0 if the link cannot tell.
+    pub in_flight: u8,
 }
 
-/// An `last_packet` marks the last fragment of a message.
+/// A `last_packet` marks the last fragment of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequestOp {
     Send {

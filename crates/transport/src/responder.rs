@@ -2,7 +2,10 @@
 
 use std::collections::VecDeque;
 
-use queue::{Cqe, Fault, Inbound, LastPacket, Memory, Piece, QueuePair, Refusal, Remote, limits};
+use queue::{
+    Atomic, Cqe, Fault, Inbound, LastPacket, Memory, Note, Opcode, Operation, Piece, QueuePair,
+    Refusal, Remote, limits,
+};
 use wire::Psn;
 
 use crate::{Nak, Reply, Request, RequestOp, Response, ResponseLink};
@@ -53,6 +56,8 @@ impl Responder {
             return false;
         }
         qp.hear_from_peer();
+        let is_write = matches!(request.op, RequestOp::Write { .. });
+        memory.before_request(qp.qpn(), qp.attributes().destination, is_write);
         if !reliable {
             return self.on_unreliable(qp, request, payload, memory);
         }
@@ -66,8 +71,14 @@ impl Responder {
             qp.release_srq();
         }
         match outcome {
-            Ok(()) => (self.expected, self.latest_refused) = (request.psn + request.packets, None),
-            Err(refusal) => self.refuse(qp, link, request.psn, refusal),
+            Ok(()) => {
+                (self.expected, self.latest_refused) = (request.psn + request.packets, None);
+                qp.note(|qp| served(qp, request, payload.size()));
+            }
+            Err(refusal) => {
+                memory.finish_writes();
+                self.refuse(qp, link, request.psn, refusal);
+            }
         }
         outcome.is_ok()
     }
@@ -127,6 +138,7 @@ impl Responder {
         if !is_well_formed(qp, request, payload.size()) {
             return Err(qp.refuse_malformed());
         }
+        qp.check_depth(request.in_flight)?;
         match request.op {
             RequestOp::Read { remote, len, extent } => {
                 self.acknowledge(link);
@@ -159,6 +171,7 @@ impl Responder {
         memory: &impl Memory,
     ) {
         let psn = request.psn;
+        memory.finish_writes();
         if !psn.precedes(self.expected) {
             return match self.latest_refused.replace(psn) {
                 Some(latest) if !psn.precedes(latest) => self.reply(link, psn, Reply::Dropped),
@@ -202,7 +215,9 @@ impl Responder {
         self.expected = request.psn + request.packets;
         let placed = is_well_formed(qp, request, payload.size())
             && place(qp, request.op, payload, memory).is_ok();
-        if !placed {
+        if placed {
+            qp.note(|qp| served(qp, request, payload.size()));
+        } else {
             qp.abandon_message();
         }
         placed
@@ -228,6 +243,25 @@ impl Responder {
         self.acknowledge(link);
         let _ = link.respond(Response { psn, reply }, NO_PAYLOAD);
     }
+}
+
+#[cold]
+fn served(qp: &QueuePair, request: &Request, size: u32) -> Note {
+    let (opcode, iova, len) = match request.op {
+        RequestOp::Send { first: false, .. } | RequestOp::Write { target: None, .. } => {
+            return Note::Continued { len: size };
+        }
+        RequestOp::Send { .. } => (Opcode::Send, qp.receive_iova(), size),
+        RequestOp::Write { target: Some((remote, _)), .. } => (Opcode::Write, remote.iova, size),
+        RequestOp::Read { remote, len, .. } => (Opcode::Read, remote.iova, len),
+        RequestOp::Atomic { remote, atomic } => {
+            (Operation::Atomic { remote, atomic }.opcode(), remote.iova, Atomic::LEN)
+        }
+        RequestOp::Command { remote, command } => {
+            (Operation::Command { remote, command }.opcode(), remote.iova, 0)
+        }
+    };
+    Note::Served { from: qp.attributes().destination, psn: Some(request.psn), opcode, iova, len }
 }
 
 /// Whether a fragment continues what came before it, and was cut by this QP's path MTU.

@@ -18,7 +18,7 @@ impl Clock for Instant {
 const SHORTEST_ACK_TIMEOUT: u8 = 16;
 
 /// How long a requester waits for an answer. Code 0 means forever.
-pub(crate) fn ack_timeout(code: u8) -> Option<Duration> {
+pub fn ack_timeout(code: u8) -> Option<Duration> {
     (code != 0).then(|| Duration::from_nanos(4096 << (code & 31).max(SHORTEST_ACK_TIMEOUT)))
 }
 

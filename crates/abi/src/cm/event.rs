@@ -9,8 +9,8 @@ use device::cm::{Acknowledgement, Delivery, Fetched, Id};
 use device::{Error, Result, lock, say};
 use wire::Qpn;
 
-use super::channel;
 use super::id::CmId;
+use super::{channel, poison};
 use crate::edge::{Ended, Output, call, input, set_errno, take_token};
 use crate::quarantine::Quarantine;
 use crate::sys::*;
@@ -21,7 +21,7 @@ const NAME: &str = "rdma_get_cm_event";
 #[repr(C)]
 struct Whole {
     public: rdma_cm_event,
-    _private_data: Vec<u8>,
+    private_data: Vec<u8>,
     /// `None` once it is acknowledged.
     acknowledgement: Mutex<Option<Acknowledgement>>,
 }
@@ -34,7 +34,10 @@ pub unsafe fn acknowledge(event: *mut rdma_cm_event) -> Result<()> {
     let whole = event.cast::<Whole>();
     // SAFETY: the caller's promise.
     let acknowledgement = lock(&unsafe { input(whole, "event") }?.acknowledgement).take();
-    drop(acknowledgement.ok_or(Error::Acknowledged)?);
+    let acknowledgement = acknowledgement.ok_or(Error::Acknowledged)?;
+    // SAFETY: only the first to acknowledge it gets here.
+    unsafe { poison::spoil(event, (*whole).private_data.as_mut_slice()) };
+    drop(acknowledgement);
     // SAFETY: `present` made it from a box, and each event gets here once.
     unsafe { ACKNOWLEDGED.keep(whole) };
     Ok(())
@@ -121,7 +124,7 @@ fn present(
         public.param.conn.private_data_len = private_data.len() as u8;
     }
     let acknowledgement = Mutex::new(Some(acknowledgement));
-    let whole = Whole { public, _private_data: private_data, acknowledgement };
+    let whole = Whole { public, private_data, acknowledgement };
     Ok(Some(Box::into_raw(Box::new(whole)).cast()))
 }
 
@@ -258,7 +261,19 @@ impl CmId {
 
 /// Ends an entry point that began with [`CmId::after`].
 pub fn finish(started: Ended<Option<&CmId>>) -> c_int {
-    Ended(started.0.and_then(|waiter| waiter.map_or(Ok(()), CmId::await_event))).minus_one()
+    let end = |waiter: Option<&CmId>| {
+        waiter.map_or_else(
+            || {
+                call(NAME, || {
+                    device::pause_after_cm_call();
+                    Ok(())
+                })
+                .0
+            },
+            CmId::await_event,
+        )
+    };
+    Ended(started.0.and_then(end)).minus_one()
 }
 
 #[unsafe(no_mangle)]

@@ -12,7 +12,7 @@ use device::cm::{Handle, Id, Refusal};
 use device::{Error, Result};
 use wire::cm::PortSpace;
 
-use super::{channel, event, lookup};
+use super::{channel, event, lookup, poison};
 use crate::edge::{Output, call, input};
 use crate::quarantine::Quarantine;
 use crate::sys::*;
@@ -112,6 +112,9 @@ impl CmId {
     /// # Safety
     /// `id` is null, or is one of ours that outlives the result.
     pub unsafe fn get<'a>(id: *mut rdma_cm_id) -> Result<&'a Self> {
+        if id == poison::id_of_acknowledged() {
+            return Err(Error::IdOfAcknowledged);
+        }
         // SAFETY: the caller's promise.
         let id = unsafe { input(id.cast::<Self>(), "id") }?;
         if id.destroyed.load(Relaxed) {

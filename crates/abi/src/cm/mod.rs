@@ -17,5 +17,6 @@ mod event;
 mod id;
 mod lookup;
 mod multicast;
+mod poison;
 mod queues;
 mod sockaddr;

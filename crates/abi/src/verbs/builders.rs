@@ -182,22 +182,27 @@ builders! {
 /// # Safety
 /// As for [`draft`].
 #[inline(always)]
-unsafe fn usable_draft<'a>(qp: *mut ibv_qp_ex) -> Option<&'a Held<Draft>> {
+unsafe fn usable_draft<'a>(qp: *mut ibv_qp_ex) -> Option<(&'a Qp, &'a Held<Draft>)> {
     // SAFETY: the caller's promise.
-    unsafe { object::usable::<ibv_qp>(qp.cast()).map(|_| draft(qp)) }
+    unsafe { object::usable::<ibv_qp>(qp.cast()).map(|inner| (inner, draft(qp))) }
 }
 
 unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
     // SAFETY: see the module's comment.
-    if let Some(draft) = unsafe { usable_draft(qp) } {
+    if let Some((inner, draft)) = unsafe { usable_draft(qp) } {
+        inner.enter();
         // SAFETY: a QP never moves.
         unsafe { draft.acquire() }.clear();
     }
 }
 
 unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
-    // SAFETY: see the module's comment. The caller is the thread that started.
-    unsafe { usable_draft(qp).inspect(|draft| draft.release()) };
+    // SAFETY: see the module's comment.
+    if let Some((inner, draft)) = unsafe { usable_draft(qp) } {
+        // SAFETY: the caller is the thread that started.
+        unsafe { draft.release() };
+        inner.leave();
+    }
 }
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {

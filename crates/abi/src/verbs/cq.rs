@@ -3,19 +3,16 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use device::{Channel, Cq, CqSetup, Error, Result};
-use queue::{Arm, Completion, ImmOrInv, Network};
+use queue::Arm;
 
 use super::cq_ex::WholeCq;
 use super::object::{self, Handle};
+use super::wc;
 use crate::edge::{Output, call, call_on, count, hot_call, hot_call_on, take_token, unsigned};
 use crate::sys::*;
 
 /// All vectors behave alike. There are several for programs that spread their CQs.
 pub const VECTORS: c_int = 16;
-
-/// On RoCE, `wc.sl` tells the kind of packet that a datagram came in.
-const PACKET_IPV6: u8 = 1;
-const PACKET_IPV4: u8 = 2;
 
 impl Handle for ibv_comp_channel {
     type Whole = Self;
@@ -120,40 +117,11 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wc: *mut ibv_wc) 
             return Err(Error::Null("wc"));
         }
         // SAFETY: the caller's array has `most` entries.
-        Ok(cq.poll(most, |at, completion, _| unsafe { wc.add(at).write(to_wc(completion)) }))
+        Ok(cq.poll(most, |at, completion, _| unsafe { wc::write(wc.add(at), completion, cq.1) }))
     };
     // SAFETY: see the module's comment.
     let polled = unsafe { hot_call_on("ibv_poll_cq", cq, poll) };
     polled.0.map_or_else(|errno| -errno, |count| count as c_int)
-}
-
-#[inline]
-pub(super) fn to_wc(completion: &Completion) -> ibv_wc {
-    let Completion { wr_id, qpn, status, opcode, len, imm_or_inv, origin } = *completion;
-    let (rider_flag, imm_data) = match imm_or_inv {
-        ImmOrInv::None => (0, 0),
-        ImmOrInv::Immediate(data) => (IBV_WC_WITH_IMM, data),
-        ImmOrInv::Invalidate(rkey) => (IBV_WC_WITH_INV, rkey),
-    };
-    let (has_grh, slid, sl) = match origin.map(|origin| origin.network) {
-        None => (false, 0, 0),
-        Some(Network::Ipv4) => (true, 0, PACKET_IPV4),
-        Some(Network::Ipv6) => (true, 0, PACKET_IPV6),
-        Some(Network::Infiniband { lid, has_grh }) => (has_grh, lid, 0),
-    };
-    ibv_wc {
-        wr_id,
-        status: status as u32,
-        opcode: opcode as u32,
-        byte_len: len,
-        imm_data,
-        qp_num: qpn.get(),
-        src_qp: origin.map_or(0, |origin| origin.qpn.get()),
-        wc_flags: rider_flag | if has_grh { IBV_WC_GRH } else { 0 },
-        slid,
-        sl,
-        ..Default::default()
-    }
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {

@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
-use device::{CqSetup, Error, Result};
+use device::{Cq, CqSetup, Error, Result};
 
-use super::{context, cq, object};
+use super::{context, cq, object, wc};
 use crate::edge::{call, hot_call_on, input};
 use crate::held::Held;
 use crate::sys::*;
@@ -44,6 +44,7 @@ pub unsafe extern "C" fn create(
             parent: has_parent.then(|| object::get((*attr).parent_domain)).transpose()?,
             timestamps: wc_flags & STAMPS != 0,
             ignores_overrun: flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN != 0,
+            is_single_threaded: flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0,
         };
         let (channel, cq_context) = ((*attr).channel, (*attr).cq_context);
         let public = ibv_cq_ex { context, channel, cq_context, ..readers() };
@@ -93,9 +94,12 @@ fn readers() -> ibv_cq_ex {
 /// Only success must be followed by `ibv_end_poll`.
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
     // In a forked child the lock may be held for good, by a thread that the child lacks.
+    let enter = |inner: &Cq| {
+        inner.enter();
+        Ok(())
+    };
     // SAFETY: see the module's comment.
-    if let Err(errno) = unsafe { hot_call_on("ibv_start_poll", cq.cast::<ibv_cq>(), |_| Ok(())) }.0
-    {
+    if let Err(errno) = unsafe { hot_call_on("ibv_start_poll", cq.cast::<ibv_cq>(), enter) }.0 {
         return errno;
     }
     // SAFETY: see the module's comment. A CQ never moves.
@@ -103,7 +107,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr)
         current(cq).acquire();
         let errno = poll(cq, "ibv_start_poll", attr.as_ref().map_or(0, |attr| attr.comp_mask));
         if errno != 0 {
-            current(cq).release();
+            end_poll(cq);
         }
         errno
     }
@@ -116,7 +120,10 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: see the module's comment.
-    unsafe { current(cq).release() }
+    unsafe {
+        current(cq).release();
+        object::usable(cq.cast::<ibv_cq>()).inspect(|inner| inner.leave());
+    }
 }
 
 /// # Safety
@@ -130,7 +137,8 @@ unsafe fn poll(cq: *mut ibv_cq_ex, name: &str, mask: u32) -> c_int {
                 return Err(Error::invalid("comp_mask", mask));
             }
             Ok(inner.poll(1, |_, completion, stamp| {
-                *place = (cq::to_wc(completion), stamp);
+                wc::write(&raw mut place.0, completion, inner.1);
+                place.1 = stamp;
                 ((*cq).wr_id, (*cq).status) = (place.0.wr_id, place.0.status);
             }))
         })

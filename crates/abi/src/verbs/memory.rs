@@ -18,7 +18,11 @@ impl Handle for ibv_mr {
 
 pub(super) fn access(flags: u32) -> Result<Access> {
     const HINTS: u32 = IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
-    Access::from_bits(flags & !HINTS).ok_or(Error::invalid("access", flags))
+    let known =
+        Access::from_bits(flags & !HINTS).filter(|it| !it.contains(Access::RELAXED_ORDERING));
+    let mut access = known.ok_or(Error::invalid("access", flags))?;
+    access.set(Access::RELAXED_ORDERING, flags & IBV_ACCESS_RELAXED_ORDERING != 0);
+    Ok(access)
 }
 
 /// # Safety

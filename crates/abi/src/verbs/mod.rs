@@ -21,4 +21,5 @@ pub mod qp;
 pub mod qp_create;
 mod query;
 pub mod srq;
+mod wc;
 mod window;

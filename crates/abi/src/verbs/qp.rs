@@ -88,7 +88,7 @@ fn to_attributes(attr: &ibv_qp_attr, mask: Mask) -> Result<Attributes> {
             state,
         )?,
         mtu: named(mask.contains(Mask::PATH_MTU), "path_mtu", attr.path_mtu, Mtu::from_code)?,
-        access: Access::from_bits_truncate(attr.qp_access_flags),
+        access: Access::from_bits_truncate(attr.qp_access_flags) - Access::RELAXED_ORDERING,
         pkey_index: attr.pkey_index,
         port: attr.port_num,
         qkey: attr.qkey,

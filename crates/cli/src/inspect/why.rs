@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use control::records::{Detail, Kind, Label, QpDetail};
 use control::stats::{Arming, Counter, CqStats, Handshake, PendingEvents, QpStats, StatsSnapshot};
-use control::{Client, Name, Scope, Settings};
+use control::{Client, Name, Rule, Scope, Settings};
 
 use super::Whom;
 use super::census::{self, Process};
@@ -245,14 +245,19 @@ impl Case<'_> {
                 "from before it was armed, which raise no event: poll after arming"
             }
         };
-        (now.waiting > 0)
-            .then(|| format!("has {} waiting {cause}", count(now.waiting.into(), "completion")))
+        let is_lost_event = now.arming == Arming::Any
+            && matches!(object.detail, Detail::Cq { channel: Some(_), .. });
+        let rule = if is_lost_event { format!(" {}", Rule::ArmThenPoll) } else { String::new() };
+        (now.waiting > 0).then(|| {
+            format!("has {} waiting {cause}{rule}", count(now.waiting.into(), "completion"))
+        })
     }
 }
 
 fn unread_events(pending: &PendingEvents) -> Option<String> {
     let (object, events) = (pending.object, count_events(pending.unread, pending));
-    (pending.unread > 0).then(|| format!("{object} has {events} that nobody has fetched"))
+    (pending.unread > 0)
+        .then(|| format!("{object} has {events} that nobody has fetched {}", Rule::DrainEvents))
 }
 
 fn unacknowledged_events(pending: &PendingEvents) -> Option<String> {
@@ -260,8 +265,14 @@ fn unacknowledged_events(pending: &PendingEvents) -> Option<String> {
     let owed = count_events(pending.unacknowledged.unsigned_abs(), pending);
     match pending.unacknowledged {
         0 => None,
-        1.. => Some(format!("{object} has {owed} unacknowledged, for which a destroy waits")),
-        _ => Some(format!("{object} has had {owed} too many acknowledged, so a destroy hangs")),
+        1.. => Some(format!(
+            "{object} has {owed} unacknowledged, for which a destroy waits {}",
+            Rule::AckOnce
+        )),
+        _ => Some(format!(
+            "{object} has had {owed} too many acknowledged, so a destroy hangs {}",
+            Rule::AckOnce
+        )),
     }
 }
 

@@ -11,7 +11,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 use clap::Args;
 use control::records::Kind;
-use control::{Finding, FindingKind, Name, RunEvent};
+use control::{Finding, FindingKind, Name, Rule, RunEvent};
 use serde::Serialize;
 
 use super::symbols::{Place, Symbols};
@@ -26,47 +26,55 @@ pub struct AuditOptions {
     /// Exit with 99 if the command succeeds, but has leaked or misused the API
     #[arg(long)]
     strict: bool,
-    /// Accept findings of a kind (leak, misuse, excess-ack), or of a kind and type (leak:cq)
+    /// Accept findings of a kind (leak, misuse, excess-ack) or a rule (cq-size), or only for a type (leak:cq)
     #[arg(long, value_name = "KIND[:TYPE]")]
-    ignore: Vec<List<IgnoreRule>>,
-    /// Show where each leaked object was created
+    ignore: Vec<List<Ignored>>,
+    /// Show where each leaked object was created, and where each wrong call was made
     #[arg(long)]
     pub backtrace: bool,
 }
 
 #[derive(Clone)]
-pub struct IgnoreRule {
-    kind: FindingKind,
+pub struct Ignored {
+    /// The name of a kind, or the id of a rule.
+    name: &'static str,
     subject: Option<&'static str>,
 }
 
-impl FromStr for IgnoreRule {
+impl FromStr for Ignored {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (kind, subject) = text.split_once(':').map_or((text, None), |it| (it.0, Some(it.1)));
         let subjects: Vec<_> = Kind::ALL.into_iter().map(Kind::name).chain(["gid"]).collect();
         let subject = subject.map(|text| control::choose(text, &subjects, |name| name));
-        Ok(Self { kind: kind.parse()?, subject: subject.transpose()? })
+        let kinds = FindingKind::ALL.into_iter().map(FindingKind::name);
+        let names: Vec<_> = kinds.chain(Rule::ALL.iter().map(|rule| rule.id())).collect();
+        Ok(Self {
+            name: control::choose(kind, &names, |name| name)?,
+            subject: subject.transpose()?,
+        })
     }
 }
 
-impl fmt::Display for IgnoreRule {
+impl fmt::Display for Ignored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.kind)?;
+        f.write_str(self.name)?;
         self.subject.map_or(Ok(()), |subject| write!(f, ":{subject}"))
     }
 }
 
-impl IgnoreRule {
+impl Ignored {
     fn covers(&self, finding: &Finding) -> bool {
-        self.kind == finding.kind && self.subject.is_none_or(|subject| subject == finding.subject)
+        [finding.kind.name(), &finding.rule].contains(&self.name)
+            && self.subject.is_none_or(|subject| subject == finding.subject)
     }
 }
 
 #[derive(Serialize)]
 struct Line<'a> {
     kind: &'static str,
+    rule: &'a str,
     device: &'a Option<Name>,
     r#type: &'a str,
     pid: u32,
@@ -126,9 +134,9 @@ impl Audit {
                 backtrace.iter().map(|place| format!("\n    at {place}")).collect();
             complain(format_args!("{}{places}", finding.message));
         }
-        let Finding { kind, device, subject, owner, message, .. } = finding;
+        let Finding { kind, rule, device, subject, owner, message, .. } = finding;
         let (kind, pid, comm) = (kind.name(), owner.pid, &owner.comm);
-        let line = Line { kind, device, r#type: subject, pid, comm, message, backtrace };
+        let line = Line { kind, rule, device, r#type: subject, pid, comm, message, backtrace };
         let write = |mut file: &File| Ok(file.write_all(json::line(&line)?.as_bytes())?);
         if let Some(Err(error)) = self.file.as_ref().map(write) {
             self.write_error = Some(error);

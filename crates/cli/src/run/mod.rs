@@ -4,6 +4,7 @@ mod audit;
 mod pcap;
 mod symbols;
 mod timeout;
+mod trace;
 mod traffic;
 mod victim;
 
@@ -23,8 +24,9 @@ use rustix::io::retry_on_intr;
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStatus};
 
 use self::audit::Audit;
-pub use self::audit::IgnoreRule;
+pub use self::audit::Ignored;
 use self::pcap::Capture;
+use self::trace::Trace;
 use crate::complain;
 use crate::session::{self, NO_DEVICES, Session};
 
@@ -51,13 +53,17 @@ pub struct Request {
     /// Write the run's RoCEv2 and CM packets to this file, for Wireshark; implies --link udp
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
+    /// Write each request's way from post to poll to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
 pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
-    let Request { options, require_rdma, timeout, pcap, command } = request;
+    let Request { options, require_rdma, timeout, pcap, trace, command } = request;
     let (program, arguments) = command.split_first().context("there is no command to run")?;
     let mut settings = Settings { backtrace: settings.backtrace || options.backtrace, ..settings };
     let mut capture = pcap.map(Capture::create).transpose()?;
@@ -65,6 +71,8 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         (settings.capture, settings.link) = (Some(capture.address()), LinkChoice::Udp);
         crate::check_link(&settings)?;
     }
+    let trace = trace.map(Trace::create).transpose()?;
+    settings.trace = trace.as_ref().map(Trace::events_path).or(settings.trace);
     let mut audit = Audit::begin(options, settings.quiet)?;
     let is_audited = audit.is_some();
     settings.audited |= is_audited;
@@ -119,7 +127,8 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     };
 
     let succeeded = diagnosis.is_none() && status.exit_status() == Some(0);
-    let verdict = capture.map(Capture::finish).transpose().and_then(|_| {
+    let traced = trace.map(Trace::finish).transpose();
+    let verdict = capture.map(Capture::finish).transpose().and(traced).and_then(|_| {
         let is_clean = audit.map_or(Ok(true), |audit| conclude(audit, &mut session, succeeded))?;
         let is_proven = !(require_rdma && succeeded) || traffic::check(&session.settings)?;
         Ok(is_clean && is_proven)

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use control::Settings;
 use control::tap::LoggedCall;
-use control::{FaultSpec, Settings};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use serde::Deserialize;
 use tempfile::TempDir;
@@ -26,7 +27,6 @@ const CRASHES: [(Signal, &str); 6] = [
 ];
 
 pub struct Runner {
-    pub settings: Settings,
     pub command: Vec<OsString>,
     pub timeout: Duration,
     pub ignore: Vec<String>,
@@ -41,24 +41,34 @@ pub struct Trial {
 }
 
 #[derive(Deserialize)]
-struct Finding {
+pub struct Finding {
     kind: String,
+    pub rule: String,
+    pub message: String,
     r#type: String,
     pid: u32,
 }
 
 impl Runner {
-    pub fn run(&self, fault: Option<FaultSpec>) -> Result<Trial> {
-        let [calls, report, output] =
-            ["calls", "report", "output"].map(|name| self.folder.path().join(name));
+    pub fn call_log(&self) -> PathBuf {
+        self.folder.path().join("calls")
+    }
+
+    pub fn timeout_option(&self) -> String {
+        format!("--timeout={}", humantime::format_duration(self.timeout))
+    }
+
+    pub fn run(&self, settings: &Settings, wants_findings: bool) -> Result<Trial> {
+        let [report, output] = ["report", "output"].map(|name| self.folder.path().join(name));
+        let calls = self.call_log();
         fs::write(&calls, "")?;
         fs::write(&report, "")?;
-        let mut settings = Settings { call_log: Some(calls.clone()), ..self.settings.clone() };
-        settings.faults.extend(fault);
 
         let (log, mut run) = (File::create(&output)?, Command::new(std::env::current_exe()?));
-        run.envs(settings.to_env()).args(["run", "--report"]).arg(&report);
-        run.arg(format!("--timeout={}", humantime::format_duration(self.timeout)));
+        run.envs(settings.to_env()).arg("run").arg(self.timeout_option());
+        if wants_findings {
+            run.arg("--report").arg(&report);
+        }
         run.args(self.ignore.iter().map(|rule| format!("--ignore={rule}")));
         run.arg("--").args(&self.command).process_group(0);
         let mut child = run.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
@@ -90,6 +100,11 @@ impl Trial {
 
     pub fn has_hung(&self) -> bool {
         self.status.code() == Some(TIMED_OUT.into())
+    }
+
+    /// The findings other than leaks, which chaos has no part in.
+    pub fn mistakes(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| finding.kind != "leak")
     }
 
     /// Counts one process's findings of a kind, by type.

@@ -23,13 +23,13 @@ fn without_accidents(text: &str) -> String {
 fn transcript(setting: Setting) -> String {
     let rig = Rig::new(setting);
     let files = fs::read_dir(repository().join("examples")).unwrap().map(|it| it.unwrap().path());
-    let mut sources: Vec<_> = files.filter(|path| path.extension().unwrap() == "c").collect();
+    let mut sources: Vec<_> = files.filter(|path| path.extension() == Some("c".as_ref())).collect();
     sources.sort();
     let start = |source: &std::path::PathBuf| {
         let name = source.file_stem().unwrap().to_str().unwrap().to_owned();
         rig.compile_file(source, &name, &["-libverbs"]);
-        let fault = if name == "reused-buffer" { "--fault late=1m" } else { "" };
-        let options = format!("{} --strict {fault}", setting.options);
+        let limit = if name == "stranded-event" { "--timeout 3s" } else { "" };
+        let options = format!("{} --strict {limit}", setting.options);
         (rig.run_on(Host::Client, &options, &name).start(), name)
     };
     let running: Vec<_> = sources.iter().map(start).collect();

@@ -14,7 +14,7 @@ pub const ODD_NAME_SHOWN: &str = r#"a"b\n\u{1b}[2J\\c"#;
 
 const IN_CONTEXT: [&str; 7] = ["pd", "mr", "cq", "qp", "srq", "ah", "comp_channel"];
 
-fn audit(rig: &Rig, options: &str, line: &str) -> (Finished, Vec<Value>) {
+pub fn audit(rig: &Rig, options: &str, line: &str) -> (Finished, Vec<Value>) {
     let ended = rig.run_on(Host::Client, &format!("--report report {options}"), line).finish();
     (ended, report(rig, "report"))
 }

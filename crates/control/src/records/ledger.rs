@@ -115,7 +115,8 @@ impl Ledger {
     /// Records who is making the call that creates an object.
     pub fn trace(self: &Arc<Self>, label: Label) -> io::Result<Entry> {
         let frame = |(path, address)| Ok((self.module(path)?, u32::try_from(address).unwrap_or(0)));
-        let frames = os::stack::callers().take(FRAMES).map(frame).collect::<io::Result<_>>()?;
+        let stack = os::stack::Stack::of_this_thread();
+        let frames = stack.callers().take(FRAMES).map(frame).collect::<io::Result<_>>()?;
         self.add(&Record::Trace(label, frames))
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use super::cell::{self, Content};
 use super::{DeviceKey, Hold, Label, ModuleKey, Object, Origin, Record};
-use crate::{Finding, FindingKind, Frame, Name, Owner};
+use crate::{Finding, FindingKind, Frame, Name, Owner, Rule};
 
 /// A running process finishes a record long before it has been read again this often.
 const REREADS: usize = 8;
@@ -110,11 +110,14 @@ impl Snapshot {
         subject: &str,
         what: impl std::fmt::Display,
     ) -> Finding {
-        let device = self.device(device).cloned();
+        let (rule, device) = (Rule::DestroyObjects, self.device(device).cloned());
         let place = device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
         Finding {
             kind: FindingKind::Leak,
-            message: format!("{owner} leaked {what}{place}: it was still there at {occasion}"),
+            rule: rule.id().into(),
+            message: format!(
+                "{owner} leaked {what}{place}: it was still there at {occasion} {rule}"
+            ),
             device,
             subject: subject.to_owned(),
             owner: owner.clone(),

@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use cm::{ChannelKey, Event, IdKey, Receipt};
+use control::trace::{Track, What};
 use control::{CmAction, PortHolder};
 use os::tokens::Tokens;
 
@@ -54,6 +55,12 @@ impl Channel {
     pub fn fetch(&self) -> Result<Option<Fetched>> {
         let engine = self.service.engine()?;
         let fetched = engine.cm.shared.fetch(&world(engine), self.key);
+        if let (Some(trace), Some((_, event, _))) = (&engine.services.monitors().trace, &fetched) {
+            trace.add(Track::Process, || What::Cm {
+                id: event.id.0,
+                event: event.kind.name().into(),
+            });
+        }
         Ok(fetched.map(|(handle, event, receipt)| Fetched {
             handle,
             request: event.listener.map(|_| Id::adopt(self.service.clone(), event.id)),

@@ -1,16 +1,17 @@
 //! A CQ as its work queues see it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use control::Name;
 use control::records::{Kind, Label};
+use control::{Name, Rule};
 use os::lock::Lock;
 use queue::{CompletionQueue, Cqe, Occupancy, Pushed, WqId};
+use wire::Qpn;
 
-use super::{AsyncEvent, Cookie, CqEvent, EventQueue};
-use crate::diag::Reporter;
+use super::{AsyncEvent, Cookie, CqEvent, Discards, EventQueue};
+use crate::diag::{Misuse, Reporter};
 
 pub(crate) struct SharedCq {
     pub queue: Lock<CompletionQueue>,
@@ -22,6 +23,9 @@ pub(crate) struct SharedCq {
     pub reporter: Arc<Reporter>,
     pub label: Label,
     pub device: Name,
+    pub discards: Discards,
+    /// Kept only while the monitors are on.
+    pub was_polled_since_arming: AtomicBool,
 }
 
 impl SharedCq {
@@ -43,7 +47,13 @@ impl SharedCq {
             "{name} has overrun: all {entries} entries were still to be polled; make it as large \
              as all the queues that complete into it"
         );
-        self.reporter.report_misuse(Some(&self.device), Kind::Cq, cause);
+        let misuse = Misuse {
+            rule: Rule::CqSize,
+            subject: Kind::Cq,
+            device: Some(&self.device),
+            stack: None,
+        };
+        self.reporter.report(misuse, cause);
         self.async_events.push(self.cookie, AsyncEvent::CqOverrun);
     }
 }
@@ -81,8 +91,10 @@ impl CqProducer {
         pushed == Pushed::Notify
     }
 
-    pub fn purge(&self) {
-        self.cq.change(|queue| queue.purge(self.wq));
+    /// So many `more` completions were still to come.
+    pub fn purge(&self, qpn: Qpn, more: u32) {
+        let purged = self.cq.change(|queue| queue.purge(self.wq));
+        self.cq.discards.add(qpn, purged + more);
     }
 }
 

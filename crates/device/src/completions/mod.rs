@@ -2,12 +2,14 @@
 
 mod counts;
 mod cq;
+mod discards;
 mod events;
 
 use std::sync::Arc;
 
 pub(crate) use counts::{Counts, counters};
 pub(crate) use cq::{CqProducer, SharedCq};
+pub(crate) use discards::Discards;
 pub use events::{AsyncEvent, Cookie};
 pub(crate) use events::{CqEvent, EventQueue, explain};
 use queue::{Cqe, QueuePair, Side};

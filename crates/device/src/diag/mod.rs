@@ -11,5 +11,5 @@ pub(crate) use capture::Capture;
 pub(crate) use drops::{count_drop, report_drops};
 pub use records::for_library;
 pub(crate) use records::{GidRef, Record};
-pub(crate) use reporter::Reporter;
+pub(crate) use reporter::{Misuse, Reporter};
 pub use say::say;

@@ -6,12 +6,34 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use control::records::{Kind, Ledger, Object, Snapshot};
-use control::{Client, Finding, FindingKind, Name, Owner, Settings, Welcome};
+use control::{Client, Finding, FindingKind, Frame, Name, Owner, Rule, Settings, Welcome};
+use os::stack::Stack;
 
 use super::say::{say, say_each};
 
 /// A program that fails in a loop has this many of its mistakes reported.
 const MOST_MISUSES: u32 = 1000;
+
+const MOST_FRAMES: usize = 10;
+
+pub(crate) struct Misuse<'a> {
+    pub rule: Rule,
+    pub subject: Kind,
+    pub device: Option<&'a Name>,
+    /// Under `--backtrace`, that of the call which is at fault.
+    pub stack: Option<Arc<Stack>>,
+}
+
+impl<'a> Misuse<'a> {
+    pub fn in_this_call(
+        rule: Rule,
+        subject: Kind,
+        device: Option<&'a Name>,
+        reporter: &Reporter,
+    ) -> Self {
+        Self { rule, subject, device, stack: reporter.stack() }
+    }
+}
 
 pub(crate) struct Reporter {
     pub client: Arc<Client>,
@@ -35,30 +57,48 @@ impl Reporter {
         }
     }
 
-    #[cold]
-    pub fn report_misuse(&self, device: Option<&Name>, subject: Kind, what: impl Display) {
-        self.report_at_once(FindingKind::Misuse, device, subject, what);
+    /// This thread's, under `--backtrace`.
+    pub fn stack(&self) -> Option<Arc<Stack>> {
+        self.is_tracing.then(|| Stack::of_this_thread().into())
     }
 
-    /// For a finding that a program can cause again and again, so both its ways out are limited.
+    #[cfg(feature = "simulation")]
+    pub fn misuses(&self) -> u32 {
+        self.misuses.load(Relaxed)
+    }
+
+    #[cold]
+    pub fn report(&self, misuse: Misuse, what: impl Display) {
+        self.report_as(FindingKind::Misuse, misuse, what);
+    }
+
+    /// A program can cause such a finding again and again, so both its ways out are limited.
     /// It does not wait for the broker.
-    pub fn report_at_once(
-        &self,
-        kind: FindingKind,
-        device: Option<&Name>,
-        subject: Kind,
-        what: impl Display,
-    ) {
-        say(&what);
+    pub fn report_as(&self, kind: FindingKind, misuse: Misuse, what: impl Display) {
+        let Misuse { rule, subject, device, stack } = misuse;
         let next = |count| (count < MOST_MISUSES).then_some(count + 1);
-        if self.audited && self.misuses.try_update(Relaxed, Relaxed, next).is_ok() {
+        let is_wanted = self.misuses.try_update(Relaxed, Relaxed, next).is_ok() && self.audited;
+        let frame = |(path, address): (std::path::PathBuf, u64)| Frame {
+            module: path.to_string_lossy().into(),
+            address: address.try_into().unwrap_or(0),
+        };
+        let callers = stack.iter().filter(|_| is_wanted).flat_map(|stack| stack.callers());
+        let (message, stack) =
+            (format!("{what} {rule}"), callers.take(MOST_FRAMES).map(frame).collect::<Vec<_>>());
+        // Only the run can turn a stack into lines of source.
+        if stack.is_empty() {
+            say(&message);
+        }
+        if is_wanted {
+            let (rule, device, subject) = (rule.id().into(), device.cloned(), subject.to_string());
             self.client.mention(Finding {
                 kind,
-                device: device.cloned(),
-                subject: subject.to_string(),
+                rule,
+                device,
+                subject,
                 owner: self.owner.clone(),
-                message: what.to_string(),
-                stack: Vec::new(),
+                message,
+                stack,
             });
         }
     }

@@ -50,6 +50,7 @@ impl Attachment {
         os::thread::bind_late_symbols();
         os::memory::recover_from_faults();
         os::barrier::enable();
+        os::sanitizer::Sanitizer::of_program();
         let ((regions, endpoint, files), stopping) =
             (shared_memory()?, Arc::<AtomicBool>::default());
         let (thread, tid, give_work) = start_thread(endpoint.grants.clone(), stopping.clone())?;

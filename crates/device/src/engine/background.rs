@@ -8,15 +8,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use control::{Injection, LinkChoice, Notice, PeerInfo, PortHolder};
+use control::{ChaosKind, Injection, LinkChoice, Notice, PeerInfo, PortHolder};
 use os::clock;
 use progress::tuning::{ALARMS_PER_TURN, LEASE};
 use progress::{Rest, Work};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use wire::cm::{Datagram, Message};
 
-use super::Engine;
 use super::peer_watch::{NewPeer, PeerWatch};
+use super::{Engine, holds};
 use crate::Result;
 use crate::diag::say;
 use crate::inject::{Arrival, faults};
@@ -139,7 +139,7 @@ impl Background {
                 Alarm::Reconnect => self.reconnect(),
                 Alarm::Faults => engine.follow_faults(),
                 Alarm::Arrivals => services.netem.take_due(now).for_each(|it| self.on_delayed(it)),
-                Alarm::Late(_) => engine.late_qps.release(links, qps, |_, due| due <= now),
+                Alarm::Holds => holds::release(engine, |hold| hold.due <= now),
                 Alarm::Look => {}
                 Alarm::LastThread => self.exit_if_last_thread(),
             }
@@ -221,6 +221,15 @@ impl Background {
             self.engine.catch_up();
             copies =
                 services.netem.intercept(Arrival::Cm(datagram.clone(), listener), &services.timers);
+        }
+        let chaos = &services.monitors().chaos;
+        if chaos.has(ChaosKind::CmTiming) && copies == 1 {
+            let wait = chaos.choose(ChaosKind::CmTiming).unwrap_or_default();
+            return services.netem.hold_in_order(
+                Arrival::Cm(datagram, listener),
+                wait,
+                &services.timers,
+            );
         }
         std::iter::repeat_n(*datagram, copies).for_each(|it| self.deliver_cm_message(it, listener));
     }

@@ -2,6 +2,7 @@
 
 mod attachment;
 mod background;
+mod holds;
 mod numbers;
 mod peer_watch;
 mod poll;
@@ -11,7 +12,8 @@ mod stats;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use attachment::Attachment;
-use control::{Client, Settings, Welcome};
+use control::{ChaosKind, Client, Settings, Welcome};
+pub(crate) use holds::stand_still;
 use memory::RegionTable;
 pub(crate) use numbers::Numbers;
 pub use numbers::limit;
@@ -32,7 +34,8 @@ use crate::cm_agent::Agent;
 use crate::diag::Reporter;
 use crate::link::Links;
 use crate::memory::AppMemory;
-use crate::qp::{Dispatcher, LateQps, QpTable};
+use crate::monitor::{Held, Monitors};
+use crate::qp::{Dispatcher, QpTable};
 use crate::schedule::{CaughtUp, Task};
 use crate::services::Services;
 
@@ -40,7 +43,7 @@ pub(crate) struct Engine {
     pub services: Arc<Services>,
     pub links: Links,
     pub qps: QpTable,
-    pub late_qps: LateQps,
+
     pub cm: Agent,
     pub numbers: Numbers,
     pub quotas: Mutex<Quotas>,
@@ -65,17 +68,18 @@ impl Engine {
         (regions, endpoint): (RegionTable, Arc<Endpoint>),
         seed: u64,
     ) -> Result<Self> {
-        let reporter = Reporter::new(client, &welcome, &settings);
-        let memory = AppMemory::new(regions, endpoint.clone());
+        let reporter = Arc::new(Reporter::new(client, &welcome, &settings));
+        let memory = AppMemory::new(regions, endpoint.clone(), Monitors::new(&settings, &reporter));
+        let reuses_qpns = settings.has_chaos(ChaosKind::QpnReuse);
         let services = Arc::new(Services::new(settings, reporter, memory)?);
         let mut random = fastrand::Rng::with_seed(seed);
         let engine = Self {
             links: Links::new(services.clone(), endpoint, random.u32(..)),
             services,
             qps: Default::default(),
-            late_qps: Default::default(),
+
             cm: Agent::new(welcome.slot, random.u64(..)),
-            numbers: Numbers::new(welcome.slot, random),
+            numbers: Numbers::new(welcome.slot, random, reuses_qpns),
             quotas: Default::default(),
             inspected: Default::default(),
             port_events: Default::default(),
@@ -92,7 +96,9 @@ impl Engine {
 
     /// Handles and acknowledges all that peers have sent so far. No lock may be held.
     pub fn catch_up(&self) -> CaughtUp {
-        self.links.catch_up(&self.dispatcher())
+        let caught_up = self.links.catch_up(&self.dispatcher());
+        holds::release(self, |hold| hold.held == Held::Completions);
+        caught_up
     }
 
     /// Gives the first task of the run queue its turn.

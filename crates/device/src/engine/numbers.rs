@@ -47,6 +47,10 @@ impl Pool {
         Ok(())
     }
 
+    fn alive(&self) -> u32 {
+        self.highest - self.freed.len() as u32
+    }
+
     fn take(&mut self, limit: u32) -> Option<u32> {
         if self.freed.len() > FREED_BEFORE_REUSE || self.highest == limit {
             return self.freed.pop_front();
@@ -62,21 +66,35 @@ pub(crate) struct Numbers {
     random: Mutex<fastrand::Rng>,
     /// Random, so that the next process in this slot does not use the same QPNs.
     first_qp_index: u32,
+    /// Under chaos, the next QP gets the number that was freed last.
+    reuses_qpns: bool,
 }
 
 impl Numbers {
-    pub(super) fn new(slot: Slot, mut random: fastrand::Rng) -> Self {
+    pub(super) fn new(slot: Slot, mut random: fastrand::Rng, reuses_qpns: bool) -> Self {
         let first_qp_index = random.u32(..limit(Kind::Qp));
-        Self { slot, by_kind: Default::default(), random: random.into(), first_qp_index }
+        Self {
+            slot,
+            by_kind: Default::default(),
+            random: random.into(),
+            first_qp_index,
+            reuses_qpns,
+        }
     }
 
     /// A number from 1 to the limit of its kind.
     pub fn take(&self, kind: Kind) -> Result<u32> {
         let (mut pool, most) = (lock(&self.by_kind[kind as usize]), limit(kind));
         pool.check_memory()?;
-        let alive = pool.highest - pool.freed.len() as u32;
-        Limit::on(kind).map_or(Ok(()), |limit| faults::check(limit, alive + 1))?;
-        pool.take(most).ok_or(Error::TooMany { kind, most })
+
+        Limit::on(kind).map_or(Ok(()), |limit| faults::check(limit, pool.alive() + 1))?;
+        let reused =
+            (self.reuses_qpns && kind == Kind::Qp).then(|| pool.freed.pop_back()).flatten();
+        reused.or_else(|| pool.take(most)).ok_or(Error::TooMany { kind, most })
+    }
+
+    pub fn alive(&self, kind: Kind) -> u32 {
+        lock(&self.by_kind[kind as usize]).alive()
     }
 
     pub fn give_back(&self, kind: Kind, number: u32) {

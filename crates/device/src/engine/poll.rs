@@ -4,11 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use os::thread::Tid;
 use progress::{Observed, Work};
 
-use super::Engine;
-use crate::inject::faults;
+use super::{Engine, holds};
+
 use crate::schedule::{POLLER, uptime};
 
 /// What the application has done since the background thread last looked.
@@ -45,7 +44,7 @@ impl Engine {
         }
         let has_completions = || waiting.load(Relaxed) > 0;
         let (wanted, mut work) = (most.max(1).saturating_sub(waiting.load(Relaxed)), Work::NONE);
-        if wanted > 0 || owes_turn {
+        if wanted > 0 || owes_turn || self.links.udp.rx.is_behind() {
             work = self.links.poll(&self.dispatcher(), wanted.max(1), has_completions);
             if self.services.tasks.has_any() && (!has_completions() || owes_turn) {
                 work += self.run_task();
@@ -66,7 +65,7 @@ impl Engine {
             self.activity.covered_at_nanoseconds.store(now.as_nanos() as u64, Relaxed);
         }
         if sample.is_waiting {
-            self.release_own_late();
+            holds::release_own_late(self);
             self.links.shm.nudge();
             POLLER.with_borrow_mut(|poller| poller.return_to_application(uptime()));
         }
@@ -74,18 +73,11 @@ impl Engine {
 
     /// The application is about to wait for an event, so the background thread must take over.
     pub fn expect_no_polls(&self) {
-        self.release_own_late();
+        holds::release_own_late(self);
         self.activity.has_armed.store(true, Relaxed);
         self.links.expect_no_polls(&self.dispatcher());
         if !self.services.tasks.ask_for_wake_up() {
             self.services.timers.wake_background();
-        }
-    }
-
-    /// For a thread that is waiting for completions.
-    fn release_own_late(&self) {
-        if faults::watch_posts() {
-            self.late_qps.release(&self.links, &self.qps, |thread, _| thread == Tid::current());
         }
     }
 }

@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex};
 
 use control::records::{Kind, Label};
 use control::stats::PendingEvents;
-use control::{Fault, Host, Interface};
+use control::{ChaosKind, Host, Interface};
 
-use super::Engine;
+use super::{Engine, holds};
 use crate::completions::{AsyncEvent, Cookie, EventQueue};
 use crate::host::{HostView, Port};
 use crate::inject::faults::{self, FaultState};
@@ -94,12 +94,12 @@ impl PortEvents {
             state.contexts.values().for_each(|context| context.fail(engine, false));
         }
         let had_fast_paths = services.has_fast_paths();
-        services.netem.follow(&faults);
+        services.follow(&faults);
         if had_fast_paths && !services.has_fast_paths() {
             qps.for_each(QpInner::revoke);
         }
-        if !faults.iter().any(|fault| matches!(fault, Fault::Late(_))) {
-            engine.late_qps.release(links, qps, |_, _| true);
+        if services.monitors().late_fault().is_none() {
+            holds::release(engine, |hold| hold.kind == ChaosKind::Late);
         }
 
         let (view, host) =

@@ -3,40 +3,38 @@
 //! Whatever a fault, a peer or a probe for a limit can cause is not misuse.
 
 use cm::IdState;
-use queue::QpState;
+use queue::{QpState, Rule};
 
 use super::{Error, Refusal};
 
 impl Error {
-    pub(crate) fn is_misuse(&self) -> bool {
-        use queue::Error as Queue;
-        match self {
-            Self::Queue(
-                Queue::QueueFull { .. }
-                | Queue::OutOfMemory
-                | Queue::OverLimit { .. }
-                | Queue::NoTransition { from: QpState::Err, .. }
-                | Queue::WrongCurrentState { actual: QpState::Err, .. }
-                | Queue::SendBeforeRts(QpState::Err),
-            ) => false,
-            Self::Cm(Refusal::State(cm::Error::IdState { state, .. })) => {
-                !matches!(state, IdState::Connect | IdState::Disconnect)
+    /// The rule that the program has broken, if it surely has.
+    pub(crate) fn rule(&self) -> Option<Rule> {
+        Some(match self {
+            Self::Queue(error) => return error.rule(),
+            Self::Cm(Refusal::State(cm::Error::IdState {
+                state: IdState::Connect | IdState::Disconnect,
+                ..
+            })) => return None,
+            Self::Inherited => Rule::ForkFirst,
+            Self::Destroyed(_) => Rule::UseAfterDestroy,
+            Self::Acknowledged | Self::IdOfAcknowledged => Rule::AckOnce,
+            Self::Busy { .. } => Rule::DestroyOrder,
+            Self::Advice(_) => Rule::LocalKey,
+            Self::Cm(
+                Refusal::State(cm::Error::IdState { .. }) | Refusal::NoQp | Refusal::AlreadyHas(_),
+            )
+            | Self::NotStarted(_)
+            | Self::BuiltBeforeRts(QpState::Reset | QpState::Init | QpState::Rtr) => {
+                Rule::CallOrder
             }
-            Self::Queue(_)
-            | Self::Null(_)
+            Self::Null(_)
             | Self::Invalid { .. }
             | Self::OtherContext(_)
-            | Self::Inherited
-            | Self::Destroyed(_)
-            | Self::Acknowledged
-            | Self::Busy { .. }
             | Self::Inaccessible { .. }
-            | Self::NotStarted(_)
-            | Self::BuiltBeforeRts(QpState::Reset | QpState::Init | QpState::Rtr)
             | Self::ParentDomain { .. }
             | Self::WindowType
             | Self::XrcSrq
-            | Self::Advice(_)
             | Self::NotHostMemory
             | Self::DeviceMemoryAccess
             | Self::OutsideDeviceMemory { .. }
@@ -47,11 +45,9 @@ impl Error {
                 Refusal::State(cm::Error::PrivateData { .. })
                 | Refusal::NoScope(_)
                 | Refusal::MixedFamilies(_)
-                | Refusal::NoQp
-                | Refusal::AlreadyHas(_)
                 | Refusal::TooDeep { most: queue::limits::MAX_RD_ATOMIC, .. },
-            ) => true,
-            _ => false,
-        }
+            ) => Rule::ValidArguments,
+            _ => return None,
+        })
     }
 }

@@ -44,6 +44,8 @@ pub enum Error {
     Destroyed(&'static str),
     #[error("the event has been acknowledged already")]
     Acknowledged,
+    #[error("the id was read from an event after rdma_ack_cm_event had freed that; copy it first")]
+    IdOfAcknowledged,
     #[error("it is still used by {}; destroy {} first", list(.users), if .users.len() == 1 { "that" } else { "those" })]
     Busy { users: Vec<Label> },
     #[error("{0} must come first")]
@@ -103,8 +105,8 @@ pub enum Error {
     PeerNotLinked,
     #[error("a fault was injected")]
     Injected(i32),
-    #[error("it needs {value}, but the fault {}={most} allows no more", .limit.name())]
-    OverLimit { limit: Limit, value: u64, most: u64 },
+    #[error("it needs {value}, but the {set_by} {}={most} allows no more", .limit.name())]
+    OverLimit { limit: Limit, value: u64, most: u64, set_by: &'static str },
     #[error("softverbs has a bug: see the panic message above")]
     Panic,
 }
@@ -133,6 +135,7 @@ impl Error {
             | Self::OtherContext(_)
             | Self::Destroyed(_)
             | Self::Acknowledged
+            | Self::IdOfAcknowledged
             | Self::NotStarted(_)
             | Self::BuiltBeforeRts(_)
             | Self::ParentDomain { .. }

@@ -62,8 +62,8 @@ pub(crate) fn hear(injection: Injection) {
 pub(crate) fn current_state() -> FaultState {
     let Faults { plan, call_log, .. } = &mut *lock(FAULTS.get());
     let next_change = plan.pass_time(Instant::now());
-    let is_late = plan.active().any(|fault| matches!(fault, Fault::Late(_)));
-    WATCHES_POSTS.store(plan.is_counting() || is_late || call_log.is_some(), Relaxed);
+
+    WATCHES_POSTS.store(plan.is_counting() || call_log.is_some(), Relaxed);
     plan.changed = false;
     FaultState {
         active: plan.active().collect(),
@@ -80,7 +80,7 @@ pub(crate) fn should_inject(packet_fault: PacketFault) -> bool {
     lock(FAULTS.get()).plan.draw(packet_fault)
 }
 
-/// Whether posts must leave the express lane, to be counted or held.
+/// Whether posts must leave the express lane, to be counted.
 #[inline(always)]
 pub(crate) fn watch_posts() -> bool {
     WATCHES_POSTS.load(Relaxed)
@@ -115,20 +115,27 @@ pub(crate) fn count_call(call: FallibleCall) -> Result<()> {
     }
 }
 
-/// The device's `own` limit, or a fault's if that is tighter.
+/// The device's `own` limit, or the profile's or a fault's if that is tighter.
 pub fn tightest(limit: Limit, own: u64) -> u64 {
     let given = find(|fault| match fault {
         Fault::Limit(which, most) if which == limit => Some(most),
         _ => None,
     });
-    given.unwrap_or(own).min(own)
+    [given, of_profile(limit)].into_iter().flatten().fold(own, u64::min)
 }
 
-/// Refuses a `value` beyond what a fault allows.
+fn of_profile(limit: Limit) -> Option<u64> {
+    Settings::of_program().ok()?.profile.limit(limit)
+}
+
+/// Refuses a `value` beyond what the profile or a fault allows.
 pub(crate) fn check(limit: Limit, value: impl Into<u64>) -> Result<()> {
     let value = value.into();
     match tightest(limit, value) {
-        most if most < value => Err(Error::OverLimit { limit, value, most }),
+        most if most < value => {
+            let set_by = if of_profile(limit) == Some(most) { "profile's" } else { "fault" };
+            Err(Error::OverLimit { limit, value, most, set_by })
+        }
         _ => Ok(()),
     }
 }

@@ -103,6 +103,16 @@ impl Netem {
         0
     }
 
+    /// Keeps a CM message for `wait`, and for as long as any earlier one.
+    pub fn hold_in_order(&self, arrival: Arrival, wait: Duration, timers: &Timers) {
+        let (mut held, now) = (lock(&self.held), clock::now());
+        let is_cm = |arrivals: &Vec<Arrival>| matches!(arrivals[..], [.., Arrival::Cm(..)]);
+        let earlier = held.iter().rfind(|(_, arrivals)| is_cm(arrivals)).map(|((due, _), _)| *due);
+        let due = earlier.unwrap_or(now).max(now + wait);
+        held.entry((due, now)).or_default().push(arrival);
+        timers.schedule(due, Alarm::Arrivals);
+    }
+
     /// The delayed arrivals whose time has come, in order.
     pub fn take_due(&self, now: Instant) -> impl Iterator<Item = Arrival> {
         let next = move || {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use progress::Work;
-use queue::{AckTimeout, Cause, QueuePair};
+use queue::{AckTimeout, Cause, QueuePair, Rule};
 use transport::{Requester, Responder};
 use wire::{Mtu, Qpn};
 
@@ -33,8 +33,8 @@ pub(crate) trait Connection {
     /// The QP has failed or is being reset, so it gives back what it shares with other QPs.
     fn close(&mut self, services: &Services, qp: &mut QueuePair);
 
-    /// What the peer has said of a request that it refused.
-    fn explain_refusal(&self, _cause: &Cause) -> Option<String> {
+    /// What the peer has said of a request that it refused, and the rule that it has named.
+    fn explain_refusal(&self, _cause: &Cause) -> Option<(Option<Rule>, String)> {
         None
     }
 
@@ -42,7 +42,6 @@ pub(crate) trait Connection {
     fn explain_timeout(
         &self,
         services: &Services,
-        qp: &QueuePair,
         port: &QpPort,
         ack_timeout: &AckTimeout,
     ) -> Option<String>;
@@ -53,8 +52,19 @@ pub(crate) trait Connection {
 pub(crate) struct QpPort {
     pub interface: u32,
     pub mtu: Mtu,
+    pub link_mtu: u32,
     /// While it is down, all that the QP sends or is sent is lost. Retries bridge a short gap.
     pub is_up: bool,
+}
+
+impl QpPort {
+    /// Whether the packets of a message of `len` bytes fit the link, once `path_mtu` has cut it up.
+    #[inline]
+    pub fn carries(&self, path_mtu: Mtu, len: u32) -> bool {
+        /// IPv4, UDP, the BTH and the ICRC.
+        const LEAST_HEADERS: u32 = 44;
+        path_mtu <= self.mtu || len.min(path_mtu.bytes()) + LEAST_HEADERS <= self.link_mtu
+    }
 }
 
 /// A locked QP, as the link with connections of type `C` sees it.

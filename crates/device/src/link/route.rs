@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use progress::Work;
-use queue::{AckTimeout, Cause, QueuePair};
+use queue::{AckTimeout, Cause, QueuePair, Rule};
 use transport::{Requester, Responder};
 
 use super::interface::{Connection, QpPort};
@@ -75,18 +75,17 @@ impl Connection for Route {
         on_either!(self, it => it.close(services, qp))
     }
 
-    fn explain_refusal(&self, cause: &Cause) -> Option<String> {
+    fn explain_refusal(&self, cause: &Cause) -> Option<(Option<Rule>, String)> {
         on_either!(self, it => it.explain_refusal(cause))
     }
 
     fn explain_timeout(
         &self,
         services: &Services,
-        qp: &QueuePair,
         port: &QpPort,
         ack_timeout: &AckTimeout,
     ) -> Option<String> {
-        on_either!(self, it => it.explain_timeout(services, qp, port, ack_timeout))
+        on_either!(self, it => it.explain_timeout(services, port, ack_timeout))
     }
 }
 

@@ -3,18 +3,27 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 
+use control::ChaosKind;
 use memory::RegionTable;
 use os::memory::Access;
-use queue::{Address, Atomic, Fault, Key, Loss, Memory, Region, Span, Window};
+use os::sanitizer::Unreported;
+use queue::{
+    Address, Atomic, Completion, Fault, Inbound, Key, Loss, Memory, Placement, Purpose, Region,
+    Span, Stretch, Window,
+};
 use shm::Endpoint;
+use wire::Qpn;
 
+mod chaotic;
 mod pages;
 mod tree;
 mod watch;
 mod windows;
 
+use self::chaotic::ChaoticWrites;
 pub(crate) use self::watch::WatchedPages;
 pub(crate) use self::windows::Windows;
+use crate::monitor::Monitors;
 use crate::schedule::CaughtUp;
 
 /// What stands behind the null region.
@@ -32,11 +41,58 @@ struct Keys {
 pub(crate) struct AppMemory {
     keys: Keys,
     pub windows: Windows,
+    pub monitors: Monitors,
+    chaotic: ChaoticWrites,
+    /// Whether valgrind would take our own copies for the program's mistakes.
+    has_marks: bool,
 }
 
 impl AppMemory {
-    pub fn new(regions: RegionTable, endpoint: Arc<Endpoint>) -> Self {
-        Self { keys: Keys { regions, endpoint }, windows: Windows::default() }
+    pub fn new(regions: RegionTable, endpoint: Arc<Endpoint>, monitors: Monitors) -> Self {
+        let (windows, chaotic, has_marks) =
+            (Windows::default(), ChaoticWrites::default(), monitors.marks.is_some());
+        Self { keys: Keys { regions, endpoint }, windows, monitors, chaotic, has_marks }
+    }
+
+    /// Runs `copy`, which writes `to` while the monitors are on.
+    fn write_with<T>(
+        &self,
+        to: Stretch,
+        copy: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let _no_checksum = self.monitors.ownership.before_write(to.bytes);
+        self.access(to.key, to.bytes, copy)
+    }
+
+    #[inline(never)]
+    fn place_monitored(
+        &self,
+        placement: Placement,
+        payload: &(impl Inbound + ?Sized),
+        offset: u32,
+    ) -> Result<(), Fault> {
+        let Placement { qpn, purpose, to } = placement;
+        if purpose == Purpose::Result {
+            self.monitors.ownership.on_arrival(qpn, qpn);
+        }
+        if !self.monitors.chaos.is_on() {
+            return self.write_with(to, || payload.copy_to(offset, to.bytes, self));
+        }
+        let mut bytes = vec![0; to.bytes.size() as usize];
+        payload.read(offset, &mut bytes)?;
+        self.chaotic.place(self, placement, bytes)
+    }
+
+    /// Writes what chaos has left for the poll of this completion.
+    pub fn fill_receive(&self, completion: &Completion) {
+        if self.monitors.chaos.is_on() {
+            self.chaotic.fill_receive(self, completion);
+        }
+    }
+
+    /// The QP's completions will never be polled.
+    pub fn forget_receives(&self, qpn: Qpn) {
+        self.chaotic.forget(qpn);
     }
 
     /// Makes `key` reach `region`. One that has no `pages` follows whatever is mapped at its address.
@@ -89,7 +145,7 @@ impl Memory for AppMemory {
 
     #[inline]
     fn read(&self, from: Address, into: &mut [u8]) -> Result<(), Fault> {
-        let _access = Access::begin();
+        let (_access, _unreported) = (Access::begin(), self.has_marks.then(Unreported::begin));
         memory::read(from, into)
     }
 
@@ -109,7 +165,7 @@ impl Memory for AppMemory {
         bytes: Span,
         copy: impl FnOnce() -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut access = Access::begin();
+        let (mut access, _unreported) = (Access::begin(), self.has_marks.then(Unreported::begin));
         if !(self.keys.regions.is_whole(key) || key == Key::NULL) {
             drop(access);
             access = self.begin_unusual_access(key, bytes).ok_or(Fault)?;
@@ -121,8 +177,58 @@ impl Memory for AppMemory {
 
     #[inline(always)]
     fn access_region<T>(&self, key: Key, copy: impl FnOnce(Region) -> T) -> Option<T> {
-        let access = Access::begin();
+        let (access, _unreported) = (Access::begin(), self.has_marks.then(Unreported::begin));
         Some(copy(self.keys.regions.whole_region(key, &access)?))
+    }
+
+    #[inline(always)]
+    fn is_monitored(&self) -> bool {
+        self.monitors.is_on()
+    }
+
+    #[inline(always)]
+    fn place(
+        &self,
+        placement: Placement,
+        payload: &(impl Inbound + ?Sized),
+        offset: u32,
+    ) -> Result<(), Fault> {
+        if self.is_monitored() {
+            return self.place_monitored(placement, payload, offset);
+        }
+        let Stretch { key, bytes } = placement.to;
+        self.access(
+            key,
+            bytes,
+            #[inline(always)]
+            || payload.copy_to(offset, bytes, self),
+        )
+    }
+
+    fn run_atomic(&self, word: Stretch, operation: Atomic) -> Result<u64, Fault> {
+        let run = || self.atomic(word.bytes, operation);
+        match (self.is_monitored(), self.monitors.chaos.is_on()) {
+            (false, _) => self.access(word.key, word.bytes, run),
+            (true, false) => self.write_with(word, run),
+            (true, true) => self.chaotic.run_atomic(self, word, operation),
+        }
+    }
+
+    #[inline(always)]
+    fn before_request(&self, qpn: Qpn, from: Qpn, is_write: bool) {
+        if self.is_monitored() {
+            self.monitors.ownership.on_arrival(qpn, from);
+            if !is_write {
+                self.finish_writes();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn finish_writes(&self) {
+        if self.monitors.chaos.has(ChaosKind::RelaxedOrder) {
+            self.chaotic.finish_relaxed(self);
+        }
     }
 
     fn loss(&self, key: Key, bytes: Span) -> Option<Loss> {

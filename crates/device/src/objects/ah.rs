@@ -6,6 +6,7 @@ use wire::Qpn;
 
 use super::Number;
 use crate::diag::GidRef;
+use crate::monitor::Released;
 use crate::{Kind, Pd, Result};
 
 pub struct Ah {
@@ -35,6 +36,12 @@ impl Ah {
     }
 
     pub fn destination(&self, qpn: Qpn, qkey: u32) -> Destination {
-        Destination { path: self.path, qpn, qkey }
+        Destination { path: self.path, qpn, qkey, ah: self.id() }
+    }
+}
+
+impl Drop for Ah {
+    fn drop(&mut self) {
+        self.number.engine.services.monitors().ownership.on_released(Released::Ah(self.id()));
     }
 }

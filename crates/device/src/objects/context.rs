@@ -8,6 +8,7 @@ use os::tokens::Tokens;
 use super::Number;
 use crate::completions::EventQueue;
 use crate::engine::{Engine, Health};
+use crate::monitor::SingleThread;
 use crate::{AsyncEvent, Cookie, Device, Error, Identity, Kind, Result};
 
 #[derive(Clone)]
@@ -85,6 +86,15 @@ impl Context {
     pub(crate) fn number(&self, kind: Kind) -> Result<Number> {
         self.check_working()?;
         Number::new(self.device().engine(), kind, Some(self.device()), Some(self.0.number.get()))
+    }
+
+    /// `None` unless the run wants findings.
+    pub(crate) fn check_single_thread(&self, object: &Number) -> Option<Arc<SingleThread>> {
+        let (device, services) = (self.device(), self.device().services());
+        let new = || {
+            SingleThread::new(object.record.label, device.name().into(), services.reporter.clone())
+        };
+        services.settings.audited.then(new)
     }
 
     /// Refuses an object of `kind` that is in `other`, unless that is this context.

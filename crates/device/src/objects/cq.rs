@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use control::FindingKind;
 use control::records::Detail;
 use control::stats::{Arming, CqStats, StatsSnapshot};
+use control::{ChaosKind, FindingKind, Rule};
 use os::lock::Lock;
 use queue::{Arm, Completion, CompletionQueue, Occupancy};
 
-use super::Number;
 use super::inspected::{Inspected, Numbered};
+use super::{Number, monitored};
 use crate::completions::{CqEvent, CqProducer, EventQueue, SharedCq, explain};
+use crate::diag::Misuse;
 use crate::engine::Inspect;
 use crate::inject::faults;
+use crate::monitor::SingleThread;
 use crate::{Context, Cookie, Kind, Limit, Pd, Result};
 
 /// Each clone counts as a user.
@@ -61,21 +63,34 @@ pub struct CqSetup<'a> {
     pub parent: Option<&'a Pd>,
     pub timestamps: bool,
     pub ignores_overrun: bool,
+    pub is_single_threaded: bool,
 }
 
-pub struct Cq(Inspected<Shared>);
+/// What a poll does with the fields that a completion does not define.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum UndefinedFields {
+    /// As mlx5 does.
+    Unwritten,
+    Poisoned,
+    /// As rxe does. Under `--chaos` without `poison`, so that a sweep can tell who relies on them.
+    Filled,
+}
+
+pub struct Cq(Inspected<Shared>, pub UndefinedFields);
 
 struct Shared {
     cq: Arc<SharedCq>,
     number: Number,
     channel: Option<Channel>,
     _parent: Option<Pd>,
+    single_thread: Option<Arc<SingleThread>>,
     context: Context,
 }
 
 impl Cq {
     pub fn new(context: &Context, setup: CqSetup, cookie: Cookie) -> Result<Self> {
-        let CqSetup { entries, channel, parent, timestamps, ignores_overrun } = setup;
+        let CqSetup { entries, channel, parent, timestamps, ignores_overrun, is_single_threaded } =
+            setup;
         faults::check(Limit::CqEntries, entries)?;
         parent.map(|parent| parent.check_parent(context)).transpose()?;
         if let Some(channel) = channel {
@@ -94,14 +109,27 @@ impl Cq {
             reporter: context.device().services().reporter.clone(),
             label: number.record.label,
             device: context.device().name().into(),
+            discards: Default::default(),
+            was_polled_since_arming: false.into(),
         };
-        let cq = Self(Inspected::new(Shared {
-            cq: cq.into(),
-            number,
-            channel: channel.cloned(),
-            _parent: parent.cloned(),
-            context: context.clone(),
-        }));
+        let own_check = || context.check_single_thread(&number).filter(|_| is_single_threaded);
+        let single_thread = parent.and_then(Pd::single_thread).or_else(own_check);
+        let undefined_fields = match context.device().services().settings.chaos {
+            None => UndefinedFields::Unwritten,
+            Some(kinds) if kinds.contains(ChaosKind::Poison) => UndefinedFields::Poisoned,
+            Some(_) => UndefinedFields::Filled,
+        };
+        let cq = Self(
+            Inspected::new(Shared {
+                cq: cq.into(),
+                number,
+                channel: channel.cloned(),
+                _parent: parent.cloned(),
+                single_thread,
+                context: context.clone(),
+            }),
+            undefined_fields,
+        );
         cq.describe();
         Ok(cq)
     }
@@ -136,8 +164,12 @@ impl Cq {
     /// Advances every QP of the process, then takes up to `most` completions and their timestamps.
     #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion, u64)) -> usize {
-        let cq = &*self.0.cq;
-        self.0.number.engine.poll(most, &cq.waiting);
+        let (cq, engine) = (&*self.0.cq, &*self.0.number.engine);
+        if engine.services.monitors().is_on() {
+            let _inside = self.0.single_thread.as_deref().map(SingleThread::enter);
+            return monitored::poll(engine, cq, most, &mut take);
+        }
+        engine.poll(most, &cq.waiting);
         if cq.waiting.load(Relaxed) == 0 {
             return 0;
         }
@@ -152,9 +184,24 @@ impl Cq {
         count
     }
 
+    /// The calling thread is inside the CQ until [`Self::leave`].
+    #[inline(always)]
+    pub fn enter(&self) {
+        self.0.single_thread.iter().for_each(|it| it.enter().stay());
+    }
+
+    #[inline(always)]
+    pub fn leave(&self) {
+        self.0.single_thread.iter().for_each(|it| it.leave());
+    }
+
     pub fn arm(&self, arm: Arm) {
-        self.0.cq.queue.lock().arm(arm);
-        self.0.number.engine.expect_no_polls();
+        let (cq, engine) = (&*self.0.cq, &*self.0.number.engine);
+        if !(engine.services.monitors().chaos.is_on() && monitored::before_arming(engine, cq, arm))
+        {
+            cq.queue.lock().arm(arm);
+        }
+        engine.expect_no_polls();
     }
 
     pub fn acknowledge(&self, events: u32) {
@@ -166,7 +213,9 @@ impl Cq {
         if (-i64::from(events)..0).contains(&owed) {
             let (cq, cause) = (&self.0.cq, explain((CqEvent, owed)));
             let message = format_args!("{}: {cause}, so ibv_destroy_cq {cqe}", cq.name());
-            cq.reporter.report_at_once(FindingKind::ExcessAck, Some(&cq.device), Kind::Cq, message);
+            let misuse =
+                Misuse::in_this_call(Rule::AckOnce, Kind::Cq, Some(&cq.device), &cq.reporter);
+            cq.reporter.report_as(FindingKind::ExcessAck, misuse, message);
         }
     }
 

@@ -6,6 +6,7 @@ mod cq;
 mod device;
 mod dm;
 mod inspected;
+mod monitored;
 mod mr;
 mod mw;
 mod number;
@@ -16,7 +17,7 @@ mod xrcd;
 
 pub use ah::Ah;
 pub use context::Context;
-pub use cq::{Channel, Cq, CqSetup};
+pub use cq::{Channel, Cq, CqSetup, UndefinedFields};
 pub use device::{Device, Identity};
 pub(crate) use device::{has_listed_only_loopback, node_guid};
 pub use dm::{Dm, MAX_DEVICE_MEMORY};

@@ -11,6 +11,7 @@ use queue::{Access, Address, Key, Memory, Region, Sge, Span};
 use super::Number;
 use crate::inject::faults;
 use crate::memory::WatchedPages;
+use crate::monitor::Released;
 use crate::{Dm, Error, Kind, Limit, Pd, Result, lock};
 
 /// The application's memory, and the address by which requests name its start.
@@ -148,7 +149,10 @@ impl Mr {
 
 impl Drop for Mr {
     fn drop(&mut self) {
+        let monitors = self.number.engine.services.monitors();
+        monitors.ownership.on_released(Released::Region(self.key));
         self.withdraw();
+        monitors.marks.iter().for_each(|marks| marks.forget_region(self.key));
         lock(&self.number.engine.quotas).pinned_pages -= self.pinned.load(Relaxed);
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use queue::PdId;
 
 use super::Number;
+use crate::monitor::SingleThread;
 use crate::{Context, Error, Kind, Result};
 
 /// Each clone counts as a user.
@@ -43,6 +44,11 @@ impl Pd {
         self.0.wrapped.as_ref().map_or(PdId(self.own_id()), |(pd, _)| pd.id())
     }
 
+    /// The check on its thread domain, if there is one.
+    pub(crate) fn single_thread(&self) -> Option<Arc<SingleThread>> {
+        self.0.wrapped.as_ref()?.1.as_ref()?.0.2.clone()
+    }
+
     pub(crate) fn own_id(&self) -> u32 {
         self.number().get()
     }
@@ -60,13 +66,15 @@ impl Pd {
     }
 }
 
-/// A promise of use by one thread. Our locks find that out by themselves.
+/// A promise of use by one thread at a time, which only `--strict` looks at.
 #[derive(Clone)]
-pub struct Td(Arc<(Number, Context)>);
+pub struct Td(Arc<(Number, Context, Option<Arc<SingleThread>>)>);
 
 impl Td {
     pub fn new(context: &Context) -> Result<Self> {
-        Ok(Self(Arc::new((context.number(Kind::Td)?, context.clone()))))
+        let number = context.number(Kind::Td)?;
+        let single_thread = context.check_single_thread(&number);
+        Ok(Self(Arc::new((number, context.clone(), single_thread))))
     }
 
     pub(crate) fn number(&self) -> &Number {

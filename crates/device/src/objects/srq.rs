@@ -7,11 +7,12 @@ use control::stats::StatsSnapshot;
 use os::lock::Lock;
 use queue::{Cqe, Occupancy, PdId, RecvWqe, Sge, SharedReceives};
 
-use super::Number;
 use super::inspected::{Inspected, Numbered};
+use super::{Number, monitored};
 use crate::completions::CqProducer;
 use crate::engine::Inspect;
 use crate::inject::faults;
+use crate::monitor::{ReceiveQueueId, SingleThread};
 use crate::{AsyncEvent, Cookie, Cq, Kind, Limit, Pd, Result, Xrcd, lock};
 
 pub struct SrqSetup<'a> {
@@ -99,7 +100,21 @@ impl Srq {
 
     #[inline]
     pub fn post(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        if self.0.number.engine.services.monitors().is_on() {
+            return self.post_monitored(wr_id, sges);
+        }
         Ok(self.0.state.lock().queue.post(wr_id, sges)?)
+    }
+
+    #[cold]
+    fn post_monitored(&self, wr_id: u64, sges: &[Sge]) -> Result<()> {
+        let (engine, single_thread) = (&self.0.number.engine, self.0.pd.single_thread());
+        let _inside = single_thread.as_deref().map(SingleThread::enter);
+        monitored::before_receives(engine, || self.0.exhausted_by().is_some());
+        let mut state = self.0.state.lock();
+        state.queue.post(wr_id, sges)?;
+        monitored::on_receive_posted(&engine.services, ReceiveQueueId::Srq(self.id()), wr_id, sges);
+        Ok(())
     }
 
     pub fn retire(&self) -> Result<()> {
@@ -120,6 +135,8 @@ impl Srq {
 impl Drop for Srq {
     fn drop(&mut self) {
         self.leave_domain();
+        let marks = &self.0.number.engine.services.monitors().marks;
+        marks.iter().for_each(|marks| marks.forget_queue(ReceiveQueueId::Srq(self.id())));
     }
 }
 

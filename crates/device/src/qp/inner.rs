@@ -4,18 +4,21 @@ use std::time::Instant;
 
 use control::stats::{QpStats, Unfinished};
 use progress::Work;
-use queue::{Attributes, Mask, Path, QpState, QpType, QueuePair, SendFlags, Sge, SqIndex};
+use queue::{
+    Attributes, Mask, Path, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge, Side, SqIndex,
+};
 use transport::Requester;
 
 use super::explain::Explainer;
-use super::late::HeldSends;
+use super::monitored::Monitored;
 use super::record::QpRecord;
 use crate::Result;
-use crate::completions::{CqProducer, Results, counters};
+use crate::completions::{Results, counters};
 use crate::host::Port;
 use crate::link::{
     Connection, Datagrams, InRoute, Links, LockedQp, QpPort, Route, Stream, Then, Way, shm,
 };
+use crate::monitor::Held;
 use crate::schedule::{Alarm, CaughtUp, count_post};
 use crate::services::Services;
 
@@ -27,7 +30,8 @@ pub(crate) struct QpInner {
     stream: Stream,
     pub port: QpPort,
     pub results: Results,
-    pub(super) held: HeldSends,
+    /// From when the monitors first meet the QP.
+    monitored: Option<Box<Monitored>>,
     record: QpRecord,
     /// The deadline that the timers hold for this QP.
     alarm: Option<Instant>,
@@ -35,8 +39,8 @@ pub(crate) struct QpInner {
 
 impl QpInner {
     pub fn new(qp: QueuePair, port: QpPort, results: Results, record: QpRecord) -> Self {
-        let (route, datagrams, stream, held, alarm) = Default::default();
-        Self { qp, route, datagrams, stream, port, results, held, record, alarm }
+        let (route, datagrams, stream, monitored, alarm) = Default::default();
+        Self { qp, route, datagrams, stream, port, results, monitored, record, alarm }
     }
 
     pub fn attributes(&mut self) -> Attributes {
@@ -106,10 +110,20 @@ impl QpInner {
             route.close(services, &mut self.qp);
             self.deliver_completions(services);
         }
+        self.release_completions(services);
+        let never_to_come = [self.qp.unfinished_signaled_sends(), 0];
         self.qp.reset();
+        if let Some(monitored) = &mut self.monitored {
+            monitored.on_reset(services);
+            monitored.before_delivery(services, &mut self.qp);
+        }
         self.datagrams = Datagrams::default();
         self.set_alarm(services, None);
-        self.results.producers.iter().flatten().for_each(CqProducer::purge);
+        for side in [Side::Send, Side::Receive].map(|side| side as usize) {
+            self.results.producers[side]
+                .as_ref()
+                .inspect(|it| it.purge(self.qp.qpn(), never_to_come[side]));
+        }
         self.update_record(services);
     }
 
@@ -118,7 +132,11 @@ impl QpInner {
     }
 
     pub fn follow_port(&mut self, links: &Links, port: Port) {
-        self.port.mtu = port.mtu;
+        if std::mem::replace(&mut self.port.mtu, port.mtu) > port.mtu {
+            // The path may no longer fit, which a fast path would not notice.
+            self.revoke();
+        }
+        self.port.link_mtu = port.link_mtu;
         let is_up = port.active && !links.services.host.is_partitioned();
         if std::mem::replace(&mut self.port.is_up, is_up) != is_up {
             self.route.iter_mut().for_each(|route| links.follow_port(route, &self.qp, is_up));
@@ -227,6 +245,10 @@ impl QpInner {
     /// Makes what the QP has done visible, and sets its timer. Every change to it ends with this.
     #[inline(always)]
     pub fn deliver_completions(&mut self, services: &Services) {
+        if services.monitors().is_on() {
+            let (monitored, qp) = self.monitored();
+            monitored.before_delivery(services, qp);
+        }
         let qp = &self.qp;
         self.results.counts.note_all(qp);
         let has_news = !(qp.cqes.is_empty() && qp.events.is_empty() && qp.failures.is_empty());
@@ -257,6 +279,7 @@ impl QpInner {
             if matches!(self.qp.state(), QpState::Sqe | QpState::Err) {
                 self.revoke();
                 if self.record.state != self.qp.state() {
+                    services.monitors().ownership.forget(self.qp.qpn());
                     self.update_record(services);
                 }
             }
@@ -270,18 +293,50 @@ impl QpInner {
         }
     }
 
-    /// Keeps a request that has just been posted from beginning until `due` at the latest.
-    pub fn hold_send(&mut self, services: &Services, index: SqIndex, due: Instant) {
-        self.held.hold(services, &mut self.qp, index, due);
+    #[inline(never)]
+    fn monitored(&mut self) -> (&mut Monitored, &mut QueuePair) {
+        let new = || Monitored::new(&self.qp, self.record.device.clone());
+        (self.monitored.get_or_insert_with(new), &mut self.qp)
     }
 
-    pub(super) fn explainer<'a>(&'a self, services: &'a Services) -> Explainer<'a> {
+    /// Shows the monitors the request at `index`, which has just been posted.
+    pub fn monitor_request(
+        &mut self,
+        services: &Services,
+        posted: (SqIndex, &SendRequest),
+        has_other_qps: impl Fn() -> bool,
+    ) {
+        let (monitored, qp) = self.monitored();
+        monitored.on_posted(services, qp, posted, has_other_qps);
+    }
+
+    /// Ends a hold of chaos.
+    pub fn release(&mut self, links: &Links, held: Held) {
+        match held {
+            Held::Completions => self.release_completions(&links.services),
+            Held::Request(index, _) => {
+                links.services.monitors().ownership.on_let_go(self.qp.qpn());
+                self.qp.hold_send(index, false);
+                self.transmit(links);
+            }
+        }
+    }
+
+    fn release_completions(&mut self, services: &Services) {
+        if let Some(monitored) = &mut self.monitored {
+            monitored.release_completions(&mut self.qp);
+            self.deliver_news(services);
+        }
+    }
+
+    fn explainer<'a>(&'a self, services: &'a Services) -> Explainer<'a> {
         Explainer {
             services,
             qp: &self.qp,
             route: self.route.as_ref(),
             port: &self.port,
             device: &self.record.device,
+            monitored: self.monitored.as_deref(),
         }
     }
 

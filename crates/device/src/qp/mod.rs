@@ -2,11 +2,11 @@
 
 mod explain;
 mod inner;
-mod late;
+mod monitored;
 mod record;
 mod table;
 
 pub(crate) use inner::QpInner;
-pub(crate) use late::LateQps;
+
 pub(crate) use record::QpRecord;
 pub(crate) use table::{Cell, Dispatcher, QpTable};

@@ -25,7 +25,8 @@ pub(crate) enum Alarm {
     Faults,
     /// Delayed packets are due.
     Arrivals,
-    Late(Qpn),
+    /// Something that chaos has kept back is due.
+    Holds,
     /// See whether there is work, and whether the application still polls.
     Look,
     /// See whether the application has any thread left.

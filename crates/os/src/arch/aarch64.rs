@@ -114,6 +114,17 @@ pub fn prefetch_for_write(address: u64) {
     }
 }
 
+/// Makes a client request. Without valgrind it does nothing, and returns 0.
+pub fn ask_valgrind(request: u64, first: u64, second: u64) -> u64 {
+    let (arguments, mut result) = ([request, first, second, 0, 0, 0], 0u64);
+    // SAFETY: the rotations add up to none. Valgrind knows the sequence, and reads the arguments.
+    unsafe {
+        asm!("ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61", "orr x10, x10, x10",
+            in("x4") arguments.as_ptr(), inout("x3") result, options(nostack));
+    }
+    result
+}
+
 pub const CALL_LEN: usize = 4;
 pub const JUMP_LEN: usize = 16;
 /// A call reaches 128 MiB either way.

@@ -10,8 +10,8 @@ compile_error!("softverbs has fault-recovering copy routines for x86-64 and arm6
 mod native;
 
 pub use native::{
-    CALL_LEN, JUMP_LEN, MOST_CALL_STEPS, STORES_IN_ORDER, direct_calls, jump_to, move_call_target,
-    prefetch, prefetch_for_write, softverbs_copy_uncached, this_thread, ticks,
+    CALL_LEN, JUMP_LEN, MOST_CALL_STEPS, STORES_IN_ORDER, ask_valgrind, direct_calls, jump_to,
+    move_call_target, prefetch, prefetch_for_write, softverbs_copy_uncached, this_thread, ticks,
 };
 
 /// The unit by which [`move_call_target`] moves a call's target: the last byte of an x86-64 call.

@@ -126,6 +126,17 @@ pub fn prefetch_for_write(address: u64) {
     unsafe { asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly)) }
 }
 
+/// Makes a client request. Without valgrind it does nothing, and returns 0.
+pub fn ask_valgrind(request: u64, first: u64, second: u64) -> u64 {
+    let (arguments, mut result) = ([request, first, second, 0, 0, 0], 0u64);
+    // SAFETY: the rotations add up to none. Valgrind knows the sequence, and reads the arguments.
+    unsafe {
+        asm!("rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") arguments.as_ptr(), inout("rdx") result, options(nostack));
+    }
+    result
+}
+
 pub const CALL_LEN: usize = 5;
 pub const JUMP_LEN: usize = 14;
 /// A call reaches 2 GiB either way.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Access, Key, Loss, Memory, PdId, Region, Sge};
+use crate::{Access, Key, Loss, Memory, PdId, Region, Rule, Sge};
 
 /// An access that has failed. Its text ends with the region, so that an owner can follow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,6 +65,14 @@ impl KeyError {
             let byte = self.region.and_then(|it| it.resolve(self.pd, self.needed, iova, 1));
             byte.is_none_or(|byte| memory.read(byte.start(), &mut [0]).is_err())
         })
+    }
+
+    pub(crate) fn rule(&self) -> Rule {
+        match (self.is_denied(), self.is_remote) {
+            (false, _) => Rule::StaleRegistration,
+            (true, true) => Rule::RemoteKey,
+            (true, false) => Rule::LocalKey,
+        }
     }
 
     pub fn advice(&self) -> &'static str {

@@ -8,13 +8,13 @@ pub use key_error::KeyError;
 pub use requester::{AckTimeout, Cause};
 pub use responder::{NakReason, ResponderError};
 
-use crate::{SendWqe, Status};
+use crate::{SendWqe, SqIndex, Status};
 
 /// Something that the user should be told.
 #[derive(Clone, Copy, Debug)]
 pub enum Failure {
     /// Our request has completed with an error.
-    Send { send: SendWqe, cause: Cause },
+    Send { index: SqIndex, send: SendWqe, cause: Cause },
     /// We have refused the peer's request, and failed the receive with this `wr_id` for it.
     Request { responder_error: ResponderError, receive: Option<(Status, u64)> },
     /// Our request has met RNR for seconds, and is still being retried.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use wire::{Mtu, Psn};
 
-use crate::{Key, KeyError, QpType, Refusal, Status, WindowError, limits};
+use crate::{Key, KeyError, QpType, Refusal, Rule, Status, WindowError, limits};
 
 /// What a requester knows when it gives up waiting. Its link may know more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,12 +54,17 @@ impl Cause {
         }
     }
 
-    /// Whether the program that posted the request is surely at fault.
-    pub fn is_misuse(&self) -> bool {
+    /// The rule that the program has surely broken, as far as its own end can tell.
+    pub fn rule(&self) -> Option<Rule> {
         match self {
-            Self::Refused(refusal) => matches!(refusal, Refusal::InvalidRequest | Refusal::Access),
-            Self::BadResponse | Self::AckTimeout(_) | Self::Injected(_) => false,
-            _ => true,
+            Self::Refused(Refusal::InvalidRequest) => Some(Rule::PeerSettings),
+            Self::Refused(Refusal::Access) => Some(Rule::RemoteKey),
+            Self::Refused(_) | Self::BadResponse | Self::AckTimeout(_) | Self::Injected(_) => None,
+            Self::Opcode(_) | Self::TooLong(_) | Self::AtomicLength(_) | Self::Window(..) => {
+                Some(Rule::ValidArguments)
+            }
+            Self::LongerThanMtu { .. } => Some(Rule::PathMtu),
+            Self::Buffer(key_error) => Some(key_error.rule()),
         }
     }
 }

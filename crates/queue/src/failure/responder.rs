@@ -4,13 +4,17 @@ use std::fmt;
 
 use wire::{Grh, Mtu, Qpn};
 
-use crate::{Access, Key, KeyError, Refusal, Status, WindowError};
+use crate::{Access, Key, KeyError, Refusal, Rule, Status, WindowError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NakReason {
     Memory(KeyError),
     Forbidden(Access),
     NoReadResources,
+    TooManyReads {
+        in_flight: u8,
+        depth: u8,
+    },
     TooLong(u32),
     Misaligned(u64),
     /// With our path MTU.
@@ -50,6 +54,20 @@ impl NakReason {
         }
     }
 
+    /// The rule that one of the two programs has broken.
+    pub fn rule(&self) -> Rule {
+        match self {
+            Self::Memory(key_error) | Self::Receive(key_error) => key_error.rule(),
+            Self::Invalidate(..) => Rule::RemoteKey,
+            Self::Forbidden(_) | Self::Malformed(_) | Self::NoSrq(_) | Self::Qkey { .. } => {
+                Rule::PeerSettings
+            }
+            Self::NoReadResources | Self::TooManyReads { .. } => Rule::ReadDepth,
+            Self::TooLong(_) | Self::Misaligned(_) => Rule::ValidArguments,
+            Self::ShortReceive { .. } | Self::ShortForDatagram { .. } => Rule::ReceiveSize,
+        }
+    }
+
     /// Whether the program that refuses is surely at fault.
     pub fn is_misuse(&self) -> bool {
         match self {
@@ -72,6 +90,9 @@ impl ResponderError {
             NakReason::Memory(key_error) | NakReason::Receive(key_error) => key_error.advice(),
             NakReason::Forbidden(_) => "add that flag when the QP goes to INIT",
             NakReason::NoReadResources => "set it, or responder_resources, to at least 1",
+            NakReason::TooManyReads { .. } => {
+                "max_rd_atomic must not exceed the peer's max_dest_rd_atomic"
+            }
             NakReason::TooLong(_) => "split the message",
             NakReason::Misaligned(_) => "align the word",
             NakReason::Malformed(_) => "both ends need the same path_mtu",
@@ -97,6 +118,10 @@ impl fmt::Display for ResponderError {
                 write!(f, "{lacked} is missing from the qp_access_flags of")
             }
             NakReason::NoReadResources => write!(f, "max_dest_rd_atomic is 0 on"),
+            NakReason::TooManyReads { in_flight, depth } => write!(
+                f,
+                "{in_flight} READs and atomics are in flight, but max_dest_rd_atomic is {depth} on"
+            ),
             NakReason::TooLong(len) => write!(f, "{len} bytes exceed the max_msg_sz of"),
             NakReason::Misaligned(iova) => {
                 write!(f, "address {iova:#x} is no multiple of 8, as it must be for")

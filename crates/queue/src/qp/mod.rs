@@ -1,6 +1,7 @@
 //! A queue pair: its state, what may be posted, and flushing.
 
 mod express;
+mod notes;
 mod remote;
 mod requester;
 mod responder;
@@ -8,6 +9,7 @@ mod stats;
 
 use std::sync::Arc;
 
+pub use notes::Note;
 pub use remote::{ReadSource, Rights};
 pub use responder::{LastPacket, Refusal};
 pub use stats::{ErrorCounters, QueueDepths, Traffic};
@@ -17,8 +19,8 @@ use self::responder::Arrival;
 use crate::send_queue::SendQueue;
 use crate::{
     Attributes, Capacity, Completion, Cqe, Error, Event, Failure, Mask, Occupancy, Opcode, PdId,
-    QpState, QpType, ReceiveQueue, RecvWqe, Sge, SharedReceives, Side, SrqDomain, Status, limits,
-    transition,
+    QpState, QpType, ReceiveQueue, RecvWqe, Sge, SharedReceives, Side, SqIndex, SrqDomain, Status,
+    limits, transition,
 };
 
 /// What is fixed when a QP is created.
@@ -60,11 +62,15 @@ pub struct QueuePair {
     /// Whether `claim` holds a receive. It outlasts a message that is dropped.
     claimed: bool,
     arrival: Arrival,
+    /// The READ whose answer is to count as lost.
+    repeated_read: Option<SqIndex>,
     /// Completions and events in the order they happened, for the owner to take and deliver.
     pub cqes: Vec<Cqe>,
     pub events: Vec<Event>,
     /// What the user should be told.
     pub failures: Vec<Failure>,
+    /// `None` unless the owner wants them.
+    pub notes: Option<Vec<Note>>,
     /// On an XRC target, the SRQ of each CQE, whose CQ it goes to.
     pub served: Vec<Arc<dyn SharedReceives>>,
     pub errors: ErrorCounters,
@@ -122,6 +128,8 @@ impl QueuePair {
             receive_bytes: 0,
             shared_claims: 0,
             failures: Vec::new(),
+            notes: None,
+            repeated_read: None,
             served: Vec::new(),
         })
     }

@@ -3,7 +3,7 @@
 use super::Receives;
 use crate::{
     Access, Atomic, Command, Fault, Flush, Key, KeyError, Memory, NakReason, PdId, Piece,
-    QueuePair, Refusal, Region, Remote, Sge, Span, limits,
+    Placement, Purpose, QueuePair, Refusal, Region, Remote, Sge, Span, Stretch, limits,
 };
 
 /// What a QP lets its peer do to memory.
@@ -60,6 +60,16 @@ impl QueuePair {
         Rights { pd: self.config.pd, access }
     }
 
+    /// Refuses a READ or an atomic that has so many `in_flight` with it, if that is beyond our depth.
+    #[inline]
+    pub fn check_depth(&mut self, in_flight: u8) -> Result<(), Refusal> {
+        match self.attributes.max_dest_rd_atomic {
+            // With none, the request is refused for its lack of rights.
+            depth if depth == 0 || in_flight <= depth => Ok(()),
+            depth => Err(self.refuse(NakReason::TooManyReads { in_flight, depth })),
+        }
+    }
+
     /// The first `len` bytes of a READ of `extent` bytes. If they then cannot be read, the caller
     /// calls [`Self::refuse_read`].
     pub fn begin_read<'a, M: Memory>(
@@ -106,7 +116,7 @@ impl QueuePair {
         atomic: Atomic,
         memory: &impl Memory,
     ) -> Result<u64, Refusal> {
-        self.on_word(remote, Access::REMOTE_ATOMIC, memory, |at| memory.atomic(at, atomic))
+        self.on_word(remote, Access::REMOTE_ATOMIC, memory, |word| memory.run_atomic(word, atomic))
     }
 
     pub fn run_command(
@@ -118,7 +128,10 @@ impl QueuePair {
         match command {
             // The copy of an aligned word is one store.
             Command::AtomicWrite(bytes) => {
-                self.on_word(remote, Access::REMOTE_WRITE, memory, |at| memory.write(at, &bytes))
+                let (qpn, purpose) = (self.qpn, Purpose::Write);
+                let place = |to| memory.place(Placement { qpn, purpose, to }, bytes.as_slice(), 0);
+                self.on_word(remote, Access::REMOTE_WRITE, memory, place)
+                    .map(|()| memory.finish_writes())
             }
             Command::Flush(flush) => self.flush(remote, flush, memory),
         }
@@ -129,14 +142,14 @@ impl QueuePair {
         remote: Remote,
         needed: Access,
         memory: &impl Memory,
-        work: impl FnOnce(Span) -> Result<T, Fault>,
+        work: impl FnOnce(Stretch) -> Result<T, Fault>,
     ) -> Result<T, Refusal> {
         if !remote.iova.is_multiple_of(Atomic::LEN.into()) {
             return Err(self.refuse(NakReason::Misaligned(remote.iova)));
         }
         let done = self
             .resolve(remote, needed, Atomic::LEN, memory)
-            .and_then(|at| memory.access(remote.key, at, || work(at)).ok());
+            .and_then(|bytes| work(Stretch { key: remote.key, bytes }).ok());
         done.ok_or_else(|| self.refuse(self.diagnose(remote, needed, Atomic::LEN, memory)))
     }
 

@@ -3,8 +3,8 @@
 use crate::region::Buffer;
 use crate::{
     Access, Atomic, Cause, Completion, Cqe, Destination, Error, Failure, Fault, ImmOrInv, Inbound,
-    Local, Memory, Operation, Piece, QpState, QpType, QueuePair, SendFlags, SendRequest, SendWqe,
-    Sge, Side, SqIndex, Status, WindowError, WqeError, limits,
+    Local, Memory, Operation, Piece, Purpose, QpState, QpType, QueuePair, SendFlags, SendRequest,
+    SendWqe, Sge, Side, SqIndex, Status, WindowError, WqeError, limits,
 };
 
 impl QueuePair {
@@ -48,6 +48,35 @@ impl QueuePair {
     /// Makes the request that has just been posted fail with `status` when its turn comes.
     pub fn inject_error(&mut self, status: Status) {
         self.sends.set_error_of_newest(WqeError::Injected(status));
+    }
+
+    /// Makes the unreliable message that has just been posted succeed without leaving.
+    pub fn lose_newest_send(&mut self) {
+        self.sends.set_error_of_newest(WqeError::Lost);
+    }
+
+    /// An unfinished READ that the request at `index` is not fenced from.
+    pub fn read_to_overtake(&self, index: SqIndex) -> Option<SqIndex> {
+        const MOST_BETWEEN: usize = 64;
+        let earlier = self.sends.iter().take(MOST_BETWEEN).take_while(|(at, _)| *at <= index);
+        let (mut read, mut last) = (None, None);
+        for (at, send) in earlier {
+            read = read.filter(|_| !send.flags.contains(SendFlags::FENCE));
+            read = read.or(matches!(send.operation, Operation::Read { .. }).then_some(at));
+            last = Some(at);
+        }
+        read.filter(|read| last == Some(index) && *read != index)
+    }
+
+    /// Has the answer to a READ count as lost, so that it reads again after later requests have run.
+    pub fn repeat_read_later(&mut self, index: SqIndex) {
+        self.repeated_read = Some(index);
+    }
+
+    /// Whether that is to happen to the answer that has just come, for the oldest request.
+    #[inline]
+    pub fn take_repeated_read(&mut self) -> bool {
+        self.repeated_read.take_if(|index| *index == self.sends.oldest()).is_some()
     }
 
     /// Keeps a request that has just been posted from beginning, or ends that.
@@ -139,6 +168,16 @@ impl QueuePair {
         self.sends.slots_taken()
     }
 
+    /// See [`crate::Occupancy::has_freed`].
+    pub fn newest_slot(&self) -> u32 {
+        self.sends.newest_slot()
+    }
+
+    pub fn unfinished_signaled_sends(&self) -> u32 {
+        self.sends.iter().filter(|(_, send)| send.flags.contains(SendFlags::SIGNALED)).count()
+            as u32
+    }
+
     /// The request, if it is posted and unfinished.
     #[inline]
     pub fn send(&self, index: SqIndex) -> Option<&SendWqe> {
@@ -187,7 +226,7 @@ impl QueuePair {
     ) -> Result<(), Fault> {
         let index = self.sends.oldest();
         let send = self.sends.get(index).ok_or(Fault)?;
-        self.buffer(index, send).scatter(offset, payload, memory)
+        self.buffer(index, send).scatter((self.qpn, Purpose::Result), offset, payload, memory)
     }
 
     #[inline]
@@ -206,8 +245,9 @@ impl QueuePair {
     /// The oldest request failed, and so do all after it. An unreliable QP goes on receiving.
     #[cold]
     pub fn fail_send(&mut self, cause: Cause) {
-        if let Some(&send) = self.sends.get(self.sends.oldest()) {
-            self.failures.push(Failure::Send { send, cause });
+        let index = self.sends.oldest();
+        if let Some(&send) = self.sends.get(index) {
+            self.failures.push(Failure::Send { index, send, cause });
         }
         self.complete_send(cause.status());
         if self.config.qp_type.is_reliable() {

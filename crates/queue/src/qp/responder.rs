@@ -6,8 +6,9 @@ use wire::Grh;
 
 use super::Receives;
 use crate::{
-    Access, Completion, Event, Failure, Fault, ImmOrInv, Inbound, Key, Memory, NakReason, Opcode,
-    Origin, QpState, QpType, QueuePair, Remote, ResponderError, Status, WindowError, limits,
+    Access, Completion, Event, Failure, Fault, ImmOrInv, Inbound, Key, Memory, NakReason, Note,
+    Opcode, Origin, Placement, Purpose, QpState, QpType, QueuePair, Remote, ResponderError, Status,
+    Stretch, WindowError, limits,
 };
 
 /// Why a request was not carried out. Except for `NoReceive`, a reliable QP is then in the error state.
@@ -105,7 +106,7 @@ impl QueuePair {
         self.arrival = Arrival::Write { remote, len, placed: 0 };
     }
 
-    /// Places the next fragment, and finishes the message if it has an `last_packet`.
+    /// Places the next fragment, and finishes the message if it has a `last_packet`.
     /// After `NoReceive` nothing has changed, and the same fragment may come again.
     #[inline(always)]
     pub fn place(
@@ -117,7 +118,11 @@ impl QueuePair {
         match self.arrival {
             Arrival::None => Err(self.refuse_malformed()),
             Arrival::Send { placed } => {
-                let placed = self.fill_receive(placed, payload, memory)?;
+                let purpose = match (placed, last_packet) {
+                    (0, Some(_)) => Purpose::WholeReceive(self.claim.wr_id),
+                    _ => Purpose::PartOfReceive,
+                };
+                let placed = self.fill_receive(purpose, placed, payload, memory)?;
                 self.arrival = Arrival::Send { placed };
                 if let Some(last_packet) = last_packet {
                     if let ImmOrInv::Invalidate(key) = last_packet.imm_or_inv {
@@ -144,6 +149,7 @@ impl QueuePair {
     #[inline(always)]
     fn fill_receive(
         &mut self,
+        purpose: Purpose,
         offset: u32,
         payload: &(impl Inbound + ?Sized),
         memory: &impl Memory,
@@ -153,7 +159,7 @@ impl QueuePair {
             let capacity = self.claim.capacity;
             return Err(self.refuse(NakReason::ShortReceive { len: end, capacity }));
         }
-        match self.claim.buffer().scatter(offset, payload, memory) {
+        match self.claim.buffer().scatter((self.qpn, purpose), offset, payload, memory) {
             Ok(()) => Ok(end as u32),
             Err(Fault) => {
                 Err(self.refuse(NakReason::Receive(self.claim.buffer().diagnose(memory))))
@@ -186,15 +192,13 @@ impl QueuePair {
             }
             return Err(Refusal::NoReceive);
         }
-        let placed_all = match to.map(|to| to.first(size)) {
-            Some(to) => memory
-                .access(
-                    remote.key,
-                    to,
-                    #[inline(always)]
-                    || payload.copy_to(0, to, memory),
-                )
-                .is_ok(),
+        let placed_all = match to {
+            Some(to) => {
+                let to = Stretch { key: remote.key, bytes: to.first(size) };
+                memory
+                    .place(Placement { qpn: self.qpn, purpose: Purpose::Write, to }, payload, 0)
+                    .is_ok()
+            }
             None => false,
         };
         if !placed_all {
@@ -238,6 +242,7 @@ impl QueuePair {
         if self.config.qp_type != QpType::Ud || !self.state().receives() {
             return false;
         }
+        memory.before_request(self.qpn, origin.qpn, false);
         let reason = match () {
             () if qkey != self.attributes.qkey => {
                 Some(NakReason::Qkey { theirs: qkey, ours: self.attributes.qkey })
@@ -250,9 +255,11 @@ impl QueuePair {
             () => None,
         };
         let placed = reason.map(|reason| self.refuse(reason)).is_none()
-            && self.fill_receive(0, header.as_slice(), memory).is_ok()
-            && self.fill_receive(Grh::LEN as u32, payload, memory).is_ok();
+            && self.fill_receive(Purpose::PartOfReceive, 0, header.as_slice(), memory).is_ok()
+            && self.fill_receive(Purpose::PartOfReceive, Grh::LEN as u32, payload, memory).is_ok();
         if placed {
+            let (from, opcode) = (origin.qpn, Opcode::Send);
+            self.note(|qp| Note::Served { from, psn: None, opcode, iova: qp.receive_iova(), len });
             self.finish(Opcode::Receive, len, last_packet, Some(origin));
         }
         placed

@@ -31,7 +31,9 @@ impl Resources {
         // SAFETY: requests name only the flows' buffers, which are atomic and outlive their QPs.
         let everything = Extent { memory: unsafe { Span::new(Address(0), u64::MAX) }, iova: 0 };
         let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
-        let memory = Mr::new(&pd, everything, access | Access::ON_DEMAND).unwrap();
+        let memory =
+            Mr::new(&pd, everything, access | Access::ON_DEMAND | Access::RELAXED_ORDERING)
+                .unwrap();
         Self { memory, cq, channel, pd, gid: context.device().gid(0).unwrap().unwrap() }
     }
 }

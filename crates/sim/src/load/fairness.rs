@@ -16,6 +16,9 @@ const TURN: u64 = 1 << 20;
 /// A lost packet may cost its QP what it costs on a NIC, which is one ACK timeout.
 pub const AFTER_LOSS: Duration = Duration::from_millis(268);
 
+/// A stall at each end, and the pauses that the other kinds make in one process.
+pub const UNDER_CHAOS: Duration = Duration::from_secs(4);
+
 /// Whether senders keep overflowing sockets, beyond the first windows, which they send blindly.
 pub fn has_collapsed(scenario: &Scenario, arrivals: u64, overflows: u64) -> bool {
     overflows > 1000 * scenario.processes.len() as u64 + arrivals / 4

@@ -87,6 +87,13 @@ impl Flow {
         (self.index as u64) << 32 | u64::from(message + 1)
     }
 
+    fn verb_of(&self, message: u32) -> Verb {
+        match self.plan.verb {
+            Verb::ReadAndWrite => [Verb::Read, Verb::Write][message as usize % 2],
+            verb => verb,
+        }
+    }
+
     pub fn index_of(completion: &Completion) -> usize {
         (completion.wr_id >> 32) as usize
     }
@@ -105,12 +112,13 @@ impl Flow {
         while self.posted < self.plan.count.min(self.completed + self.plan.depth) {
             let (message, [local, remote]) = (self.posted, &self.buffers);
             let (wr_id, sge, flags) = (self.id(message), local.sge(message), SendFlags::SIGNALED);
-            if self.plan.verb == Verb::Read { remote } else { local }.fill(message, wr_id);
+            let verb = self.verb_of(message);
+            if verb == Verb::Read { remote } else { local }.fill(message, wr_id);
             let remote = Remote { iova: remote.sge(message).iova, key: remote.key };
-            let operation = match self.plan.verb {
+            let operation = match verb {
                 Verb::Send => Operation::Send { imm_or_inv: ImmOrInv::None },
                 Verb::Write => Operation::Write { remote, immediate: None },
-                Verb::Read => Operation::Read { remote },
+                Verb::Read | Verb::ReadAndWrite => Operation::Read { remote },
             };
             if self.plan.verb == Verb::Send && self.qps[0].send_express(wr_id, flags, sge) {
                 self.express_posts += 1;
@@ -141,10 +149,10 @@ impl Flow {
         let is_receive = completion.opcode == Opcode::Receive;
         let message = if is_receive { self.received } else { self.completed };
         assert_eq!(completion.wr_id, self.id(message), "completions come once, and in order");
-        match self.plan.verb {
+        match self.verb_of(message) {
             Verb::Send if !is_receive => {}
             Verb::Send | Verb::Write => self.buffers[1].check(message, completion.wr_id),
-            Verb::Read => self.buffers[0].check(message, completion.wr_id),
+            Verb::Read | Verb::ReadAndWrite => self.buffers[0].check(message, completion.wr_id),
         }
         if is_receive {
             self.received += 1;

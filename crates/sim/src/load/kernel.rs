@@ -110,6 +110,10 @@ impl os::simulation::Kernel for Kernel {
         self.now += Duration::from_nanos(len / 2);
     }
 
+    fn pause(&mut self, time: Duration) {
+        self.now += time;
+    }
+
     fn set_timer(&mut self, after: Option<Duration>) {
         self.endpoints[self.running].timer = after.map(|after| self.now + after);
     }

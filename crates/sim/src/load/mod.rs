@@ -2,7 +2,7 @@
 //!
 //! Only the clock, the timers, UDP and the broker are stood in for. Each thread has a core of its
 //! own, and each of its polls or turns happens at once and then keeps it busy for the time that its
-//! copies and system calls would take. No QP may fail, get wrong bytes or starve.
+//! copies and system calls would take. No QP may fail, get wrong bytes or starve, under chaos either.
 
 mod application;
 mod fairness;
@@ -29,6 +29,7 @@ pub struct Totals {
     pub wire_completions: u64,
     pub express_posts: u64,
     pub overflows: u64,
+    pub runs_under_chaos: u64,
     pub most_qps: usize,
     pub most_processes: usize,
     pub time: Duration,
@@ -63,6 +64,8 @@ pub fn run(seed: u64, trace: bool, totals: &mut Totals) {
     run.finish(|_| true, totals);
 
     totals.express_posts += run.flows.iter().map(|it| u64::from(it.express_posts)).sum::<u64>();
+    assert_eq!(run.threads.misuses(), 0, "a correct program has a finding");
+    totals.runs_under_chaos += u64::from(scenario.chaos.is_some());
     totals.overflows += u64::from(run.threads.overflows());
     totals.most_qps = totals.most_qps.max(scenario.flows.len());
     totals.most_processes = totals.most_processes.max(scenario.processes.len());
@@ -150,6 +153,7 @@ impl<'a> Run<'a> {
         let wait = now.saturating_sub(fairness::wait_counts_from(self.scenario, since, now));
         let plan = &self.flows[index].plan;
         let may_have_lost = self.threads.overflows() > 0 && !self.scenario.is_local(plan);
+        let limit = limit + self.scenario.chaos.map_or(Duration::ZERO, |_| fairness::UNDER_CHAOS);
         let limit = limit + if may_have_lost { fairness::AFTER_LOSS } else { Duration::ZERO };
         assert!(wait <= limit, "flow {index} has starved from {since:?} to {now:?}: {plan:?}");
     }

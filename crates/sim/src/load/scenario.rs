@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use control::ChaosKinds;
 use fastrand::Rng;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,8 @@ pub enum Verb {
     Send,
     Write,
     Read,
+    /// In turn, with no fence.
+    ReadAndWrite,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +67,8 @@ pub struct NetworkPlan {
 pub struct Scenario {
     pub network: NetworkPlan,
     pub copies_directly: bool,
+    /// With its seed.
+    pub chaos: Option<(ChaosKinds, u64)>,
     pub processes: Vec<ProcessPlan>,
     pub flows: Vec<FlowPlan>,
 }
@@ -89,9 +94,13 @@ impl Scenario {
         }
 
         let longest = pick(rng, if qps > 100 { &[64, 4096] } else { &[64, 4096, 70_000] });
+        let chaos = (rng.u32(..8) == 0).then(|| {
+            let kinds = ChaosKinds::ALL.iter().filter(|_| rng.u32(..4) > 0);
+            (kinds.fold(ChaosKinds::NONE, ChaosKinds::with), rng.u64(..))
+        });
         let mut roles = vec![Role::Ordinary; qps];
-        // A pause would leave these to run for long, and take most of the time of all seeds.
-        if processes.iter().all(|it| it.pause.end < Duration::from_millis(40)) {
+        // A pause or a stall would leave these to run for long, and take most of the time of all seeds.
+        if chaos.is_none() && processes.iter().all(|it| it.pause.end < Duration::from_millis(40)) {
             roles.extend((rng.u32(..12) == 0).then_some(Role::Bulk));
             roles.extend(vec![Role::OutOfReceives; pick(rng, &[0, 0, 0, 0, 1, qps.min(100)])]);
         }
@@ -107,7 +116,7 @@ impl Scenario {
             nanoseconds_per_byte: pick(rng, &[1, 8]),
             coalesces: rng.bool(),
         };
-        Self { network, copies_directly: rng.bool(), processes, flows }
+        Self { network, copies_directly: rng.bool(), chaos, processes, flows }
     }
 
     pub fn is_local(&self, flow: &FlowPlan) -> bool {
@@ -134,7 +143,7 @@ fn flow(rng: &mut Rng, ends: [usize; 2], role: Role, longest: u32) -> FlowPlan {
     let ordinary = FlowPlan {
         ends,
         role,
-        verb: pick(rng, &[Verb::Send, Verb::Send, Verb::Write, Verb::Read]),
+        verb: pick(rng, &[Verb::Send, Verb::Send, Verb::Write, Verb::Read, Verb::ReadAndWrite]),
         len: 8 * rng.u32(1..=longest / 8),
         depth,
         receives: pick(rng, &[1, depth, 2 * depth, 2 * depth]),

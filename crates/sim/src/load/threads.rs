@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
-use control::{Host, Interface};
+use control::{Host, Interface, Settings};
 use device::Context;
 use device::simulation::Process;
 use fastrand::Rng;
@@ -91,7 +91,10 @@ impl Threads {
         let sleepers = epoll::create(CreateFlags::CLOEXEC).unwrap();
         let members = scenario.processes.iter().enumerate().map(|(index, plan)| {
             let (slot, socket) = (Slot::new(index + 1).unwrap(), kernel.borrow_mut().add_process());
-            let process = Process::new(slot, host(plan.host), socket, rng.u64(..)).unwrap();
+            let (chaos, seed) = scenario.chaos.unzip();
+            let settings = Settings { chaos, seed, ..Settings::default() };
+            let process =
+                Process::new(slot, host(plan.host), socket, settings, rng.u64(..)).unwrap();
             epoll::add(&sleepers, &process, EventData::new_u64(index as u64), EventFlags::IN)
                 .unwrap();
             let [application, background] =
@@ -121,6 +124,10 @@ impl Threads {
 
     pub fn context(&self, process: usize) -> &Context {
         &self.members[process].process.context
+    }
+
+    pub fn misuses(&self) -> u32 {
+        self.members.iter().map(|it| it.process.misuses()).sum()
     }
 
     pub fn now(&self) -> Duration {

@@ -58,8 +58,8 @@ enum Timer {
     #[default]
     Off,
     Answer(Instant),
-    /// Nothing is sent until then.
-    RnrNak(Instant),
+    /// Nothing is sent until then, as after an RNR NAK.
+    Pause(Instant),
 }
 
 #[derive(Debug, Default)]
@@ -116,7 +116,7 @@ impl Requester {
     pub fn deadline(&self) -> Option<Instant> {
         match self.timer {
             Timer::Off => None,
-            Timer::Answer(deadline) | Timer::RnrNak(deadline) => Some(deadline),
+            Timer::Answer(deadline) | Timer::Pause(deadline) => Some(deadline),
         }
     }
 
@@ -177,7 +177,7 @@ impl Requester {
     }
 
     pub fn awaits_receive(&self) -> bool {
-        matches!(self.timer, Timer::RnrNak(_))
+        matches!(self.timer, Timer::Pause(_))
     }
 
     /// Goes back to the oldest packet. Only timeouts count as retries, so that a network that

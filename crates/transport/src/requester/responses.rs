@@ -2,13 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use queue::{Cause, Failure, Inbound, Memory, Operation, QueuePair, Refusal};
+use queue::{Cause, Failure, Inbound, Memory, Note, Operation, QueuePair, Refusal};
 
 use super::{Requester, Timer};
 use crate::{Clock, Nak, Reply, Response, timing};
 
 /// A request that has met RNR for this long is worth a warning.
 const STALLED: Duration = Duration::from_secs(3);
+
+/// Long enough for the peer's application to act on the requests that have overtaken a READ.
+const BEFORE_REPEATED_READ: Duration = Duration::from_millis(2);
 
 impl Requester {
     /// Transmit afterwards.
@@ -42,6 +45,10 @@ impl Requester {
         }
         match reply {
             Reply::Ack | Reply::Dropped => {}
+            Reply::Data if qp.take_repeated_read() => {
+                self.on_missing_response();
+                self.timer = Timer::Pause(clock.now() + BEFORE_REPEATED_READ);
+            }
             Reply::Data | Reply::Done => self.on_data(qp, false, payload, memory),
             Reply::Atomic { previous } => {
                 self.on_data(qp, true, previous.to_ne_bytes().as_slice(), memory);
@@ -112,6 +119,9 @@ impl Requester {
         if qp.place_response(self.unacked.offset, payload, memory).is_err() {
             return self.fail(qp, qp.explain_fault(memory));
         }
+        if size == left {
+            qp.note(|_| Note::Answered { index: self.unacked.index });
+        }
         self.progress(qp, size, send.len);
         if self.unacked.psn == end {
             self.rd_atomic_ends.pop_front();
@@ -119,7 +129,7 @@ impl Requester {
     }
 
     fn on_rnr_nak(&mut self, qp: &mut QueuePair, timer: u8, clock: &impl Clock) {
-        if matches!(self.timer, Timer::RnrNak(_)) {
+        if matches!(self.timer, Timer::Pause(_)) {
             return;
         }
         qp.errors.rnr_naks += 1;
@@ -131,7 +141,7 @@ impl Requester {
         }
         (self.next, self.retries, self.has_met_rnr) = (self.unacked, 0, true);
         let now = clock.now();
-        self.timer = Timer::RnrNak(now + timing::rnr_delay(timer));
+        self.timer = Timer::Pause(now + timing::rnr_delay(timer));
         self.watch_stall(qp, now);
     }
 

@@ -1,7 +1,8 @@
 //! Cutting posted requests into fragments.
 
 use queue::{
-    LastPacket, Local, Memory, Operation, QpState, QpType, QueuePair, SendFlags, SendWqe, WqeError,
+    LastPacket, Local, Memory, Note, Operation, QpState, QpType, QueuePair, SendFlags, SendWqe,
+    WqeError,
 };
 use wire::Psn;
 
@@ -37,7 +38,7 @@ impl Requester {
         memory: &impl Memory,
         clock: &impl Clock,
     ) {
-        if !qp.state().sends() || matches!(self.timer, Timer::RnrNak(_)) {
+        if !qp.state().sends() || matches!(self.timer, Timer::Pause(_)) {
             return;
         }
         if qp.config().qp_type == QpType::Uc && self.next.index < qp.oldest_send() {
@@ -60,6 +61,7 @@ impl Requester {
     fn finish_unsent(&mut self, qp: &mut QueuePair, stop: Stop, memory: &impl Memory) -> bool {
         let outcome = match stop {
             Stop::Wait => return false,
+            Stop::WqeError(WqeError::Lost) => Ok(()),
             Stop::WqeError(wqe_error) => Err(qp.explain(wqe_error)),
             Stop::Fault => Err(qp.explain_fault(memory)),
             Stop::Local(local) => qp.run_local(local, memory),
@@ -173,7 +175,8 @@ impl Requester {
         let len = limit.min(send.len - at.offset);
 
         let (op, srq) = (op(send, at.offset, len)?, qp.srq_of(at.index));
-        let request = Request { psn: at.psn, packets: mtu.packets(len), op, srq };
+        let in_flight = send.in_flight.min(qp.attributes().max_rd_atomic);
+        let request = Request { psn: at.psn, packets: mtu.packets(len), op, srq, in_flight };
         let payload_len = if is_rd_atomic { 0 } else { len };
         let payload = Fragment { qp, index: at.index, offset: at.offset, len: payload_len, memory };
         let heard = match link.send(&request, &payload) {
@@ -188,6 +191,9 @@ impl Requester {
         self.next = next;
         if self.max_sent.psn.precedes(next.psn) {
             self.max_sent = next;
+            if at.offset == 0 {
+                qp.note(|_| Note::Sent { index: at.index, psn: at.psn });
+            }
         }
         if is_new_rd_atomic {
             self.rd_atomic_ends.push_back(self.next.psn);

@@ -333,18 +333,31 @@ impl Connection {
         let (reliable, now) = (qp.config().qp_type.is_reliable(), world.clock.now());
         let [acknowledged, next, max_sent] = self.requester.marks();
         let need = if self.probe_state.is_some() { Need::Probe } else { Need::Window };
+        // A peer that has never answered may not exist, so it gets little of a window that others want.
+        let is_untried =
+            reliable && acknowledged == 0 && need == Need::Window && world.host.is_contended();
         let allowance = match need {
             _ if !reliable => self.pace.allowance(now),
             Need::Probe if next > acknowledged => 0,
             Need::Probe if right == Right::Retry => 1,
-            _ => world.host.allowance(need, right == Right::Turn, qp.attributes().mtu, now),
+            _ => world.host.allowance(
+                (need, self.share),
+                right == Right::Turn,
+                qp.attributes().mtu,
+                now,
+            ),
         };
+        let allowance = if is_untried { allowance.min((next == 0).into()) } else { allowance };
         let mut link = Requests {
             link: world.link,
             destination: qp.attributes().destination,
             mtu: qp.attributes().mtu,
             reliable,
-            read_limit: if need == Need::Probe { 1 } else { world.host.window.read_limit() },
+            read_limit: if need == Need::Probe || is_untried {
+                1
+            } else {
+                world.host.window.read_limit()
+            },
             allowance,
             spent: 0,
             refused: false,
@@ -375,7 +388,7 @@ impl Connection {
         }
         self.hold_share(qp, world.host);
         let [acknowledged, next, _] = self.requester.marks();
-        if refused && (need == Need::Window || next == acknowledged) {
+        if refused && (need == Need::Window && !is_untried || next == acknowledged) {
             world.host.wait(qp.qpn(), need);
         }
         if next > acknowledged && qp.state().sends() {

@@ -45,10 +45,10 @@ impl RemoteHost {
     }
 
     #[inline]
-    fn has_room(&self, need: Need) -> bool {
+    fn has_room(&self, need: Need, share: u64) -> bool {
         self.paused_until.is_none()
             && match need {
-                Need::Window => self.window.has_room(),
+                Need::Window => self.window.has_room(share),
                 Need::Probe => self.probes.is_none_or(|(wire_bytes, _)| {
                     wire_bytes < PROBE_BUDGET.min(self.window.size() / 2)
                 }),
@@ -57,7 +57,8 @@ impl RemoteHost {
 
     #[inline]
     fn due(&self) -> Option<Need> {
-        let is_due = |need: &Need| !self.waiting[*need as usize].is_empty() && self.has_room(*need);
+        let is_due =
+            |need: &Need| !self.waiting[*need as usize].is_empty() && self.has_room(*need, 0);
         [Need::Probe, Need::Window].into_iter().find(is_due)
     }
 
@@ -102,15 +103,26 @@ impl RemoteHost {
         self.waiting[need as usize].push(qpn);
     }
 
-    /// The wire bytes that a QP may send now. Nobody overtakes those who wait.
     #[inline]
-    pub(super) fn allowance(&mut self, need: Need, has_turn: bool, mtu: Mtu, now: Instant) -> u64 {
+    pub(super) fn is_contended(&self) -> bool {
+        !self.waiting[Need::Window as usize].is_empty()
+    }
+
+    /// The wire bytes that a QP with a `share` of the window may send now. Nobody overtakes those who wait.
+    #[inline]
+    pub(super) fn allowance(
+        &mut self,
+        (need, share): (Need, u64),
+        has_turn: bool,
+        mtu: Mtu,
+        now: Instant,
+    ) -> u64 {
         if need == Need::Probe {
             self.renew_probes(now);
         }
         let others_wait = !self.waiting[need as usize].is_empty();
         match need {
-            _ if !self.has_room(need) || others_wait && !has_turn => 0,
+            _ if !self.has_room(need, share) || others_wait && !has_turn => 0,
             Need::Probe => 1,
             Need::Window if others_wait => self.window.room(mtu).1,
             Need::Window => self.window.room(mtu).0,

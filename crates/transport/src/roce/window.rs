@@ -10,11 +10,16 @@ use crate::requester::wire_bytes;
 /// The payload that one system call sends, which is also a QP's turn while others wait.
 pub(super) const BATCH: u32 = 62 << 10;
 const LONGEST_READ: u64 = 64 << 10;
+/// Each QP in flight gets ACKs of its own, which must all fit our socket's buffer. If the last is
+/// lost and the peer then ends, a message that has arrived would fail.
+const MOST_QPS: u32 = 128;
 
 #[derive(Debug)]
 pub(super) struct Window {
     size: u64,
     used: u64,
+    /// Those that have a share of it.
+    qps: u32,
     has_lost: bool,
     /// The wire bytes that were in flight at the last loss, and have not been acknowledged since.
     recovering: u64,
@@ -24,7 +29,7 @@ pub(super) struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: INITIAL_WINDOW, used: 0, has_lost: false, recovering: 0, cuts: 0 }
+        Self { size: INITIAL_WINDOW, used: 0, qps: 0, has_lost: false, recovering: 0, cuts: 0 }
     }
 }
 
@@ -43,8 +48,9 @@ impl Window {
         self.cuts
     }
 
-    pub fn has_room(&self) -> bool {
-        self.used < self.size
+    /// For a QP that has this `share` already.
+    pub fn has_room(&self, share: u64) -> bool {
+        self.used < self.size && (share > 0 || self.qps < MOST_QPS)
     }
 
     /// The wire bytes that may be sent now, and the most of it that is one QP's turn.
@@ -62,6 +68,7 @@ impl Window {
 
     /// Changes one QP's `share` of the wire bytes to `wire_bytes`.
     pub fn hold(&mut self, share: &mut u64, wire_bytes: u64) {
+        self.qps = self.qps - u32::from(*share > 0) + u32::from(wire_bytes > 0);
         self.used = self.used - std::mem::replace(share, wire_bytes) + wire_bytes;
     }
 

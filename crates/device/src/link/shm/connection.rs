@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use progress::Work;
 use queue::{
-    AckTimeout, Cause, ImmOrInv, LastPacket, Path, QpType, QueuePair, SendFlags, Sge, Side,
+    AckTimeout, Cause, ImmOrInv, LastPacket, Path, QpType, QueuePair, Rule, SendFlags, Sge, Side,
 };
 use shm::ring::Count;
 use shm::{
@@ -33,7 +33,7 @@ pub(crate) struct Connection {
     conn_header: ConnHeader,
     peer_has_ended: bool,
     /// Why the peer last refused or dropped a request.
-    peer_says: Option<String>,
+    peer_says: Option<(Option<Rule>, String)>,
     /// `None` except for RC, which alone has an express lane.
     own_sends: Option<HeaderTemplate>,
     /// The path on which the peer's requests must come.
@@ -101,14 +101,15 @@ impl Connection {
     pub(super) fn on_request(
         &mut self,
         services: &Services,
-        qp: &mut QueuePair,
+        (qp, port): (&mut QueuePair, &QpPort),
         (link, receiver): (&Link, &mut Receiver),
         (incoming, from): (&Incoming, &ConnHeader),
     ) -> bool {
         let expected = (self.conn_header.destination, self.return_path, self.conn_header.reliable);
         let is_served = from.xrc == self.conn_header.xrc && qp.config().qp_type != QpType::XrcSend;
         let is_ready = qp.state().receives() && is_served && self.uses(link);
-        if (from.source, from.path, from.reliable) != expected || !is_ready {
+        let fits = port.carries(from.mtu, incoming.bytes_to_move());
+        if (from.source, from.path, from.reliable) != expected || !is_ready || !fits {
             return false;
         }
         self.first_request.take_if(|first| !receiver.position().precedes(*first));
@@ -124,9 +125,11 @@ impl Connection {
         self.responder.waive_acknowledgement();
         // Only now is it certain that the two ends agree on addresses and PSNs.
         let is_granted = self.granted.is_some_and(|(epoch, _)| epoch == from.epoch);
-        let is_alike = self.own_sends.is_some() && from.mtu == self.conn_header.mtu;
+        let is_alike =
+            self.own_sends.is_some() && from.mtu == self.conn_header.mtu && from.mtu <= port.mtu;
         if !is_granted && is_alike && services.has_fast_paths() {
-            let grant = Grant { requester: from.source, epoch: from.epoch, rights: qp.rights() };
+            let (rights, depth) = (qp.rights(), qp.attributes().max_dest_rd_atomic);
+            let grant = Grant { requester: from.source, epoch: from.epoch, rights, depth };
             self.endpoint.grants.grant(qp.qpn(), grant);
             self.granted = Some((from.epoch, HeaderTemplate::new(from)));
         }
@@ -159,7 +162,7 @@ impl Connection {
         if matches!(response.reply, Reply::Dropped | Reply::Nak(_))
             && queue::Inbound::size(payload) > 0
         {
-            self.peer_says = Some(payload.text());
+            self.peer_says = Some(payload.reason());
         }
         self.requester.on_response(qp, *response, payload, memory, &SystemClock);
         if self.requester.has_unsent(qp) { Then::Transmit } else { Then::DeliverCompletions }
@@ -290,14 +293,13 @@ impl interface::Connection for Connection {
         self.revoke();
     }
 
-    fn explain_refusal(&self, cause: &Cause) -> Option<String> {
-        Some(self.peer_says.clone().unwrap_or_else(|| cause.to_string()))
+    fn explain_refusal(&self, cause: &Cause) -> Option<(Option<Rule>, String)> {
+        Some(self.peer_says.clone().unwrap_or_else(|| (None, cause.to_string())))
     }
 
     fn explain_timeout(
         &self,
         _: &Services,
-        _: &QueuePair,
         _: &QpPort,
         ack_timeout: &AckTimeout,
     ) -> Option<String> {
@@ -307,7 +309,7 @@ impl interface::Connection for Connection {
                 Some(format!("the process of the peer, qp {peer}, has ended"))
             }
             None => Some(format!("no process on this host has a qp {peer}; check dest_qp_num")),
-            Some(_) => self.peer_says.clone().filter(|_| ack_timeout.psns.is_none()),
+            Some(_) => Some(self.peer_says.clone().filter(|_| ack_timeout.psns.is_none())?.1),
         }
     }
 }

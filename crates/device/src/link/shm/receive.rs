@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use control::{DeviceProfile, Interface, MulticastGroup};
+use control::{ChaosKind, DeviceProfile, Interface, MulticastGroup};
 use os::clock;
 use progress::tuning::{UNPOLLED_WHEN_BEHIND, WAIT_FOR_RECEIVE};
 use progress::{Budget, Work};
-use queue::{Network, QpState, QpType, QueuePair};
+use queue::{Memory, Network, QpState, QpType, QueuePair};
 use shm::{ConnHeader, Incoming, Link, RING_SLOTS, Receiver, UdHeader, Urgency, WholeSend};
 use wire::{Grh, Qpn};
 
@@ -194,6 +194,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
         let mut is_flowing = true;
         let found = self.qps.with(request.destination(), |locked| {
             is_flowing = self.take_run(locked, request);
+            self.services.memory.finish_writes();
             // The peer hears of its requests before our application does.
             self.receiver.acknowledge(self.link);
             Then::DeliverCompletions
@@ -223,11 +224,11 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
                 Some(from) => {
                     let ring = (self.link, &mut *self.receiver);
                     let answer = |it: &mut Connection| {
-                        it.on_request(self.services, qp, ring, (&request, &from))
+                        it.on_request(self.services, (qp, port), ring, (&request, &from))
                     };
                     if !connection.as_deref_mut().is_some_and(answer) {
                         self.drop_request(&request, |from| {
-                            drop_reason(qp, connection.as_deref(), port, from)
+                            drop_reason(qp, connection.as_deref(), port, (from, &request))
                         });
                     }
                 }
@@ -235,8 +236,10 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             self.pass(&request);
             let budget = &mut self.kind.budget;
             budget.receives = budget.receives.saturating_sub(qp.cqes.len() - completions);
-            // The sender of long fragments is waiting to hear of each.
-            if budget.is_spent() || request.is_long() {
+            // The sender of long fragments is waiting to hear of each, but only what is unacknowledged
+            // can be overtaken.
+            let may_reorder = || self.services.monitors().chaos.has(ChaosKind::RelaxedOrder);
+            if budget.is_spent() || request.is_long() && !may_reorder() {
                 return true;
             }
             match self.receiver.request(self.link) {
@@ -339,7 +342,7 @@ fn drop_reason(
     qp: &QueuePair,
     connection: Option<&Connection>,
     port: &QpPort,
-    from: &ConnHeader,
+    (from, request): (&ConnHeader, &Incoming),
 ) -> String {
     let (state, qp_type) = (qp.state(), qp.config().qp_type);
     let (peer, vector) = (qp.attributes().destination, qp.attributes().vector);
@@ -350,6 +353,9 @@ fn drop_reason(
         _ if !state.receives() => format!("is in {state}; let it reach RTR before sending"),
         _ if !port.is_up => "is on a port that is down".into(),
         _ if peer != from.source => format!("is connected to qp {peer}; check its dest_qp_num"),
+        _ if !port.carries(from.mtu, request.bytes_to_move()) => {
+            format!("is on a port that carries only {} bytes; lower path_mtu", port.mtu.bytes())
+        }
         Some(reason) => reason.into(),
         None => format!(
             "uses other GIDs (its sgid_index is {}, and its dgid {}); each end's dgid must be the GID \

@@ -8,7 +8,7 @@ use os::clock;
 use os::udp::Addressing;
 use progress::Work;
 use progress::tuning::MOST_UNACKNOWLEDGED;
-use queue::{AckTimeout, QueuePair};
+use queue::{AckTimeout, Memory, QueuePair};
 use rustix::io::Errno;
 use transport::roce::{self, Surroundings};
 use transport::{Requester, Responder};
@@ -169,6 +169,7 @@ impl Connection {
                     note_owed_ack(protocol, owed_ack);
                 }
             }
+            services.memory.finish_writes();
             if has_data && way.has_met_congestion() {
                 protocol.on_congestion_mark(qp, world);
             }
@@ -256,20 +257,12 @@ impl interface::Connection for Connection {
     fn explain_timeout(
         &self,
         services: &Services,
-        qp: &QueuePair,
         port: &QpPort,
         ack_timeout: &AckTimeout,
     ) -> Option<String> {
-        let (host, mtu) = (self.way.destination, qp.attributes().mtu);
+        let host = self.way.destination;
         if ack_timeout.psns.is_some() {
             return None;
-        }
-        if mtu > port.mtu {
-            return Some(format!(
-                "path_mtu is {} bytes, but the port carries only {}; use the port's active_mtu",
-                mtu.bytes(),
-                port.mtu.bytes()
-            ));
         }
         let Some(errno) =
             self.socket.icmp_error(host, ack_timeout.timeout * ack_timeout.tries.into())

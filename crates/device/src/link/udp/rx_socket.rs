@@ -30,6 +30,7 @@ use crate::services::Services;
 pub(crate) const TOKEN: u64 = u64::MAX;
 
 const MOST_UNFINISHED: usize = 256;
+const READS_PER_LOOK_AT_OVERFLOWS: u32 = 32;
 
 /// When ACKs may leave.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +46,8 @@ pub(crate) struct RxSocket {
     socket: OnceLock<Private<OwnedFd>>,
     /// Whether packets have come lately, so that polls should look for more.
     is_active: AtomicBool,
+    /// Whether it has overflowed since it was last empty. Polls then read on, whatever they have found.
+    is_behind: AtomicBool,
     /// One thread reads at a time, or a QP's packets could overtake each other.
     reader: Lock<Reader>,
 }
@@ -59,6 +62,9 @@ struct Reader {
     overflows: Option<u32>,
     owing: Owing,
     empty_polls: u32,
+    /// Since it was last empty, and its count of overflows at the last look in such a time.
+    reads_in_a_row: u32,
+    overflows_at_last_look: Option<u32>,
     /// Since the background thread or an armed CQ last asked for the socket to be watched.
     spins: u32,
     /// Since when the background thread has seen nothing arrive.
@@ -75,6 +81,11 @@ impl RxSocket {
         self.is_active.load(Relaxed)
     }
 
+    #[inline(always)]
+    pub fn is_behind(&self) -> bool {
+        self.is_behind.load(Relaxed)
+    }
+
     pub fn adopt(&self, services: &Services, socket: OwnedFd) {
         let mut reader = self.reader.lock();
         // The socket outlives us, so it may have an earlier process's options.
@@ -82,6 +93,7 @@ impl RxSocket {
         {
             exit::flush_at_exit();
             reader.overflows = udp::overflows(&socket);
+            reader.overflows_at_last_look = reader.overflows;
             reader.buffer = vec![0; 1 << 16].into();
             self.socket.get_or_init(|| Private::new(socket));
         }
@@ -112,7 +124,7 @@ impl RxSocket {
         if is_spinning && has_send && reader.is_watched {
             self.count_spin(to.services, &mut reader);
         }
-        for _ in (1..READS_PER_TURN).take_while(|_| !is_satisfied()) {
+        for _ in (1..READS_PER_TURN).take_while(|_| !is_satisfied() || self.is_behind()) {
             let Some(more) = self.read(to, &mut reader, acks) else { break };
             work += more.work;
         }
@@ -207,6 +219,28 @@ impl RxSocket {
 
     #[inline]
     fn read(
+        &self,
+        to: &Dispatch<impl Qps<Connection>>,
+        reader: &mut Reader,
+        acks: Acks,
+    ) -> Option<Handled> {
+        let handled = self.receive(to, reader, acks);
+        reader.reads_in_a_row = handled.map_or(0, |_| reader.reads_in_a_row.wrapping_add(1));
+        if handled.is_none() && self.is_behind() {
+            self.is_behind.store(false, Relaxed);
+        } else if reader.reads_in_a_row % READS_PER_LOOK_AT_OVERFLOWS
+            == READS_PER_LOOK_AT_OVERFLOWS - 1
+        {
+            let overflows = self.socket.get().and_then(udp::overflows);
+            if std::mem::replace(&mut reader.overflows_at_last_look, overflows) != overflows {
+                self.is_behind.store(true, Relaxed);
+            }
+        }
+        handled
+    }
+
+    #[inline]
+    fn receive(
         &self,
         to: &Dispatch<impl Qps<Connection>>,
         reader: &mut Reader,

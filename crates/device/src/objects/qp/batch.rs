@@ -1,24 +1,39 @@
 //! Lists of requests that are being posted, under one taking of the QP's lock.
 
-use control::Fault;
-use os::clock;
 use os::thread::NoCancel;
 use queue::{Destination, SendRequest, Sge};
 
 use super::{Locked, Qp};
-use crate::Result;
 use crate::engine::Engine;
 use crate::inject::faults;
+use crate::monitor::{Entered, ReceiveQueueId, SingleThread};
+use crate::objects::monitored;
+use crate::qp::QpInner;
+use crate::{Kind, Result};
 
 impl Qp {
     #[inline]
     pub fn sends(&self) -> SendBatch<'_> {
-        SendBatch { qp: self, locked: None }
+        SendBatch {
+            qp: self,
+            locked: None,
+            _inside: self.single_thread.as_deref().map(SingleThread::enter),
+        }
     }
 
     #[inline]
     pub fn receives(&self) -> ReceiveBatch<'_> {
-        ReceiveBatch { engine: self.engine(), locked: self.lock() }
+        let (engine, _inside) =
+            (self.engine(), self.single_thread.as_deref().map(SingleThread::enter));
+        if engine.services.monitors().chaos.is_on() {
+            monitored::before_receives(engine, || {
+                self.lock().inner().is_ok_and(|QpInner { qp, .. }| {
+                    // The two ends usually have the same settings. With endless retries, time alone is lost.
+                    qp.receives_exhausted_by().is_some() && !qp.attributes().retries_rnr_for_ever()
+                })
+            });
+        }
+        ReceiveBatch { engine, locked: self.lock(), _inside }
     }
 }
 
@@ -27,6 +42,7 @@ impl Qp {
 pub struct SendBatch<'a> {
     qp: &'a Qp,
     locked: Option<Locked<'a>>,
+    _inside: Option<Entered<'a>>,
 }
 
 impl SendBatch<'_> {
@@ -55,17 +71,19 @@ impl SendBatch<'_> {
 
     #[inline(always)]
     pub(super) fn post_prepared(&mut self, request: &SendRequest) -> Result<()> {
-        if faults::watch_posts() {
-            return self.post_under_faults(request);
+        if faults::watch_posts() || self.qp.engine().services.monitors().is_on() {
+            return self.post_watched(request);
         }
         let inner = self.locked.get_or_insert_with(|| self.qp.lock()).inner()?;
         Ok(inner.qp.post_send(request, &self.qp.engine().services.memory)?)
     }
 
     #[cold]
-    fn post_under_faults(&mut self, request: &SendRequest) -> Result<()> {
+    fn post_watched(&mut self, request: &SendRequest) -> Result<()> {
         self.reserve(1)?;
-        let (engine, (status, have_changed)) = (self.qp.engine(), faults::count_request());
+        let engine = self.qp.engine();
+        let (status, have_changed) =
+            if faults::watch_posts() { faults::count_request() } else { (None, false) };
         if have_changed {
             self.transmit();
             let _no_cancel = NoCancel::begin();
@@ -74,14 +92,11 @@ impl SendBatch<'_> {
         let inner = self.locked.get_or_insert_with(|| self.qp.lock()).inner()?;
         let index = inner.qp.next_send();
         inner.qp.post_send(request, &engine.services.memory)?;
-        let late = faults::find(|fault| if let Fault::Late(it) = fault { Some(it) } else { None });
-        match (status, late) {
-            (Some(status), _) => inner.qp.inject_error(status),
-            (None, Some(longest)) => {
-                engine.late_qps.insert(self.qp.qpn);
-                inner.hold_send(&engine.services, index, clock::now() + longest);
-            }
-            (None, None) => {}
+        status.into_iter().for_each(|status| inner.qp.inject_error(status));
+        if engine.services.monitors().is_on() {
+            inner.monitor_request(&engine.services, (index, request), || {
+                engine.numbers.alive(Kind::Qp) > 1
+            });
         }
         Ok(())
     }
@@ -105,6 +120,7 @@ impl Drop for SendBatch<'_> {
 pub struct ReceiveBatch<'a> {
     engine: &'a Engine,
     locked: Locked<'a>,
+    _inside: Option<Entered<'a>>,
 }
 
 impl ReceiveBatch<'_> {
@@ -112,6 +128,14 @@ impl ReceiveBatch<'_> {
     pub fn post(&mut self, wr_id: u64, sges: &[Sge]) -> Result<()> {
         let inner = self.locked.inner()?;
         inner.qp.post_receive(wr_id, sges)?;
+        if self.engine.services.monitors().is_on() {
+            monitored::on_receive_posted(
+                &self.engine.services,
+                ReceiveQueueId::Qp(inner.qp.qpn()),
+                wr_id,
+                sges,
+            );
+        }
         if !inner.qp.cqes.is_empty() {
             inner.deliver_completions(&self.engine.services);
         }

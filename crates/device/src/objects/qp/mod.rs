@@ -22,9 +22,10 @@ use crate::diag::GidRef;
 use crate::engine::Engine;
 use crate::inject::faults;
 use crate::link::QpPort;
+use crate::monitor::SingleThread;
 use crate::objects::Number;
 use crate::qp::{Cell, QpInner, QpRecord};
-use crate::{Context, Cookie, Cq, Error, Kind, Limit, Pd, Result, Srq, Xrcd, lock};
+use crate::{Context, Cookie, Cq, Error, Kind, Limit, Pd, Port, Result, Srq, Xrcd, lock};
 
 pub struct QpSetup<'a> {
     pub qp_type: QpType,
@@ -48,6 +49,7 @@ pub struct Qp {
     config: Config,
     /// Its PD or XRC domain, which it keeps busy.
     _domain: Arc<dyn Send + Sync>,
+    single_thread: Option<Arc<SingleThread>>,
     context: Context,
     cookie: Cookie,
 }
@@ -64,6 +66,10 @@ impl Qp {
         faults::check(Limit::QpRequests, capacity.send_wr.max(recv_wr))?;
         faults::check(Limit::Sges, capacity.send_sge.max(recv_sge))?;
         faults::check(Limit::Inline, capacity.inline)?;
+        if let Some(most) = context.device().services().settings.profile.most_inline(qp_type) {
+            let inline = queue::Error::check_limit("max_inline_data", capacity.inline, 0, most);
+            inline.map_err(if capacity.send_wr <= 1 { Error::Probe } else { Error::Queue })?;
+        }
         let number = context.number(Kind::Qp)?;
         let shared = srq.map(|srq| srq.0.clone() as Arc<dyn SharedReceives>);
         let config = Config { qp_type, pd: pd.id(), capacity, signal_all };
@@ -82,7 +88,9 @@ impl Qp {
             srq,
             ..detail(&qp)
         }));
-        Self::install(qp, producers, number, context, Arc::new(pd.clone()), cookie)
+        let mut qp = Self::install(qp, producers, number, context, Arc::new(pd.clone()), cookie)?;
+        qp.single_thread = pd.single_thread();
+        Ok(qp)
     }
 
     /// An XRC target.
@@ -105,13 +113,25 @@ impl Qp {
         let (qpn, config, context) = (qp.qpn(), *qp.config(), context.clone());
         let (device, events) = (context.device(), context.events().clone());
         let counts = Counts::new(&device.services().reporter, device.name())?;
-        let port = QpPort { interface: device.interface(), mtu: device.port()?.mtu, is_up: true };
+        let Port { mtu, link_mtu, .. } = device.port()?;
+        let port = QpPort { interface: device.interface(), mtu, link_mtu, is_up: true };
         let record = QpRecord::new(number.record.clone(), device.name().into());
         let inner = QpInner::new(qp, port, Results { producers, counts, events, cookie }, record);
         let cell = number.engine.qps.cell(qpn).clone();
         *cell.lock() = Some(Box::new(inner));
-        let (memberships, source) = Default::default();
-        let qp = Self { memberships, source, number, qpn, cell, config, _domain, context, cookie };
+        let (memberships, source, single_thread) = Default::default();
+        let qp = Self {
+            memberships,
+            source,
+            number,
+            qpn,
+            cell,
+            config,
+            _domain,
+            single_thread,
+            context,
+            cookie,
+        };
         // Now that it is in the table, it misses no later change.
         qp.lock().inner()?.follow_port(&qp.engine().links, qp.context.device().port()?);
         Ok(qp)
@@ -142,6 +162,17 @@ impl Qp {
     #[inline(always)]
     fn lock(&self) -> Locked<'_> {
         Locked(self.cell.lock())
+    }
+
+    /// The calling thread is inside the QP's thread domain until [`Self::leave`].
+    #[inline(always)]
+    pub fn enter(&self) {
+        self.single_thread.iter().for_each(|it| it.enter().stay());
+    }
+
+    #[inline(always)]
+    pub fn leave(&self) {
+        self.single_thread.iter().for_each(|it| it.leave());
     }
 
     pub fn query(&self) -> Result<Attributes> {

@@ -1,0 +1,92 @@
+//! `run --chaos` and `sweep --chaos`, on the programs of `examples/chaos` and on stock clients.
+
+use control::ChaosKind;
+
+use crate::rig::{HOST, Host, Rig, Start, repository};
+
+/// They have all three rates.
+const SEEDS: [u64; 3] = [1, 2, 3];
+
+pub fn install(rig: &Rig, name: &str, options: &[&str]) {
+    let source = repository().join(format!("examples/chaos/{name}.c"));
+    rig.compile_file(&source, name, &[options, &["-libverbs", "-lrdmacm"]].concat());
+}
+
+fn each_kind_fails_its_example_and_none_the_fixed_one(rig: &Rig) {
+    let link = rig.setting.options;
+    for name in ChaosKind::ALL.iter().map(|kind| kind.name()) {
+        install(rig, name, &[]);
+        let run = |options: String, line: &str| {
+            rig.run_on(Host::Client, &format!("{link} {options}"), line).start()
+        };
+        let fixed = SEEDS
+            .map(|seed| run(format!("--strict --chaos --seed {seed}"), &format!("{name} fixed")));
+        for process in fixed {
+            assert_eq!(process.finish().success().stderr, "");
+        }
+        let fails = |seed| {
+            let ended = run(format!("--chaos={name} --seed {seed}"), name).finish();
+            !ended.status.success() && ended.stderr.contains("not so: ")
+        };
+        assert!(SEEDS.into_iter().any(fails), "{name} has passed");
+    }
+}
+
+in_settings! {
+    [host: HOST, link_udp: LINK_UDP]
+    examples => each_kind_fails_its_example_and_none_the_fixed_one;
+}
+
+#[test]
+fn a_sweep_names_the_kind_and_the_rule_and_its_command_fails_again() {
+    let rig = Rig::new(HOST);
+    for kind in
+        [ChaosKind::Poison, ChaosKind::SmallReceives, ChaosKind::QpnReuse, ChaosKind::ReadOrder]
+    {
+        let name = kind.name();
+        install(&rig, name, &[]);
+        let swept =
+            rig.command(&format!("softverbs sweep --chaos -- {name}")).finish().exits_with(99);
+        let swept = swept.prints(&format!("rule: {}: ", kind.rule().id())).prints(kind.usual_fix());
+        let again = swept.stdout.split_once("to repeat it: ").unwrap().1.trim();
+        assert_eq!(again, format!("softverbs run --chaos={name} --seed 1 -- {name}"));
+        rig.command(again).finish().exits_with(1);
+    }
+    let sweep = |line| rig.command(&format!("softverbs sweep {line}")).finish();
+    sweep("--chaos --seeds 2 -- poison fixed").success().prints("2 seeds passed");
+    sweep("--chaos=no-poison --seeds 2 -- poison").success();
+    sweep("--chaos -- false").exits_with(1).complains("must succeed without chaos");
+    sweep("--chaos=lait -- true").exits_with(2).complains("late, poison");
+
+    rig.compile_file(&repository().join("examples/reused-buffer.c"), "reused", &["-libverbs"]);
+    sweep("--chaos -- reused")
+        .exits_with(99)
+        .prints("no chaos at all")
+        .prints("rule: buffer-ownership");
+}
+
+#[test]
+fn a_run_prints_the_seed_that_it_has_taken() {
+    let rig = Rig::new(HOST);
+    let ended = rig.run_on(Host::Client, "--chaos", "printenv SOFTVERBS_SEED").finish().success();
+    assert!(ended.stderr.ends_with(&format!("add --seed {}", ended.stdout)));
+}
+
+#[test]
+fn stock_clients_pass_with_no_finding() {
+    for options in [
+        "--chaos --seed 1 --strict --ignore leak",
+        "--chaos --seed 2 --strict --ignore leak --link udp",
+    ] {
+        let rig = Rig::new(HOST.with_options(options));
+        rig.pair("rping -s -C 20 -V", "rping -c -C 20 -V -a 10.99.0.1");
+        for line in [
+            "ibv_rc_pingpong -g 1 -n 100",
+            "ibv_srq_pingpong -g 1 -n 100",
+            "ib_read_bw -F -n 100",
+            "ib_write_lat -F -n 100",
+        ] {
+            rig.pair(line, &format!("{line} 10.99.0.1"));
+        }
+    }
+}

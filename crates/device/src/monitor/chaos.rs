@@ -1,0 +1,144 @@
+//! The choices of `--chaos`: whether a kind takes an opportunity, and for how long.
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use control::{ChaosKind, ChaosKinds};
+use fastrand::Rng;
+use queue::{Attributes, SendFlags, SendWqe};
+
+use crate::lock;
+
+/// A kind takes its first so many opportunities at the seed's full rate. After that the rate falls
+/// in step with their count, so that a long run loses little time.
+const AT_FULL_RATE: u64 = 64;
+const RAREST: u64 = 512;
+
+/// Longer than the second that programs like to allow a request.
+const STALL_MICROSECONDS: Range<u64> = 1_100_000..1_400_000;
+
+/// Each kind has its own, so that leaving one out does not change the choices of the others.
+struct Draws {
+    random: Rng,
+    opportunities: u64,
+    /// For a kind that must not strike twice in a row, or ever again.
+    has_struck: bool,
+}
+
+pub(crate) struct Chaos {
+    kinds: ChaosKinds,
+    /// At full rate, one in so many opportunities is taken. Any three seeds in a row have all the rates.
+    one_in: u64,
+    draws: Vec<Mutex<Draws>>,
+}
+
+impl Chaos {
+    pub fn new(kinds: ChaosKinds, seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let draws =
+            |_| Mutex::new(Draws { random: random.fork(), opportunities: 0, has_struck: false });
+        Self {
+            kinds,
+            one_in: [8, 1, 2][(seed % 3) as usize],
+            draws: ChaosKind::ALL.iter().map(draws).collect(),
+        }
+    }
+
+    #[inline]
+    pub fn has(&self, kind: ChaosKind) -> bool {
+        self.kinds.contains(kind)
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.kinds != ChaosKinds::NONE
+    }
+
+    fn with_draws<T>(
+        &self,
+        kind: ChaosKind,
+        draw: impl FnOnce(&mut Draws) -> Option<T>,
+    ) -> Option<T> {
+        self.has(kind).then(|| {
+            let draws = &mut *lock(&self.draws[kind as usize]);
+            draws.opportunities += 1;
+            draw(draws)
+        })?
+    }
+
+    /// If `kind` takes this opportunity, how long it lasts.
+    pub fn choose(&self, kind: ChaosKind) -> Option<Duration> {
+        self.with_draws(kind, |Draws { random, opportunities, .. }| {
+            let one_in = (self.one_in * opportunities.div_ceil(AT_FULL_RATE)).min(RAREST);
+            (random.u64(..one_in) == 0)
+                .then(|| Duration::from_micros(random.u64(microseconds(kind))))
+        })
+    }
+
+    pub fn loses_datagram(&self) -> bool {
+        let lose = |Draws { random, opportunities, has_struck }: &mut Draws| {
+            let one_in = (4 * self.one_in * opportunities.div_ceil(AT_FULL_RATE)).min(4 * RAREST);
+            let is_first = *opportunities == 1 && self.one_in == 1;
+            *has_struck = !*has_struck && (is_first || random.u64(..one_in) == 0);
+            has_struck.then_some(())
+        };
+        self.with_draws(ChaosKind::DatagramLoss, lose).is_some()
+    }
+
+    /// Stalls one request of the process, for as long as its retries could take. The seed says
+    /// whether that is the first with a result, the first with data, or any.
+    pub fn stall(&self, send: &SendWqe, attributes: &Attributes) -> Option<Duration> {
+        self.with_draws(ChaosKind::Stall, |Draws { random, has_struck, .. }| {
+            let has_data = send.len > 8 && !send.flags.contains(SendFlags::INLINE);
+            let is_meant = match self.one_in {
+                1 => send.operation.is_rd_atomic(),
+                2 => has_data && !send.operation.is_rd_atomic(),
+                _ => random.u64(..AT_FULL_RATE) == 0,
+            };
+            if !is_meant || std::mem::replace(has_struck, true) {
+                return None;
+            }
+            let retries =
+                transport::ack_timeout(attributes.timeout)? * attributes.retry_count.into();
+            Some(retries.min(Duration::from_micros(random.u64(STALL_MICROSECONDS))))
+        })
+    }
+}
+
+fn microseconds(kind: ChaosKind) -> Range<u64> {
+    match kind {
+        // Another core need only look at the memory, or be given this one.
+        ChaosKind::Atomics | ChaosKind::Pieces | ChaosKind::RelaxedOrder => 50..200,
+        // Longer than `late` can hold the request that is to overtake.
+        ChaosKind::QpOrder | ChaosKind::ReplyFirst | ChaosKind::CmTiming => 3000..6000,
+        // Another process must wake up and act.
+        _ => 500..3000,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choices(kinds: ChaosKinds, seed: u64) -> Vec<Option<Duration>> {
+        let chaos = Chaos::new(kinds, seed);
+        (0..100_000)
+            .map(|_| (chaos.choose(ChaosKind::Bursts), chaos.choose(ChaosKind::Late)).1)
+            .collect()
+    }
+
+    #[test]
+    fn a_seed_repeats_a_kinds_choices_whatever_other_kinds_there_are() {
+        let alone = ChaosKinds::NONE.with(ChaosKind::Late);
+        assert_eq!(choices(alone, 5), choices(ChaosKinds::ALL, 5));
+        assert_ne!(choices(alone, 5), choices(alone, 8));
+        assert!(choices(ChaosKinds::ALL.without(ChaosKind::Late), 5).iter().all(Option::is_none));
+    }
+
+    #[test]
+    fn choices_grow_rare_but_never_end() {
+        let all = choices(ChaosKinds::ALL, 1);
+        assert!(all[..64].iter().all(Option::is_some));
+        assert!((50..200).contains(&all[50_000..].iter().flatten().count()));
+    }
+}

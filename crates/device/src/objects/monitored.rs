@@ -1,0 +1,109 @@
+//! Polling, arming and posting receives while the monitors are on.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use control::ChaosKind;
+use control::trace::Track;
+use queue::{Arm, Completion, Sge};
+
+use crate::completions::{CqEvent, SharedCq};
+use crate::engine::{Engine, stand_still};
+use crate::monitor::ReceiveQueueId;
+use crate::services::Services;
+
+#[inline(never)]
+pub(super) fn poll(
+    engine: &Engine,
+    cq: &SharedCq,
+    most: usize,
+    take: &mut dyn FnMut(usize, &Completion, u64),
+) -> usize {
+    let (memory, monitors) = (&engine.services.memory, engine.services.monitors());
+    engine.poll(most, &cq.waiting);
+    // Whatever comes meanwhile piles up, which matters only to a CQ that may not hold it.
+    if monitors.chaos.has(ChaosKind::Bursts)
+        && cq.waiting.load(Relaxed) > 0
+        && cq.queue.lock().can_overrun()
+        && let Some(time) = monitors.chaos.choose(ChaosKind::Bursts)
+    {
+        stand_still(engine, time);
+    }
+    let (mut count, mut has_sends) = (0, false);
+    // The application may read a completion only once this has returned.
+    while count < most
+        && cq.waiting.load(Relaxed) > 0
+        && let Some((completion, timestamp)) = cq.change(|queue| queue.pop())
+    {
+        match completion.opcode.is_receive() {
+            true => memory.fill_receive(&completion),
+            false => has_sends = true,
+        }
+        monitors.marks.iter().for_each(|marks| marks.on_polled(&completion));
+        monitors.trace.iter().for_each(|trace| trace.polled(&completion));
+        take(count, &completion, timestamp);
+        count += 1;
+    }
+    if has_sends {
+        monitors.ownership.on_send_polled();
+    }
+    if count > 0 {
+        cq.was_polled_since_arming.store(true, Relaxed);
+    }
+    cq.discards.on_poll(cq, count > 0);
+    count
+}
+
+/// Returns whether the CQ's event has been raised already, so that it is not to be armed.
+#[cold]
+pub(super) fn before_arming(engine: &Engine, cq: &SharedCq, arm: Arm) -> bool {
+    let (chaos, Some(channel)) = (&engine.services.monitors().chaos, &cq.channel) else {
+        return false;
+    };
+    if let Some(time) = chaos.choose(ChaosKind::Arming) {
+        stand_still(engine, time);
+    }
+    let is_raised = cq.was_polled_since_arming.swap(false, Relaxed)
+        && arm == Arm::Any
+        && cq.queue.lock().armed().is_none()
+        && chaos.choose(ChaosKind::EmptyWakeUps).is_some();
+    if is_raised {
+        channel.push(cq.cookie, CqEvent);
+    }
+    is_raised
+}
+
+/// Lets a message that is on its way come first, if it would find no receive.
+#[cold]
+pub(super) fn before_receives(engine: &Engine, would_be_refused: impl FnOnce() -> bool) {
+    let chaos = &engine.services.monitors().chaos;
+    if chaos.has(ChaosKind::Early)
+        && would_be_refused()
+        && let Some(time) = chaos.choose(ChaosKind::Early)
+    {
+        stand_still(engine, time);
+    }
+}
+
+/// The queue's lock is held, so the receive cannot have completed.
+#[cold]
+pub(super) fn on_receive_posted(
+    services: &Services,
+    queue: ReceiveQueueId,
+    wr_id: u64,
+    sges: &[Sge],
+) {
+    if let Some(marks) = &services.monitors().marks {
+        marks.mark_receive(
+            queue,
+            wr_id,
+            sges.iter().filter_map(|sge| sge.stretch(&services.memory)).collect(),
+        );
+    }
+    if let Some(trace) = &services.monitors().trace {
+        let track = match queue {
+            ReceiveQueueId::Qp(qpn) => Track::Qp(qpn.get()),
+            ReceiveQueueId::Srq(number) => Track::Srq(number),
+        };
+        trace.receive_posted(track, wr_id, sges);
+    }
+}
