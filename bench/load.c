@@ -193,6 +193,38 @@ static void slow_poller(int pause, double *figures)
         poll_once();
 }
 
+/* Rank 0 destroys its QPs as soon as it has polled its last receive. */
+static void leaving_peer(int count, double *figures)
+{
+    pair_up(count, 2, IBV_WR_SEND, 8);
+    shrink_socket_buffer();
+    meet();
+    for (int i = 0; rank && i < 2 * count; i++)
+        post_next(i / 2);
+    for (struct ibv_wc wc; !rank && received_on_first < 2 * count;)
+        received_on_first += ibv_poll_cq(base.cq, 1, &wc);
+    for (int i = 0; !rank && i < count; i++)
+        NEED(!ibv_destroy_qp(qps[i]));
+    while (unfinished)
+        poll_once();
+}
+
+/* The peers of all QPs but the last are gone. That one must finish before the others give up. */
+static void beside_silent(int count, double *figures)
+{
+    pair_up(count + 1, 1, IBV_WR_SEND, 64 * KiB);
+    for (int i = 0; !rank && i < count; i++)
+        NEED(!ibv_destroy_qp(qps[i]));
+    meet();
+    if (!rank)
+        return serve(1);
+    for (int i = 0; i <= count; i++)
+        post_next(i);
+    while (unfinished > count)
+        poll_once();
+    shared->finished++;
+}
+
 static void one_stream(int depth, double *figures)
 {
     pair_up(1, depth, IBV_WR_RDMA_WRITE, 64 * KiB);
@@ -253,6 +285,41 @@ static void beside_bulk(int count, double *figures)
     figures[LATENCY] = ping_pong(0.99);
 }
 
+/* Both ranks flood each other with datagrams until the first QP has had `count` SENDs completed. */
+static void beside_floods(int count, double *figures)
+{
+    enum { DEPTH_OF_FLOOD = 256, DATAGRAM = 1 };
+    pair_up(1, 1, IBV_WR_SEND, 8);
+    struct end ud = base;
+    struct ibv_qp_init_attr init = {NULL,       base.cq, base.cq, .cap = {DEPTH_OF_FLOOD, 1, 1, 1},
+                                    IBV_QPT_UD, 1};
+    NEED(ud.qp = ibv_create_qp(base.mr->pd, &init));
+    NEED(!move(&ud, IBV_QPS_INIT, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+    NEED(!move(&ud, IBV_QPS_RTR, IBV_QP_STATE) &&
+         !move(&ud, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN));
+    shared->qpns[rank][1] = ud.qp->qp_num;
+    meet();
+    struct ibv_send_wr wr = {
+        DATAGRAM, .opcode = IBV_WR_SEND,
+        .wr.ud = {ibv_create_ah(base.mr->pd, &base.attr.ah_attr), shared->qpns[!rank][1]}};
+    for (int datagrams = 0; !shared->finished; shared->finished += rank && count <= 0) {
+        struct ibv_wc wcs[64];
+        for (; datagrams < DEPTH_OF_FLOOD; datagrams++)
+            NEED(!post(&ud, wr, sge_of(&ud, KiB)));
+        if (rank && !unfinished)
+            post_next(0);
+        for (int i = ibv_poll_cq(base.cq, 64, wcs); i-- > 0;) {
+            NEED(wcs[i].status == IBV_WC_SUCCESS);
+            if (wcs[i].wr_id == DATAGRAM)
+                datagrams--;
+            else if (rank)
+                unfinished--, count--;
+            else
+                post_receive(0);
+        }
+    }
+}
+
 /* Each process sends every other enough to use all of a ring. */
 static void all_to_all(int count, double *figures)
 {
@@ -275,15 +342,12 @@ static void all_to_all(int count, double *figures)
 int main(int argc, char **argv)
 {
     const struct test tests[] = {
-        {"busy-qps", busy_qps, 2},
-        {"incast", incast, 17},
-        {"paused-peer", paused_peer, 2},
-        {"slow-poller", slow_poller, 2},
-        {"one-stream", one_stream, 2},
-        {"beside-starved", beside_starved, 2},
-        {"beside-bulk", beside_bulk, 2},
-        {"all-to-all", all_to_all},
-        {0},
+        {"busy-qps", busy_qps, 2},         {"incast", incast, 17},
+        {"paused-peer", paused_peer, 2},   {"slow-poller", slow_poller, 2},
+        {"leaving-peer", leaving_peer, 2}, {"beside-silent", beside_silent, 2},
+        {"one-stream", one_stream, 2},     {"beside-starved", beside_starved, 2},
+        {"beside-bulk", beside_bulk, 2},   {"beside-floods", beside_floods, 2},
+        {"all-to-all", all_to_all},        {0},
     };
     run_ranks(argc, argv, tests, prepare);
     double least = shared->figures[1][RATE];

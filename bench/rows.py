@@ -115,6 +115,14 @@ def one_core(name: str, wire: Wire | None) -> Row:
     return Row(name, replace(program, shares_core=True), None, MICROSECONDS, 100)
 
 
+def under_strict(name: str, program: Program, unit: Unit, target: float) -> Row:
+    def strict(line: list[str]) -> list[str]:
+        return [*line[:2], "--strict", "--ignore", "leak", *line[2:]]
+
+    checked = replace(program, server=strict(program.server), client=strict(program.client))
+    return Row(f"strict-{name}", checked, replace(program, name="unchecked"), unit, target)
+
+
 def under_load(prefix: str, window: int, *link: str) -> list[Row]:
     """`window` is the most payload that the link has in flight."""
 
@@ -199,6 +207,9 @@ ROWS = [
     huge_messages("huge-wire", "ib_write_bw", Wire(9000)),
     one_core("one-core", None),
     one_core("one-core-wire", Wire()),
+    under_strict("lat", perftest("ib_send_lat", 8, 500_000), MICROSECONDS, 2),
+    under_strict("send", perftest("ib_send_bw", 64 * KIB, 100_000), rate(64 * KIB), 0.5),
+    under_strict("write", perftest("ib_write_bw", 64 * KIB, 100_000), rate(64 * KIB), 0.5),
     *under_load("load-", 512 * KIB),
     *under_load("load-udp-", MIB, "--link", "udp"),
     Row(

@@ -32,8 +32,8 @@ struct loopback {
     struct end client, server;
 };
 
-static inline struct end make_end(struct ibv_pd *pd, enum ibv_qp_type type,
-                                  struct ibv_comp_channel *channel)
+static inline struct end make_end_on(struct ibv_pd *pd, enum ibv_qp_type type,
+                                     struct ibv_comp_channel *channel)
 {
     struct end end = {ibv_create_cq(pd->context, DEPTH - 1, NULL, channel, 0)};
     struct ibv_qp_init_attr init = {
@@ -57,6 +57,11 @@ static inline struct end make_end(struct ibv_pd *pd, enum ibv_qp_type type,
     return end;
 }
 
+static inline struct end make_end(struct ibv_pd *pd, enum ibv_qp_type type)
+{
+    return make_end_on(pd, type, NULL);
+}
+
 /* Both QPs are still in RESET. */
 static inline struct loopback open_loopback(enum ibv_qp_type type)
 {
@@ -65,8 +70,8 @@ static inline struct loopback open_loopback(enum ibv_qp_type type)
     struct loopback l = {ibv_open_device(devices[0])};
     ibv_free_device_list(devices);
     NEED(l.pd = ibv_alloc_pd(l.context));
-    l.client = make_end(l.pd, type, NULL);
-    l.server = make_end(l.pd, type, NULL);
+    l.client = make_end(l.pd, type);
+    l.server = make_end(l.pd, type);
     l.client.attr.dest_qp_num = l.server.qp->qp_num;
     l.server.attr.dest_qp_num = l.client.qp->qp_num;
     return l;

@@ -53,7 +53,7 @@ static inline struct loopback connect_with_channel(void)
 {
     struct loopback l = open_loopback(IBV_QPT_RC);
     close_end(&l.server);
-    l.server = make_end(l.pd, IBV_QPT_RC, ibv_create_comp_channel(l.context));
+    l.server = make_end_on(l.pd, IBV_QPT_RC, ibv_create_comp_channel(l.context));
     l.client.attr.dest_qp_num = l.server.qp->qp_num;
     l.server.attr.dest_qp_num = l.client.qp->qp_num;
     connect_end(&l.client);

@@ -7,7 +7,7 @@ int main(int argc, char **argv)
     struct loopback l = connect_loopback();
     uint32_t closed = l.client.qp->qp_num;
     close_end(&l.client);
-    l.client = make_end(l.pd, IBV_QPT_RC, NULL);
+    l.client = make_end(l.pd, IBV_QPT_RC);
     if (fixed && l.client.qp->qp_num == closed)
         closed = 0;
     CHECK(l.client.qp->qp_num != closed);

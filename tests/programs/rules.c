@@ -6,7 +6,7 @@
 
 static void destroys_ah_early(struct loopback *l)
 {
-    struct end end = make_end(l->pd, IBV_QPT_UD, NULL);
+    struct end end = make_end(l->pd, IBV_QPT_UD);
     NEED(!move(&end, IBV_QPS_INIT, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
     NEED(!move(&end, IBV_QPS_RTR, IBV_QP_STATE));
     NEED(!move(&end, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN));
@@ -53,7 +53,7 @@ static void share_thread_domain(struct loopback *l, int takes_turns)
     struct ibv_td *td = ibv_alloc_td(l->context, &(struct ibv_td_init_attr){0});
     struct ibv_pd *parent =
         ibv_alloc_parent_domain(l->context, &(struct ibv_parent_domain_init_attr){l->pd, td});
-    struct end end = make_end(parent, IBV_QPT_RC, NULL);
+    struct end end = make_end(parent, IBV_QPT_RC);
     struct ibv_qp_init_attr_ex init = {.send_cq = end.cq,
                                        .recv_cq = end.cq,
                                        .cap = {1, 1, 1, 1},
@@ -121,7 +121,7 @@ static void prints_limits(struct loopback *l)
     while (!(qp = ibv_create_qp(l->pd, &init)))
         init.cap.max_inline_data--;
     NEED(!ibv_destroy_qp(qp));
-    struct end end = make_end(l->pd, IBV_QPT_RC, NULL);
+    struct end end = make_end(l->pd, IBV_QPT_RC);
     end.attr.dest_qp_num = end.qp->qp_num;
     end.attr.max_dest_rd_atomic = 17;
     NEED(!move(&end, IBV_QPS_INIT, INIT_MASK));

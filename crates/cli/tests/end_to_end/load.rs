@@ -20,6 +20,9 @@ in_settings! {
     sixteen_senders_into_one => |rig| drop(bears(rig, "incast 256"));
     a_thousand_qps_to_a_paused_peer => |rig| drop(bears(rig, "paused-peer 1000"));
     a_target_that_polls_and_sleeps => |rig| drop(bears(rig, "slow-poller 500"));
+    a_receiver_that_leaves_at_once => |rig| drop(bears(rig, "leaving-peer 1000"));
+    a_qp_beside_many_whose_peers_are_gone => |rig| drop(bears(rig, "beside-silent 600"));
+    a_qp_beside_floods_of_datagrams => |rig| drop(bears(rig, "beside-floods 500"));
     progress => nobody_is_held_up;
 }
 

@@ -24,7 +24,7 @@ pub(crate) struct SharedCq {
     pub label: Label,
     pub device: Name,
     pub discards: Discards,
-    /// Kept only while the monitors are on.
+    /// Kept only under chaos.
     pub was_polled_since_arming: AtomicBool,
 }
 

@@ -2,18 +2,17 @@
 //!
 //! Correct programs throw completions away all the time, so nothing is said until one goes on polling.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use control::Rule;
 use control::records::Kind;
 use os::clock;
+use os::lock::Lock;
 use os::thread::Tid;
 use wire::Qpn;
 
 use super::SharedCq;
 use crate::diag::{Misuse, say};
-use crate::lock;
 
 const EXPLAINED_AFTER: Duration = Duration::from_millis(100);
 /// The thread that has destroyed a CQ's last QP, and then polls it for so long, is surely mistaken.
@@ -29,11 +28,11 @@ struct Discard {
 
 /// The latest of one CQ, until a poll finds a completion.
 #[derive(Default)]
-pub(crate) struct Discards(Mutex<Option<Discard>>);
+pub(crate) struct Discards(Lock<Option<Discard>>);
 
 impl Discards {
     pub fn add(&self, qpn: Qpn, count: u32) {
-        let mut latest = lock(&self.0);
+        let mut latest = self.0.lock();
         let count = count + latest.as_ref().filter(|it| it.qpn == qpn).map_or(0, |it| it.count);
         if count > 0 {
             *latest = Some(Discard {
@@ -47,7 +46,7 @@ impl Discards {
     }
 
     pub fn on_poll(&self, cq: &SharedCq, has_found_any: bool) {
-        let mut latest = lock(&self.0);
+        let mut latest = self.0.lock();
         latest.take_if(|_| has_found_any);
         let Some(Discard { qpn, count, thread, polled_since, is_explained }) = &mut *latest else {
             return;

@@ -60,6 +60,12 @@ impl Monitors {
         self.is_on.load(Relaxed)
     }
 
+    /// Whether a QP must show them its completions before it delivers those.
+    #[inline(always)]
+    pub fn watch_deliveries(&self) -> bool {
+        self.is_on() && (self.chaos.is_on() || self.trace.is_some())
+    }
+
     pub fn follow(&self, faults: &[Fault]) {
         let late = faults.iter().find_map(|fault| match fault {
             Fault::Late(time) => Some(time.as_nanos() as u64 + 1),

@@ -4,17 +4,17 @@
 //! be an answer, the requests that have left are checked for the last time.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use control::records::{Kind, Label};
 use control::{Name, Rule};
+use os::lock::{Guard, Lock};
 use os::sanitizer::Unreported;
 use os::stack::Stack;
 use queue::{Address, Key, Occupancy, SendWqe, Span, Stretch};
 use wire::Qpn;
 
 use crate::diag::{Misuse, Reporter};
-use crate::lock;
 
 /// Beyond this many, the oldest request is checked early.
 const MOST_REQUESTS: usize = 1024;
@@ -69,7 +69,7 @@ pub(crate) struct Requests {
 }
 
 pub(crate) struct Ownership {
-    requests: Mutex<Requests>,
+    requests: Lock<Requests>,
     reporter: Arc<Reporter>,
     is_under_valgrind: bool,
 }
@@ -77,7 +77,7 @@ pub(crate) struct Ownership {
 impl Ownership {
     pub fn new(reporter: Arc<Reporter>) -> Self {
         Self {
-            requests: Mutex::default(),
+            requests: Lock::default(),
             reporter,
             is_under_valgrind: os::sanitizer::is_under_valgrind(),
         }
@@ -85,7 +85,7 @@ impl Ownership {
 
     pub fn add(&self, posted: Posted) {
         let _unreported = self.is_under_valgrind.then(Unreported::begin);
-        let Requests { list, bytes_posted, bytes_read } = &mut *lock(&self.requests);
+        let Requests { list, bytes_posted, bytes_read } = &mut *self.requests.lock();
         let len = u64::from(posted.send.len).min(MOST_READ);
         *bytes_posted += len;
         let is_read_in_full = *bytes_read + len <= READ_IN_FULL + *bytes_posted / SHARE;
@@ -122,7 +122,7 @@ impl Ownership {
     }
 
     pub fn on_send_polled(&self) {
-        lock(&self.requests).list.retain(|request| {
+        self.requests.lock().list.retain(|request| {
             let is_over = request.posted.poster.slots.has_freed(request.posted.slot);
             if is_over {
                 self.check_buffer(request);
@@ -135,25 +135,25 @@ impl Ownership {
     /// Something of the QP `from` is about to reach `qpn`. No request is its own answer.
     pub fn on_arrival(&self, qpn: Qpn, from: Qpn) {
         let is_itself = |it: &Posted| from != qpn && (it.poster.qpn, it.peer) == (from, qpn);
-        self.end(&mut lock(&self.requests), |it| !it.is_held && !is_itself(it));
+        self.end(&mut self.requests.lock(), |it| !it.is_held && !is_itself(it));
     }
 
     /// The device writes `bytes` while the result lives, so that no checksum sees half of that.
-    pub fn before_write(&self, bytes: Span) -> MutexGuard<'_, Requests> {
-        let mut requests = lock(&self.requests);
+    pub fn before_write(&self, bytes: Span) -> Guard<'_, Requests> {
+        let mut requests = self.requests.lock();
         self.end(&mut requests, |it| it.buffer.iter().any(|own| own.bytes.overlaps(bytes)));
         requests
     }
 
     /// The QP's requests may leave from now on.
     pub fn on_let_go(&self, qpn: Qpn) {
-        let mut requests = lock(&self.requests);
+        let mut requests = self.requests.lock();
         let own = requests.list.iter_mut().filter(|it| it.posted.poster.qpn == qpn);
         own.for_each(|request| request.posted.is_held = false);
     }
 
     pub fn on_released(&self, released: Released) {
-        for request in &mut lock(&self.requests).list {
+        for request in &mut self.requests.lock().list {
             let Posted { buffer, ah, .. } = &request.posted;
             let (is_used, kind, id) = match released {
                 Released::Region(key) => {
@@ -169,7 +169,7 @@ impl Ownership {
 
     /// Reports the release that has made a request fail, if that is the cause.
     pub fn explains_failure(&self, qpn: Qpn, wr_id: u64) -> bool {
-        let requests = lock(&self.requests);
+        let requests = self.requests.lock();
         let is_it = |it: &&Request| {
             (it.posted.poster.qpn, it.posted.send.wr_id) == (qpn, wr_id) && it.released.is_some()
         };
@@ -178,7 +178,7 @@ impl Ownership {
 
     /// The QP has failed or been reset, so it owns nothing any more.
     pub fn forget(&self, qpn: Qpn) {
-        lock(&self.requests).list.retain(|request| {
+        self.requests.lock().list.retain(|request| {
             let is_own = request.posted.poster.qpn == qpn;
             if is_own && request.posted.is_held {
                 self.check_buffer(request);
@@ -188,7 +188,7 @@ impl Ownership {
     }
 
     pub fn forget_all(&self) {
-        lock(&self.requests).list.clear();
+        self.requests.lock().list.clear();
     }
 
     fn check_buffer(&self, Request { posted, reach, checksum: then, .. }: &Request) {

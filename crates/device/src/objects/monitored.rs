@@ -46,7 +46,7 @@ pub(super) fn poll(
     if has_sends {
         monitors.ownership.on_send_polled();
     }
-    if count > 0 {
+    if count > 0 && monitors.chaos.is_on() {
         cq.was_polled_since_arming.store(true, Relaxed);
     }
     cq.discards.on_poll(cq, count > 0);

@@ -245,7 +245,7 @@ impl QpInner {
     /// Makes what the QP has done visible, and sets its timer. Every change to it ends with this.
     #[inline(always)]
     pub fn deliver_completions(&mut self, services: &Services) {
-        if services.monitors().is_on() {
+        if services.monitors().watch_deliveries() {
             let (monitored, qp) = self.monitored();
             monitored.before_delivery(services, qp);
         }

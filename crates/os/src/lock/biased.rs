@@ -8,7 +8,7 @@ use super::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::atomic::{AtomicBool, AtomicU16, AtomicUsize};
 use super::{Backoff, EARNS_PRIVILEGE, barrier, may_be_favoured, this_thread};
 
-/// How long a newcomer lets a napping waiter go first. That one may have lost its core.
+/// How long a newcomer lets a long waiter go first. That one may have lost its core.
 const NAPS_OF_DEFERENCE: u32 = 4;
 
 /// A mutex that the thread which uses it most takes with plain loads and stores.
@@ -19,7 +19,7 @@ const NAPS_OF_DEFERENCE: u32 = 4;
 /// barrier, after which either it sees that flag or the favourite sees that it must queue.
 ///
 /// Nobody wakes a waiter: it spins, yields and then naps, so nothing may block under this lock. Once
-/// one naps, newcomers let it go first, or a thread that takes the lock again at once would starve it.
+/// one yields, newcomers let it go first, or a thread that takes the lock again at once would starve it.
 #[derive(Default)]
 pub struct Lock<T> {
     /// The favourite while it is privileged, and otherwise 0. It changes only under `held`.
@@ -27,7 +27,7 @@ pub struct Lock<T> {
     /// Written only by the favourite, which is why there is never a second one.
     favourite_inside: AtomicBool,
     held: AtomicBool,
-    pub(super) has_napping_waiter: AtomicBool,
+    pub(super) has_long_waiter: AtomicBool,
     /// The rest is under `held`. The thread that came last has done so `streak` times in a row.
     streak: AtomicU16,
     latest: AtomicUsize,
@@ -52,7 +52,7 @@ impl<T> Lock<T> {
             privileged: AtomicUsize::new(0),
             favourite_inside: AtomicBool::new(false),
             held: AtomicBool::new(false),
-            has_napping_waiter: AtomicBool::new(false),
+            has_long_waiter: AtomicBool::new(false),
             streak: AtomicU16::new(0),
             favourite: AtomicUsize::new(0),
             latest: AtomicUsize::new(0),
@@ -64,7 +64,7 @@ impl<T> Lock<T> {
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let flag = if self.enter_privileged() {
             &self.favourite_inside
-        } else if self.has_napping_waiter.load(Relaxed) {
+        } else if self.has_long_waiter.load(Relaxed) {
             return None;
         } else {
             self.try_queue()?
@@ -96,18 +96,18 @@ impl<T> Lock<T> {
     #[inline(never)]
     fn queue(&self) -> &AtomicBool {
         let mut backoff = Backoff::default();
-        while self.has_napping_waiter.load(Relaxed) && backoff.naps() < NAPS_OF_DEFERENCE {
+        while self.has_long_waiter.load(Relaxed) && backoff.naps() < NAPS_OF_DEFERENCE {
             backoff.pause();
         }
         loop {
             if let Some(flag) = self.try_queue() {
-                if backoff.naps() > 0 {
-                    self.has_napping_waiter.store(false, Relaxed);
+                if !backoff.is_spinning() {
+                    self.has_long_waiter.store(false, Relaxed);
                 }
                 return flag;
             }
-            if backoff.naps() > 0 {
-                self.has_napping_waiter.store(true, Relaxed);
+            if !backoff.is_spinning() {
+                self.has_long_waiter.store(true, Relaxed);
             }
             backoff.pause();
         }

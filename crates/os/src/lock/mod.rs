@@ -65,12 +65,12 @@ mod tests {
     }
 
     #[test]
-    fn a_waiter_that_naps_goes_before_a_thread_that_comes_back() {
+    fn a_long_waiter_goes_before_a_thread_that_comes_back() {
         let lock = Lock::new(0);
         std::thread::scope(|scope| {
             let held = lock.lock();
             scope.spawn(|| *lock.lock() += 1);
-            while !lock.has_napping_waiter.load(Relaxed) {
+            while !lock.has_long_waiter.load(Relaxed) {
                 std::thread::yield_now();
             }
             drop(held);

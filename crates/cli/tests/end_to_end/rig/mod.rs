@@ -102,6 +102,11 @@ impl Rig {
     pub fn privileged_on(&self, host: Host, line: &str) -> Command {
         let mut command = self.network(host).enter();
         command.env_clear().current_dir(self.folder.path());
+        // So that any test can be run under chaos by hand.
+        command.envs(
+            std::env::vars()
+                .filter(|(name, _)| ["SOFTVERBS_CHAOS", "SOFTVERBS_SEED"].contains(&&**name)),
+        );
         command.env("PATH", format!("{}:{PATH}", self.folder.path().display()));
         command.env("TMPDIR", self.folder.path()).args(shlex::split(line).unwrap());
         command

@@ -230,7 +230,11 @@ impl Connection {
             return Then::Nothing;
         }
         let mut delivered = true;
-        let done = services.has_fast_paths()
+        // The checks of `--strict` look only at posts, polls and writes.
+        let is_checked_only =
+            || services.monitors().is_on() && !services.monitors().watch_deliveries();
+        let done = (services.has_fast_paths()
+            || is_checked_only() && !services.settings.no_fast_paths)
             && self.requester.acknowledge_express(
                 qp,
                 run.end,

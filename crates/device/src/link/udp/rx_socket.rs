@@ -30,7 +30,8 @@ use crate::services::Services;
 pub(crate) const TOKEN: u64 = u64::MAX;
 
 const MOST_UNFINISHED: usize = 256;
-const READS_PER_LOOK_AT_OVERFLOWS: u32 = 32;
+const READS_WHEN_BEHIND: usize = 16 * READS_PER_TURN;
+const BEHIND_AFTER_OVERFLOW: Duration = Duration::from_secs(1);
 
 /// When ACKs may leave.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +47,7 @@ pub(crate) struct RxSocket {
     socket: OnceLock<Private<OwnedFd>>,
     /// Whether packets have come lately, so that polls should look for more.
     is_active: AtomicBool,
-    /// Whether it has overflowed since it was last empty. Polls then read on, whatever they have found.
+    /// Whether it has overflowed lately. Polls then read on, whatever they have found.
     is_behind: AtomicBool,
     /// One thread reads at a time, or a QP's packets could overtake each other.
     reader: Lock<Reader>,
@@ -62,8 +63,7 @@ struct Reader {
     overflows: Option<u32>,
     owing: Owing,
     empty_polls: u32,
-    /// Since it was last empty, and its count of overflows at the last look in such a time.
-    reads_in_a_row: u32,
+    behind_until: Option<Instant>,
     overflows_at_last_look: Option<u32>,
     /// Since the background thread or an armed CQ last asked for the socket to be watched.
     spins: u32,
@@ -124,7 +124,10 @@ impl RxSocket {
         if is_spinning && has_send && reader.is_watched {
             self.count_spin(to.services, &mut reader);
         }
-        for _ in (1..READS_PER_TURN).take_while(|_| !is_satisfied() || self.is_behind()) {
+        // A thread that floods its peer must also keep up with the peer's flood, or RC would starve.
+        let reads_on =
+            |count: &usize| self.is_behind() || *count < READS_PER_TURN && !is_satisfied();
+        for _ in (1..READS_WHEN_BEHIND).take_while(reads_on) {
             let Some(more) = self.read(to, &mut reader, acks) else { break };
             work += more.work;
         }
@@ -163,6 +166,10 @@ impl RxSocket {
         if acks == Acks::Now {
             send_delayed_acks(to, &mut reader, Duration::ZERO);
         }
+        if count == most {
+            // Beside threads that never rest, the background thread may get too little time.
+            self.look_at_overflows(&mut reader);
+        }
         (work, count < most)
     }
 
@@ -176,6 +183,10 @@ impl RxSocket {
         let reader = if is_watched { Some(self.reader.lock()) } else { self.reader.try_lock() };
         let Some(mut reader) = reader else { return true };
         send_delayed_acks(to, &mut reader, ACK_DELAY);
+        // During a lease the polls do the reading, and may be leaving too much.
+        if !is_watched || self.is_behind() {
+            self.look_at_overflows(&mut reader);
+        }
         if clock::now() - *reader.quiet_since.get_or_insert_with(clock::now) > QUIET_SOCKET {
             self.is_active.store(false, Relaxed);
         }
@@ -217,30 +228,16 @@ impl RxSocket {
         }
     }
 
-    #[inline]
-    fn read(
-        &self,
-        to: &Dispatch<impl Qps<Connection>>,
-        reader: &mut Reader,
-        acks: Acks,
-    ) -> Option<Handled> {
-        let handled = self.receive(to, reader, acks);
-        reader.reads_in_a_row = handled.map_or(0, |_| reader.reads_in_a_row.wrapping_add(1));
-        if handled.is_none() && self.is_behind() {
-            self.is_behind.store(false, Relaxed);
-        } else if reader.reads_in_a_row % READS_PER_LOOK_AT_OVERFLOWS
-            == READS_PER_LOOK_AT_OVERFLOWS - 1
-        {
-            let overflows = self.socket.get().and_then(udp::overflows);
-            if std::mem::replace(&mut reader.overflows_at_last_look, overflows) != overflows {
-                self.is_behind.store(true, Relaxed);
-            }
+    fn look_at_overflows(&self, reader: &mut Reader) {
+        let (overflows, now) = (self.socket.get().and_then(udp::overflows), clock::now());
+        if std::mem::replace(&mut reader.overflows_at_last_look, overflows) != overflows {
+            reader.behind_until = Some(now + BEHIND_AFTER_OVERFLOW);
         }
-        handled
+        self.is_behind.store(reader.behind_until.is_some_and(|until| now < until), Relaxed);
     }
 
     #[inline]
-    fn receive(
+    fn read(
         &self,
         to: &Dispatch<impl Qps<Connection>>,
         reader: &mut Reader,
