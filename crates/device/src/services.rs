@@ -30,6 +30,7 @@ pub(crate) struct Services {
     /// What the background thread sleeps on.
     pub epoll: Private<OwnedFd>,
     has_fast_paths: AtomicBool,
+    has_checked_express_lane: AtomicBool,
 }
 
 impl Services {
@@ -46,6 +47,7 @@ impl Services {
             netem: Netem::new(capture.clone()),
             reporter,
             has_fast_paths: false.into(),
+            has_checked_express_lane: false.into(),
             capture,
             epoll: Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
         })
@@ -61,6 +63,12 @@ impl Services {
         self.has_fast_paths.load(Relaxed)
     }
 
+    /// Whether the express lane stays open for the checks of `--strict`, which it then calls itself.
+    #[inline(always)]
+    pub fn has_checked_express_lane(&self) -> bool {
+        self.has_checked_express_lane.load(Relaxed)
+    }
+
     #[inline(always)]
     pub fn monitors(&self) -> &Monitors {
         &self.memory.monitors
@@ -69,8 +77,9 @@ impl Services {
     pub fn follow(&self, faults: &[Fault]) {
         self.netem.follow(faults);
         self.monitors().follow(faults);
-        let is_general =
-            self.settings.no_fast_paths || self.netem.is_delaying() || self.monitors().is_on();
-        self.has_fast_paths.store(!is_general, Relaxed);
+        let is_allowed = !(self.settings.no_fast_paths || self.netem.is_delaying());
+        self.has_fast_paths.store(is_allowed && !self.monitors().is_on(), Relaxed);
+        self.has_checked_express_lane
+            .store(is_allowed && self.monitors().only_check_ownership(), Relaxed);
     }
 }

@@ -93,9 +93,10 @@ impl PortEvents {
         if fatal {
             state.contexts.values().for_each(|context| context.fail(engine, false));
         }
-        let had_fast_paths = services.has_fast_paths();
+        let open_ways = || (services.has_fast_paths(), services.has_checked_express_lane());
+        let before = open_ways();
         services.follow(&faults);
-        if had_fast_paths && !services.has_fast_paths() {
+        if open_ways() != before {
             qps.for_each(QpInner::revoke);
         }
         if services.monitors().late_fault().is_none() {

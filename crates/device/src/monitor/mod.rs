@@ -1,5 +1,5 @@
-//! What `--strict`, `--chaos` and `--trace` add to the data path. While any is on, every request
-//! takes the general way, so that none escapes them.
+//! What `--strict`, `--chaos` and `--trace` add to the data path. While any is on there are no
+//! direct copies, so that no write to this process escapes them.
 
 mod chaos;
 mod holds;
@@ -58,6 +58,13 @@ impl Monitors {
     #[inline(always)]
     pub fn is_on(&self) -> bool {
         self.is_on.load(Relaxed)
+    }
+
+    pub fn only_check_ownership(&self) -> bool {
+        self.is_on()
+            && !self.watch_deliveries()
+            && self.marks.is_none()
+            && self.late_fault().is_none()
     }
 
     /// Whether a QP must show them its completions before it delivers those.

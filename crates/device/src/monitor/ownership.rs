@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use control::records::{Kind, Label};
 use control::{Name, Rule};
@@ -70,6 +72,8 @@ pub(crate) struct Requests {
 
 pub(crate) struct Ownership {
     requests: Lock<Requests>,
+    /// It changes only under the lock.
+    arrivals: AtomicU64,
     reporter: Arc<Reporter>,
     is_under_valgrind: bool,
 }
@@ -78,14 +82,25 @@ impl Ownership {
     pub fn new(reporter: Arc<Reporter>) -> Self {
         Self {
             requests: Lock::default(),
+            arrivals: 0.into(),
             reporter,
             is_under_valgrind: os::sanitizer::is_under_valgrind(),
         }
     }
 
-    pub fn add(&self, posted: Posted) {
+    /// For [`Self::add`].
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals.load(Relaxed)
+    }
+
+    /// A request that has left already comes with the count of `arrivals` from before it did, since
+    /// its answer may have come meanwhile.
+    pub fn add(&self, posted: Posted, arrivals: Option<u64>) {
         let _unreported = self.is_under_valgrind.then(Unreported::begin);
         let Requests { list, bytes_posted, bytes_read } = &mut *self.requests.lock();
+        if arrivals.is_some_and(|before| before != self.arrivals()) {
+            return;
+        }
         let len = u64::from(posted.send.len).min(MOST_READ);
         *bytes_posted += len;
         let is_read_in_full = *bytes_read + len <= READ_IN_FULL + *bytes_posted / SHARE;
@@ -133,9 +148,13 @@ impl Ownership {
     }
 
     /// Something of the QP `from` is about to reach `qpn`. No request is its own answer.
-    pub fn on_arrival(&self, qpn: Qpn, from: Qpn) {
+    /// While the result lives, no request is added.
+    pub fn on_arrival(&self, qpn: Qpn, from: Qpn) -> Guard<'_, Requests> {
         let is_itself = |it: &Posted| from != qpn && (it.poster.qpn, it.peer) == (from, qpn);
-        self.end(&mut self.requests.lock(), |it| !it.is_held && !is_itself(it));
+        let mut requests = self.requests.lock();
+        self.arrivals.store(self.arrivals() + 1, Relaxed);
+        self.end(&mut requests, |it| !it.is_held && !is_itself(it));
+        requests
     }
 
     /// The device writes `bytes` while the result lives, so that no checksum sees half of that.

@@ -304,10 +304,11 @@ impl QpInner {
         &mut self,
         services: &Services,
         posted: (SqIndex, &SendRequest),
+        arrivals: Option<u64>,
         has_other_qps: impl Fn() -> bool,
     ) {
         let (monitored, qp) = self.monitored();
-        monitored.on_posted(services, qp, posted, has_other_qps);
+        monitored.on_posted(services, qp, posted, arrivals, has_other_qps);
     }
 
     /// Ends a hold of chaos.

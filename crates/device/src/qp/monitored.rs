@@ -37,12 +37,13 @@ impl Monitored {
         self.stacks.iter().rfind(|(at, _)| *at == index).map(|(_, stack)| stack.clone())
     }
 
-    /// For the request at `index`, which has just been posted and has not begun.
+    /// For the request at `index`, which has just been posted. It has not begun, unless it comes with `arrivals`.
     pub fn on_posted(
         &mut self,
         services: &Services,
         qp: &mut QueuePair,
         (index, request): (SqIndex, &SendRequest),
+        arrivals: Option<u64>,
         has_other_qps: impl Fn() -> bool,
     ) {
         let (monitors, Some(&send)) = (services.monitors(), qp.send(index)) else { return };
@@ -75,7 +76,9 @@ impl Monitored {
         }
         if !buffer.is_empty() || ah.is_some() {
             let (poster, is_held) = (self.poster.clone(), hold.is_some());
-            monitors.ownership.add(Posted { poster, slot, send, peer, buffer, ah, is_held, stack });
+            monitors
+                .ownership
+                .add(Posted { poster, slot, send, peer, buffer, ah, is_held, stack }, arrivals);
         }
     }
 

@@ -8,7 +8,8 @@ use std::time::Instant;
 
 use progress::Work;
 use queue::{
-    AckTimeout, Cause, ImmOrInv, LastPacket, Path, QpType, QueuePair, Rule, SendFlags, Sge, Side,
+    AckTimeout, Cause, ImmOrInv, LastPacket, Memory, Path, QpType, QueuePair, Rule, SendFlags, Sge,
+    Side,
 };
 use shm::ring::Count;
 use shm::{
@@ -127,7 +128,11 @@ impl Connection {
         let is_granted = self.granted.is_some_and(|(epoch, _)| epoch == from.epoch);
         let is_alike =
             self.own_sends.is_some() && from.mtu == self.conn_header.mtu && from.mtu <= port.mtu;
-        if !is_granted && is_alike && services.has_fast_paths() {
+        if !is_granted && is_alike && services.has_checked_express_lane() {
+            // A message from another process ends all checks of buffers, so it can spoil none.
+            let is_from_another = from.source.slot() != qp.qpn().slot();
+            self.granted = is_from_another.then(|| (from.epoch, HeaderTemplate::new(from)));
+        } else if !is_granted && is_alike && services.has_fast_paths() {
             let (rights, depth) = (qp.rights(), qp.attributes().max_dest_rd_atomic);
             let grant = Grant { requester: from.source, epoch: from.epoch, rights, depth };
             self.endpoint.grants.grant(qp.qpn(), grant);
@@ -212,7 +217,11 @@ impl Connection {
     ) -> Option<Then> {
         let (_, template) = self.granted.as_ref().filter(|_| self.uses(link))?;
         let (psn, last_packet, payload) = send.open(template)?;
+        let arrive =
+            || memory.monitors.ownership.on_arrival(qp.qpn(), self.conn_header.destination);
+        let no_checksum = memory.is_monitored().then(arrive);
         let cqe = self.responder.on_express(qp, psn, last_packet, &payload, memory)?;
+        drop(no_checksum);
         // The peer hears of its request before our application does.
         receiver.pass_express(link, send);
         Some(if results.deliver_one(qp, Side::Receive, &cqe) { Then::Nothing } else { Then::Fail })
@@ -230,11 +239,7 @@ impl Connection {
             return Then::Nothing;
         }
         let mut delivered = true;
-        // The checks of `--strict` look only at posts, polls and writes.
-        let is_checked_only =
-            || services.monitors().is_on() && !services.monitors().watch_deliveries();
-        let done = (services.has_fast_paths()
-            || is_checked_only() && !services.settings.no_fast_paths)
+        let done = (services.has_fast_paths() || services.has_checked_express_lane())
             && self.requester.acknowledge_express(
                 qp,
                 run.end,

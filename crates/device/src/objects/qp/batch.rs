@@ -94,7 +94,7 @@ impl SendBatch<'_> {
         inner.qp.post_send(request, &engine.services.memory)?;
         status.into_iter().for_each(|status| inner.qp.inject_error(status));
         if engine.services.monitors().is_on() {
-            inner.monitor_request(&engine.services, (index, request), || {
+            inner.monitor_request(&engine.services, (index, request), None, || {
                 engine.numbers.alive(Kind::Qp) > 1
             });
         }

@@ -11,8 +11,8 @@ use control::records::{Detail, QpDetail};
 pub use draft::Draft;
 use os::lock::Guard;
 use queue::{
-    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendFlags, Sge, SharedReceives,
-    Side,
+    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge,
+    SharedReceives, Side,
 };
 use rustix::thread::CapabilitySet;
 use wire::Qpn;
@@ -234,18 +234,38 @@ impl Qp {
     pub fn send_express(&self, wr_id: u64, flags: SendFlags, sge: Sge) -> bool {
         let services = &self.engine().services;
         if faults::watch_posts() || !services.has_fast_paths() {
-            return false;
+            return self.has_checked_express_lane() && self.send_express_checked(wr_id, flags, sge);
         }
         let mut locked = self.lock();
         let Some(inner) = locked.0.as_deref_mut() else { return false };
         inner.post_express(services, wr_id, flags, sge)
     }
 
+    #[inline]
+    fn has_checked_express_lane(&self) -> bool {
+        self.engine().services.has_checked_express_lane()
+            && self.single_thread.is_none()
+            && !faults::watch_posts()
+    }
+
+    #[inline(never)]
+    fn send_express_checked(&self, wr_id: u64, flags: SendFlags, sge: Sge) -> bool {
+        let (services, mut locked) = (&self.engine().services, self.lock());
+        let Ok(inner) = locked.inner() else { return false };
+        let (index, arrivals) = (inner.qp.next_send(), services.monitors().ownership.arrivals());
+        let is_posted = inner.post_express(services, wr_id, flags, sge);
+        if is_posted {
+            let request = SendRequest { wr_id, flags, sges: &[sge], ..SendRequest::default() };
+            inner.monitor_request(services, (index, &request), Some(arrivals), || false);
+        }
+        is_posted
+    }
+
     /// Posts a receive with one buffer, or returns false and leaves it to [`Self::receives`].
     #[inline(always)]
     pub fn receive_express(&self, wr_id: u64, sge: Sge) -> bool {
-        !faults::watch_posts()
-            && self.engine().services.has_fast_paths()
+        (!faults::watch_posts() && self.engine().services.has_fast_paths()
+            || self.has_checked_express_lane())
             && self
                 .lock()
                 .0
