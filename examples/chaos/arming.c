@@ -1,22 +1,5 @@
 /* Drains its CQ and then arms it, and so misses what comes between. */
-#include <semaphore.h>
-
 #include "chaos.h"
-
-#define MESSAGES 20
-
-static sem_t may_send;
-
-static void *send_on_request(void *l)
-{
-    for (int i = 0; i < MESSAGES; i++) {
-        sem_wait(&may_send);
-        usleep(200);
-        start(l, IBV_WR_SEND, 8);
-        complete(&((struct loopback *)l)->client);
-    }
-    return NULL;
-}
 
 int main(int argc, char **argv)
 {

@@ -7,6 +7,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -59,6 +60,21 @@ static inline struct loopback connect_with_channel(void)
     connect_end(&l.client);
     connect_end(&l.server);
     return l;
+}
+
+#define MESSAGES 20 /* that the client sends, each a moment after it is told to */
+
+__attribute__((unused)) static sem_t may_send;
+
+static inline void *send_on_request(void *l)
+{
+    for (int i = 0; i < MESSAGES; i++) {
+        sem_wait(&may_send);
+        usleep(200);
+        start(l, IBV_WR_SEND, 8);
+        complete(&((struct loopback *)l)->client);
+    }
+    return NULL;
 }
 
 static inline int event_comes(struct ibv_cq *cq)

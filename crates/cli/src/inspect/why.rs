@@ -256,8 +256,10 @@ impl Case<'_> {
 
 fn unread_events(pending: &PendingEvents) -> Option<String> {
     let (object, events) = (pending.object, count_events(pending.unread, pending));
-    (pending.unread > 0)
-        .then(|| format!("{object} has {events} that nobody has fetched {}", Rule::DrainEvents))
+    // Programs that poll often leave a CQ's last event unread.
+    let rule =
+        if object.kind == Kind::Cq { String::new() } else { format!(" {}", Rule::DrainEvents) };
+    (pending.unread > 0).then(|| format!("{object} has {events} that nobody has fetched{rule}"))
 }
 
 fn unacknowledged_events(pending: &PendingEvents) -> Option<String> {

@@ -1,8 +1,8 @@
 //! A CQ as its work queues see it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use control::records::{Kind, Label};
 use control::{Name, Rule};
@@ -24,8 +24,6 @@ pub(crate) struct SharedCq {
     pub label: Label,
     pub device: Name,
     pub discards: Discards,
-    /// Kept only under chaos.
-    pub was_polled_since_arming: AtomicBool,
 }
 
 impl SharedCq {

@@ -9,7 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use control::tap::LoggedCall;
-use control::{ActiveFaults, FallibleCall, Fault, Injection, Limit, PacketFault, Settings};
+use control::{
+    ActiveFaults, DeviceProfile, FallibleCall, Fault, Injection, Limit, PacketFault, Settings,
+};
 use os::fork::{PerProcess, Private};
 use queue::Status;
 
@@ -26,6 +28,7 @@ struct Faults {
     /// Whether even the first call needs that, and the plan.
     is_needed_at_once: bool,
     call_log: Option<Private<OwnedFd>>,
+    profile: DeviceProfile,
 }
 
 impl Default for Faults {
@@ -35,7 +38,13 @@ impl Default for Faults {
         let open = |path| File::options().append(true).open(path).ok();
         let call_log = settings.call_log.and_then(open).map(|file| Private::new(file.into()));
         let is_needed_at_once = call_log.is_some() || !settings.faults.is_empty();
-        Self { plan: Plan::default(), ordinal: None, is_needed_at_once, call_log }
+        Self {
+            plan: Plan::default(),
+            ordinal: None,
+            is_needed_at_once,
+            call_log,
+            profile: settings.profile,
+        }
     }
 }
 
@@ -125,7 +134,7 @@ pub fn tightest(limit: Limit, own: u64) -> u64 {
 }
 
 fn of_profile(limit: Limit) -> Option<u64> {
-    Settings::of_program().ok()?.profile.limit(limit)
+    lock(FAULTS.get()).profile.limit(limit)
 }
 
 /// Refuses a `value` beyond what the profile or a fault allows.

@@ -157,6 +157,11 @@ impl Ownership {
         requests
     }
 
+    /// Datagrams cross, so UCX takes one for the answer to its own even if it had come before that left.
+    pub fn on_datagram_polled(&self) {
+        self.end(&mut self.requests.lock(), |it| !it.is_held && it.ah.is_some());
+    }
+
     /// The device writes `bytes` while the result lives, so that no checksum sees half of that.
     pub fn before_write(&self, bytes: Span) -> Guard<'_, Requests> {
         let mut requests = self.requests.lock();

@@ -110,7 +110,6 @@ impl Cq {
             label: number.record.label,
             device: context.device().name().into(),
             discards: Default::default(),
-            was_polled_since_arming: false.into(),
         };
         let own_check = || context.check_single_thread(&number).filter(|_| is_single_threaded);
         let single_thread = parent.and_then(Pd::single_thread).or_else(own_check);
@@ -197,9 +196,9 @@ impl Cq {
 
     pub fn arm(&self, arm: Arm) {
         let (cq, engine) = (&*self.0.cq, &*self.0.number.engine);
-        if !(engine.services.monitors().chaos.is_on() && monitored::before_arming(engine, cq, arm))
-        {
-            cq.queue.lock().arm(arm);
+        match engine.services.monitors().chaos.is_on() {
+            true => monitored::arm(engine, cq, arm),
+            false => cq.queue.lock().arm(arm),
         }
         engine.expect_no_polls();
     }

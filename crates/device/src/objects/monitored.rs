@@ -6,7 +6,7 @@ use control::ChaosKind;
 use control::trace::Track;
 use queue::{Arm, Completion, Sge};
 
-use crate::completions::{CqEvent, SharedCq};
+use crate::completions::SharedCq;
 use crate::engine::{Engine, stand_still};
 use crate::monitor::ReceiveQueueId;
 use crate::services::Services;
@@ -38,6 +38,9 @@ pub(super) fn poll(
             true => memory.fill_receive(&completion),
             false => has_sends = true,
         }
+        if completion.origin.is_some() {
+            monitors.ownership.on_datagram_polled();
+        }
         monitors.marks.iter().for_each(|marks| marks.on_polled(&completion));
         monitors.trace.iter().for_each(|trace| trace.polled(&completion));
         take(count, &completion, timestamp);
@@ -46,30 +49,21 @@ pub(super) fn poll(
     if has_sends {
         monitors.ownership.on_send_polled();
     }
-    if count > 0 && monitors.chaos.is_on() {
-        cq.was_polled_since_arming.store(true, Relaxed);
-    }
     cq.discards.on_poll(cq, count > 0);
     count
 }
 
-/// Returns whether the CQ's event has been raised already, so that it is not to be armed.
+/// What comes just before arming raises no event. What comes just after raises one, though the
+/// poll that follows may take it.
 #[cold]
-pub(super) fn before_arming(engine: &Engine, cq: &SharedCq, arm: Arm) -> bool {
-    let (chaos, Some(channel)) = (&engine.services.monitors().chaos, &cq.channel) else {
-        return false;
+pub(super) fn arm(engine: &Engine, cq: &SharedCq, arm: Arm) {
+    let pause = |kind| {
+        let time = cq.channel.as_ref().and_then(|_| engine.services.monitors().chaos.choose(kind));
+        time.into_iter().for_each(|time| stand_still(engine, time));
     };
-    if let Some(time) = chaos.choose(ChaosKind::Arming) {
-        stand_still(engine, time);
-    }
-    let is_raised = cq.was_polled_since_arming.swap(false, Relaxed)
-        && arm == Arm::Any
-        && cq.queue.lock().armed().is_none()
-        && chaos.choose(ChaosKind::EmptyWakeUps).is_some();
-    if is_raised {
-        channel.push(cq.cookie, CqEvent);
-    }
-    is_raised
+    pause(ChaosKind::Arming);
+    cq.queue.lock().arm(arm);
+    pause(ChaosKind::EmptyWakeUps);
 }
 
 /// Lets a message that is on its way come first, if it would find no receive.

@@ -46,7 +46,8 @@ impl Requester {
         match reply {
             Reply::Ack | Reply::Dropped => {}
             Reply::Data if qp.take_repeated_read() => {
-                self.on_missing_response();
+                self.recovering = true;
+                self.rewind();
                 self.timer = Timer::Pause(clock.now() + BEFORE_REPEATED_READ);
             }
             Reply::Data | Reply::Done => self.on_data(qp, false, payload, memory),
