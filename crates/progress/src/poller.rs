@@ -13,6 +13,8 @@ const PAYBACK: u32 = 4;
 pub struct Poller {
     /// Since the last sample.
     polls: u32,
+    /// All so far. It wraps.
+    all_polls: u32,
     work: Work,
     /// What its posts have done meanwhile.
     posted: Work,
@@ -43,6 +45,7 @@ pub struct Sample {
 impl Poller {
     pub const NEW: Self = Self {
         polls: 0,
+        all_polls: 0,
         work: Work::NONE,
         posted: Work::NONE,
         found_any: false,
@@ -60,7 +63,7 @@ impl Poller {
     /// Counts a poll that has done `work`, and returns whether it is time for [`Self::sample`].
     #[inline(always)]
     pub fn count_poll(&mut self, work: Work, has_completions: bool) -> bool {
-        self.polls += 1;
+        (self.polls, self.all_polls) = (self.polls + 1, self.all_polls.wrapping_add(1));
         self.work += work;
         self.found_any |= has_completions || work.is_any();
         self.polls >= POLLS_PER_SAMPLE || self.work.duration() >= COVERED_BY_SAMPLE
@@ -71,10 +74,11 @@ impl Poller {
         self.posted += work;
     }
 
-    /// Whether this poll must do a turn, even if its CQ has all that it asks for.
+    /// Whether this poll must do a turn, even if its CQ has all that it asks for. If each did,
+    /// a long stream's turns would set the pace at which other QPs' completions can be taken.
     #[inline(always)]
     pub fn owes_turn(&self) -> bool {
-        self.polls == 0
+        self.all_polls.is_multiple_of(POLLS_PER_SAMPLE)
     }
 
     pub fn sample(&mut self, now: Duration) -> Sample {

@@ -44,11 +44,13 @@ impl Engine {
         }
         let has_completions = || waiting.load(Relaxed) > 0;
         let (wanted, mut work) = (most.max(1).saturating_sub(waiting.load(Relaxed)), Work::NONE);
-        if wanted > 0 || owes_turn || self.links.udp.rx.is_behind() {
+        if wanted > 0 || owes_turn {
             work = self.links.poll(&self.dispatcher(), wanted.max(1), has_completions);
             if self.services.tasks.has_any() && (!has_completions() || owes_turn) {
                 work += self.run_task();
             }
+        } else if self.links.udp.rx.is_behind() {
+            work = self.links.udp.poll(&self.dispatcher(), has_completions);
         }
         let has_completions = has_completions();
         if POLLER.with_borrow_mut(|poller| poller.count_poll(work, has_completions)) {

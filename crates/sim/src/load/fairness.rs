@@ -19,9 +19,12 @@ pub const AFTER_LOSS: Duration = Duration::from_millis(268);
 /// A stall at each end, and the pauses that the other kinds make in one process.
 pub const UNDER_CHAOS: Duration = Duration::from_secs(4);
 
-/// Whether senders keep overflowing sockets, beyond the first windows, which they send blindly.
+/// Whether senders keep overflowing sockets, beyond the first windows, which they send blindly. The
+/// full socket of a paused process also loses each retry, of which a NIC would send seven for each QP.
 pub fn has_collapsed(scenario: &Scenario, arrivals: u64, overflows: u64) -> bool {
-    overflows > 1000 * scenario.processes.len() as u64 + arrivals / 4
+    let has_pause = scenario.processes.iter().any(|it| !it.pause.is_empty());
+    let retries = if has_pause { 7 * scenario.flows.len() as u64 } else { 0 };
+    overflows > 1000 * scenario.processes.len() as u64 + retries + arrivals / 4
 }
 
 /// Twice the time in which every QP can have a turn with all that it has posted. It does not depend

@@ -7,6 +7,7 @@ mod hosts;
 mod reachability;
 mod receive;
 mod rx_socket;
+mod tx_backlog;
 mod tx_pool;
 mod tx_socket;
 

@@ -21,6 +21,7 @@ use transport::{Outbound, Unsent};
 use wire::packet::{self, Carrier, Header};
 
 use super::exit::UnsentPackets;
+use super::tx_backlog::{Backlog, Place};
 use crate::diag::{Capture, say};
 use crate::schedule::{Alarm, Timers};
 
@@ -42,6 +43,8 @@ struct GsoBuffer {
     most_segments: usize,
     /// Where the packets go, if the socket was too full for them. Nothing is added until they have left.
     unsent: Option<(Addressing, UnsentPackets)>,
+    /// What comes after those. It is empty unless there are some.
+    backlog: Backlog,
     last_error: Option<Errno>,
     capture: Option<Arc<Capture>>,
     /// The latest ICMP error for each of a few hosts.
@@ -60,7 +63,7 @@ impl TxSocket {
         // A packet is written behind the others before we know whether it can go with them.
         let bytes = vec![0; udp::MAX_BYTES + packet::MAX_OVERHEAD].into();
         let (port, most_segments) = (socket.port(), socket.most_segments());
-        let (len, segment, count, unsent, last_error, icmp_errors) = Default::default();
+        let (len, segment, count, unsent, backlog, last_error, icmp_errors) = Default::default();
         let buffer = GsoBuffer {
             socket,
             bytes,
@@ -69,6 +72,7 @@ impl TxSocket {
             count,
             most_segments,
             unsent,
+            backlog,
             last_error,
             capture,
             icmp_errors,
@@ -155,6 +159,36 @@ impl Batch<'_> {
         self.buffer.capture(self.way);
         self.buffer.send(self.way)
     }
+
+    #[cold]
+    fn add_to_backlog(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Unsent> {
+        let (place, size) = (Place::of(self.way, header), payload.size() as usize);
+        if !self.buffer.backlog.is_free(place) {
+            return Err(Unsent::Full);
+        }
+        let mut packet = vec![0; size + packet::MAX_OVERHEAD];
+        let (start, len) = header.encode(size, &mut packet);
+        packet.truncate(len);
+        gather(payload, &mut packet[start..][..size])?;
+        self.carrier.seal(&mut packet, 0);
+        if let Some(capture) = &self.buffer.capture {
+            capture.packet(Direction::Sent, self.way, self.socket.port, &packet);
+        }
+        self.buffer.backlog.push(place, *self.way, packet);
+        Ok(())
+    }
+}
+
+#[inline]
+fn gather(payload: &impl Outbound, mut rest: &mut [u8]) -> Result<(), Fault> {
+    payload.pieces(|piece| {
+        let part = rest.split_off_mut(..piece.size() as usize).ok_or(Fault)?;
+        match piece {
+            Piece::Bytes(bytes) => part.copy_from_slice(bytes),
+            Piece::Memory(bytes) => memory::read(bytes.start(), part)?,
+        }
+        Ok(())
+    })
 }
 
 impl PacketLink for Batch<'_> {
@@ -163,7 +197,9 @@ impl PacketLink for Batch<'_> {
         if !self.port_is_up {
             return Ok(payload.pieces(|_| Ok(()))?);
         }
-        self.buffer.send_unsent()?;
+        if self.buffer.send_unsent().is_err() {
+            return self.add_to_backlog(header, payload);
+        }
         let size = payload.size() as usize;
         if self.buffer.len + size > udp::MAX_BYTES {
             self.flush()?;
@@ -177,15 +213,7 @@ impl PacketLink for Batch<'_> {
         // The CRC is taken of our copy, since the application may be changing its own.
         let buffer = &mut *self.buffer;
         let packet = &mut buffer.bytes[buffer.len..][..len];
-        let mut rest = &mut packet[start..][..size];
-        payload.pieces(|piece| {
-            let part = rest.split_off_mut(..piece.size() as usize).ok_or(Fault)?;
-            match piece {
-                Piece::Bytes(bytes) => part.copy_from_slice(bytes),
-                Piece::Memory(bytes) => memory::read(bytes.start(), part)?,
-            }
-            Ok(())
-        })?;
+        gather(payload, &mut packet[start..][..size])?;
         self.carrier.seal(packet, buffer.count as u16);
         if buffer.count == 0 {
             buffer.segment = len;
@@ -217,7 +245,14 @@ impl GsoBuffer {
 
     #[inline]
     fn send_unsent(&mut self) -> Result<(), Unsent> {
-        self.unsent.take().map_or(Ok(()), |(way, _still_owed)| self.send(&way))
+        let Some((way, _still_owed)) = self.unsent.take() else { return Ok(()) };
+        self.send(&way)?;
+        while let Some((way, packet)) = self.backlog.pop() {
+            self.bytes[..packet.len()].copy_from_slice(&packet);
+            (self.len, self.segment, self.count) = (packet.len(), packet.len(), 1);
+            self.send(&way)?;
+        }
+        Ok(())
     }
 
     /// What a full socket refuses is kept. What the kernel refuses otherwise counts as lost on the way.
