@@ -111,6 +111,28 @@ static void reads_undefined_fields(struct loopback *l)
     CHECK(wc.status == IBV_WC_WR_FLUSH_ERR && wc.opcode == IBV_WC_RDMA_WRITE && wc.byte_len == 77);
 }
 
+static void polls_after_deregistering(struct loopback *l)
+{
+    char buffer[16] = "";
+    struct ibv_mr *mr = ibv_reg_mr(l->pd, buffer, sizeof buffer, IBV_ACCESS_LOCAL_WRITE);
+    struct ibv_sge sge = {(uintptr_t)buffer, sizeof buffer, mr->lkey};
+    struct ibv_recv_wr wr = {.sg_list = &sge, .num_sge = 1}, *bad;
+    NEED(!ibv_post_recv(l->server.qp, &wr, &bad));
+    bytes_of(&l->client)[0] = 42;
+    start(l, IBV_WR_SEND, sizeof buffer);
+    complete(&l->client);
+    NEED(!ibv_dereg_mr(mr));
+    complete(&l->server);
+    CHECK(buffer[0] == 42);
+}
+
+static void reuses_buffer_after_reset(struct loopback *l)
+{
+    receive(&l->server, 8);
+    NEED(!move(&l->server, IBV_QPS_RESET, IBV_QP_STATE));
+    bytes_of(&l->server)[0] = 1;
+}
+
 static void prints_limits(struct loopback *l)
 {
     struct ibv_qp_init_attr init = {.send_cq = l->client.cq,
@@ -143,6 +165,8 @@ int main(int argc, char **argv)
     CASE(reuses_buffer_after_reply);
     CASE(deregisters_at_shutdown);
     CASE(reads_undefined_fields);
+    CASE(polls_after_deregistering);
+    CASE(reuses_buffer_after_reset);
     CASE(prints_limits);
     return 2;
 }

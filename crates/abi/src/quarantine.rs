@@ -10,19 +10,29 @@ use os::fork::PerProcess;
 const KEPT: usize = 64;
 const KEPT_FOR_FINDINGS: usize = 16_384;
 
-pub struct Quarantine(PerProcess<Mutex<VecDeque<Box<dyn Send>>>>);
+pub struct Quarantine(PerProcess<Mutex<VecDeque<Allocation>>>);
 
 /// Frees an allocation, to which the application may still have pointers until then.
-struct Allocation<T>(*mut T);
+struct Allocation {
+    start: *mut (),
+    free: unsafe fn(*mut ()),
+}
 
 // SAFETY: promised to `Quarantine::keep`.
-unsafe impl<T> Send for Allocation<T> {}
+unsafe impl Send for Allocation {}
 
-impl<T> Drop for Allocation<T> {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: `Quarantine::keep` was given a box, and nothing else frees it.
-        drop(unsafe { Box::from_raw(self.0) });
+        // SAFETY: `Quarantine::keep` was given a box of the type that `free` is for, and nothing else frees it.
+        unsafe { (self.free)(self.start) };
     }
+}
+
+/// # Safety
+/// `start` came from a `Box<T>` that the caller gives up.
+unsafe fn free<T>(start: *mut ()) {
+    // SAFETY: the caller's promise.
+    drop(unsafe { Box::from_raw(start.cast::<T>()) });
 }
 
 impl Quarantine {
@@ -37,9 +47,12 @@ impl Quarantine {
     pub unsafe fn keep<T: 'static>(&self, destroyed: *mut T) {
         let is_audited = Settings::of_program().is_ok_and(|settings| settings.audited);
         let mut kept = lock(self.0.get());
-        if kept.len() == if is_audited { KEPT_FOR_FINDINGS } else { KEPT } {
-            kept.pop_front();
+        let allocation = Allocation { start: destroyed.cast(), free: free::<T> };
+        let is_full = kept.len() == if is_audited { KEPT_FOR_FINDINGS } else { KEPT };
+        // Destroying must work in a process that has run out of memory.
+        let has_room = !is_full && kept.try_reserve(1).is_ok();
+        if has_room || kept.pop_front().is_some() {
+            kept.push_back(allocation);
         }
-        kept.push_back(Box::new(Allocation(destroyed)));
     }
 }

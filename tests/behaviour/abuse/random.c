@@ -29,9 +29,10 @@ static void reconnect(struct end *ends[2])
 static void show(const char *queue, struct ibv_wc wc)
 {
     dprintf(1, "> %s %lu: %s", queue, wc.wr_id, ibv_wc_status_str(wc.status));
+    int has_length = wc.opcode != IBV_WC_SEND && wc.opcode != IBV_WC_RDMA_WRITE;
     if (!wc.status)
-        dprintf(1, ", opcode %d, %u bytes, flags %x %x", wc.opcode, wc.byte_len, wc.wc_flags,
-                wc.wc_flags & IBV_WC_WITH_IMM ? wc.imm_data : 0);
+        dprintf(1, ", opcode %d, %u bytes, flags %x %x", wc.opcode, has_length ? wc.byte_len : 0,
+                wc.wc_flags, wc.wc_flags & IBV_WC_WITH_IMM ? wc.imm_data : 0);
     dprintf(1, "\n");
 }
 

@@ -57,6 +57,15 @@ fn mistakes_are_found_and_their_correct_twins_are_not() {
 }
 
 #[test]
+fn a_receive_buffer_is_the_programs_again_once_its_region_or_its_queue_has_gone() {
+    let rig = Rig::new(HOST);
+    rig.compile("rules", &["-libverbs", "-lrdmacm"]);
+    let run = |options, line| rig.run_on(Host::Client, options, line).finish().success();
+    run("--strict --chaos=small-receives", "rules polls_after_deregistering");
+    run("--strict", "valgrind -q --error-exitcode=1 rules reuses_buffer_after_reset");
+}
+
+#[test]
 fn by_default_a_poll_writes_what_mlx5_writes_and_its_profile_has_its_limits() {
     let rig = Rig::new(HOST);
     rig.compile("rules", &["-libverbs", "-lrdmacm"]);

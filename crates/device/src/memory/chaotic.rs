@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use control::ChaosKind;
 use os::clock;
-use queue::{Access, Atomic, Completion, Fault, Memory, Placement, Purpose, Stretch};
+use queue::{Access, Atomic, Completion, Fault, Key, Memory, Placement, Purpose, Stretch};
 use wire::Qpn;
 
 use super::AppMemory;
@@ -87,6 +87,13 @@ impl ChaoticWrites {
         let count =
             waiting.iter().position(|(wr_id, _)| *wr_id == completion.wr_id).map_or(0, |at| at + 1);
         waiting.drain(..count).for_each(|(_, deferred)| deferred.write(memory));
+    }
+
+    /// The region is about to go, and its receives may still be polled afterwards.
+    pub fn fill_receives_in(&self, memory: &AppMemory, key: Key) {
+        let mut state = lock(&self.0);
+        let waiting = state.small_receives.values_mut().flatten().map(|(_, deferred)| deferred);
+        waiting.filter(|it| it.to.key == key).for_each(|deferred| deferred.write(memory));
     }
 
     pub fn forget(&self, qpn: Qpn) {

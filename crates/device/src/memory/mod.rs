@@ -102,6 +102,9 @@ impl AppMemory {
 
     /// Returns once no thread of any process is using `key`.
     pub fn withdraw(&self, key: Key, _: CaughtUp) -> Option<WatchedPages> {
+        if self.monitors.chaos.is_on() {
+            self.chaotic.fill_receives_in(self, key);
+        }
         watch::withdraw(&self.keys, key)
     }
 

@@ -113,9 +113,10 @@ impl QpInner {
         self.release_completions(services);
         let never_to_come = [self.qp.unfinished_signaled_sends(), 0];
         self.qp.reset();
-        if let Some(monitored) = &mut self.monitored {
+        if self.monitored.is_some() || services.monitors().is_on() {
+            let (monitored, qp) = self.monitored();
             monitored.on_reset(services);
-            monitored.before_delivery(services, &mut self.qp);
+            monitored.before_delivery(services, qp);
         }
         self.datagrams = Datagrams::default();
         self.set_alarm(services, None);
