@@ -96,6 +96,16 @@ def start_up() -> Program:
     return Program("run", [], client, None, lambda output: float(output) * 1000 / runs)
 
 
+def mpi(name: str, *options: str) -> Program:
+    """The mean seconds of the tests' MPI program with seeds 1 to 3, which have all three rates."""
+    launcher = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 4"
+    over_ucx = "--mca pml ucx --mca osc ucx -x UCX_TLS=rc_verbs,ud_verbs"
+    run = f"softverbs run -q {shlex.join(options)} --seed $seed -- {launcher} {over_ucx} mpi-checks"
+    loop = f"for seed in 1 2 3; do {run} >/dev/null; done"
+    client = ["bash", "-ec", f"TIMEFORMAT=%R; time {loop}"]
+    return Program(name, [], client, None, lambda output: float(output.split()[-1]) / 3)
+
+
 def cmtime(connections: int) -> Program:
     """The steps from creating an id to connecting it. A failed connection leaves no result."""
     steps = ("create id", "resolve addr", "resolve route", "create qp", "connect")

@@ -8,6 +8,7 @@ from programs import (
     cmtime,
     in_guest,
     iperf3,
+    mpi,
     perftest,
     scale,
     sockperf,
@@ -210,6 +211,7 @@ ROWS = [
     under_strict("lat", perftest("ib_send_lat", 8, 500_000), MICROSECONDS, 2),
     under_strict("send", perftest("ib_send_bw", 64 * KIB, 100_000), rate(64 * KIB), 0.5),
     under_strict("write", perftest("ib_write_bw", 64 * KIB, 100_000), rate(64 * KIB), 0.5),
+    Row("chaos-mpi", mpi("chaos", "--chaos"), mpi("no chaos"), Unit("s", lower_is_better=True), 5),
     *under_load("load-", 512 * KIB),
     *under_load("load-udp-", MIB, "--link", "udp"),
     Row(
