@@ -68,7 +68,7 @@ fn closing_a_device_names_each_object_that_is_left() {
     let leaky = rig.run("leaks close").finish().success();
     let owner = format!("softverbs: pid {} (leaks) leaked ", leaky.stdout.trim());
     let object = |line: &str| {
-        let place = " on sv_eth0: it was still there at ibv_close_device";
+        let place = " on sv_eth0: it was still there at ibv_close_device [destroy-objects]";
         let object = line.strip_prefix(&owner).unwrap().strip_suffix(place).unwrap();
         object.split(' ').next().unwrap().to_owned()
     };

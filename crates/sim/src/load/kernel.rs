@@ -23,6 +23,8 @@ struct Endpoint {
     timer: Option<Duration>,
     /// When all that it has sent will have left.
     sent_by: Duration,
+    /// What fills its socket for each other process: when each packet leaves, and its length.
+    unsent: BTreeMap<usize, VecDeque<(Duration, usize)>>,
     received: VecDeque<Datagrams>,
     buffer_used: usize,
     overflows: u32,
@@ -52,9 +54,17 @@ impl Kernel {
     pub fn add_process(&mut self) -> OwnedFd {
         let signal: [_; 2] = os::unix::pair().unwrap().into();
         let socket = signal[0].try_clone().unwrap();
-        let (timer, sent_by, received, buffer_used, overflows) = Default::default();
+        let (timer, sent_by, unsent, received, buffer_used, overflows) = Default::default();
         self.running = self.endpoints.len();
-        self.endpoints.push(Endpoint { timer, sent_by, received, buffer_used, overflows, signal });
+        self.endpoints.push(Endpoint {
+            timer,
+            sent_by,
+            unsent,
+            received,
+            buffer_used,
+            overflows,
+            signal,
+        });
         socket
     }
 
@@ -122,14 +132,17 @@ impl os::simulation::Kernel for Kernel {
         let NetworkPlan { latency, nanoseconds_per_byte, coalesces } = self.network;
         let time_for = |len: usize| Duration::from_nanos(len as u64) * nanoseconds_per_byte;
         self.now += SYSTEM_CALL;
-        let sent_by = &mut self.endpoints[self.running].sent_by;
-        if sent_by.saturating_sub(self.now) >= time_for(SOCKET_BUFFER) {
-            return Err(io::ErrorKind::WouldBlock.into());
-        }
         let (first, _) = packet::decode(&bytes[..sent.segment.min(bytes.len())]).unwrap();
         let process = first.destination.slot().index() - 1;
+        let Endpoint { sent_by, unsent, .. } = &mut self.endpoints[self.running];
+        let unsent = unsent.entry(process).or_default();
+        while unsent.pop_front_if(|(leaves, _)| *leaves <= self.now).is_some() {}
+        if unsent.iter().map(|(_, len)| len).sum::<usize>() >= SOCKET_BUFFER {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
         for part in bytes.chunks(if coalesces { bytes.len() } else { sent.segment }) {
             *sent_by = self.now.max(*sent_by) + time_for(part.len());
+            unsent.push_back((*sent_by, part.len()));
             let datagrams = (Received { len: part.len(), ..*sent }, part.to_vec());
             self.serial += 1;
             self.in_flight.insert((*sent_by + latency, self.serial), (process, datagrams));
