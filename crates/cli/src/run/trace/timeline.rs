@@ -31,6 +31,8 @@ struct Posted<'a> {
     step: usize,
     lifetime: usize,
     served: Option<usize>,
+    /// A responder notes its step only after answering, so this may be noted first.
+    result: Option<usize>,
 }
 
 #[derive(Default)]
@@ -166,7 +168,9 @@ impl<'a> Builder<'a> {
         let (step, lifetime) =
             (self.step(event, format!("post {opcode}"), details), self.timeline.lifetimes.len());
         self.timeline.lifetimes.push((step, None));
-        self.qp(event).requests.insert(*index, Posted { request, step, lifetime, served: None });
+        self.qp(event)
+            .requests
+            .insert(*index, Posted { request, step, lifetime, served: None, result: None });
     }
 
     /// Joins a step of the responder to its request, and says whether that takes a receive.
@@ -179,6 +183,7 @@ impl<'a> Builder<'a> {
         let posted = requests.get_mut(&indices.pop_front()?)?;
         posted.served = Some(step);
         self.timeline.arrows.push((posted.step, step));
+        self.timeline.arrows.extend(posted.result.map(|result| (step, result)));
         self.timeline.steps[step].details["wr_id"] = posted.request.wr_id.to_string().into();
         Some(posted.request.takes_receive)
     }
@@ -190,6 +195,7 @@ impl<'a> Builder<'a> {
         let details = json!({"wr_id": request.wr_id.to_string(), "address": hex(request.iova), "bytes": request.len});
         let step = self.step(event, format!("place result of {}", request.opcode), details);
         self.timeline.arrows.extend(served.map(|served| (served, step)));
+        self.qp(event).requests.entry(index).and_modify(|posted| posted.result = Some(step));
     }
 
     /// A completion covers its own request, and the unsignaled ones before it.
