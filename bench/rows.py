@@ -23,6 +23,8 @@ SIZES = {8: "8", 4 * KIB: "4k", 64 * KIB: "64k", MIB: "1m"}
 WORDS = {8: "8 B", 4 * KIB: "4 KiB", 64 * KIB: "64 KiB", MIB: "1 MiB"}
 # Ten times the work may take twelve times as much, which leaves room for noise and caches.
 LINEAR = 1.2
+# UCX does not poll after arming a CQ, so with that kind it sometimes hangs.
+CHAOS_FOR_UCX = "--chaos=no-arming"
 
 
 @dataclass(frozen=True)
@@ -211,7 +213,13 @@ ROWS = [
     under_strict("lat", perftest("ib_send_lat", 8, 500_000), MICROSECONDS, 2),
     under_strict("send", perftest("ib_send_bw", 64 * KIB, 100_000), rate(64 * KIB), 0.5),
     under_strict("write", perftest("ib_write_bw", 64 * KIB, 100_000), rate(64 * KIB), 0.5),
-    Row("chaos-mpi", mpi("chaos", "--chaos"), mpi("no chaos"), Unit("s", lower_is_better=True), 5),
+    Row(
+        "chaos-mpi",
+        mpi("chaos", CHAOS_FOR_UCX),
+        mpi("no chaos"),
+        Unit("s", lower_is_better=True),
+        5,
+    ),
     *under_load("load-", 512 * KIB),
     *under_load("load-udp-", MIB, "--link", "udp"),
     Row(

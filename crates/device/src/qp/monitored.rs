@@ -157,6 +157,11 @@ fn disturb(
         qp.lose_newest_send();
         return None;
     }
+    // UCX reuses the buffer of a connection request once the peer's own has crossed it. A NIC has
+    // read it by then, so holding datagrams would fail every MPI program for nothing.
+    if qp.config().qp_type == QpType::Ud {
+        return late_fault;
+    }
     if chaos.has(ChaosKind::ReadOrder)
         && !matches!(send.operation, Operation::Read { .. })
         && let Some(read) = qp.read_to_overtake(index)

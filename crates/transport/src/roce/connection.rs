@@ -282,7 +282,8 @@ impl Connection {
 
         if acknowledged > was_acknowledged {
             host.window.on_acknowledged(acknowledged - was_acknowledged);
-            (self.probe, self.probes, self.spared_timeouts) = (None, 0, 0);
+            let probes = std::mem::take(&mut self.probes);
+            (self.probe, self.spared_timeouts) = (None, 0);
             match self.probe_state.take() {
                 // More has arrived than the probe carried, so the first sending was only late.
                 Some(ProbeState::AckTimeout)
@@ -291,8 +292,9 @@ impl Connection {
                     self.requester.skip_to_new();
                 }
                 Some(ProbeState::AckTimeout) => {
+                    // A lone packet may only have been late, unless it took several probes.
                     lost = host.round_trip.on_late_answer(world.clock.now())
-                        && self.requester.in_flight() > 0;
+                        && (self.requester.in_flight() > 0 || probes > 1);
                     self.timed = None;
                 }
                 _ => {}
