@@ -18,8 +18,11 @@ pub(crate) struct Windows {
 }
 
 impl Windows {
-    pub fn insert(&self, number: u32, window: Window) {
-        lock(&self.by_number).insert(number, window);
+    pub fn insert(&self, number: u32, window: Window) -> Result<()> {
+        let mut windows = lock(&self.by_number);
+        windows.try_reserve(1).map_err(queue::Error::from)?;
+        windows.insert(number, window);
+        Ok(())
     }
 
     /// Returns once no thread is copying through the window.

@@ -17,12 +17,8 @@ impl Mw {
         let number = pd.context().number(Kind::Mw)?;
         number.uses(pd.number());
         let first_key = Key::for_window(number.get(), number.engine.numbers.random());
-        number
-            .engine
-            .services
-            .memory
-            .windows
-            .insert(number.get(), Window::new(pd.id(), kind, first_key));
+        let windows = &number.engine.services.memory.windows;
+        windows.insert(number.get(), Window::new(pd.id(), kind, first_key))?;
         Ok(Self { number, kind, first_key, _pd: pd.clone() })
     }
 
