@@ -117,12 +117,17 @@ impl CompletionQueue {
         self.work_queues.iter().any(|(_, member)| member.queue.is_some())
     }
 
-    pub fn attach(&mut self, queue: Arc<Occupancy>) -> WqId {
+    pub fn attach(&mut self, queue: Arc<Occupancy>) -> Result<WqId, Error> {
+        let members = self.work_queues.len();
+        if members == self.work_queues.capacity() {
+            // A slab that cannot double ends the process.
+            let mut trial = Vec::<Option<Member>>::new();
+            trial.try_reserve_exact(2 * members)?;
+            std::hint::black_box(trial);
+        }
         self.slots += u64::from(queue.capacity);
-        WqId(
-            self.work_queues.insert(Member { queue: Some(queue), waiting: 0, frees: 0, purged: 0 })
-                as u32,
-        )
+        let member = Member { queue: Some(queue), waiting: 0, frees: 0, purged: 0 };
+        Ok(WqId(self.work_queues.insert(member) as u32))
     }
 
     /// Removes a work queue's unpolled completions, as RESET and destroy do on a NIC, and counts them.
@@ -233,7 +238,7 @@ mod tests {
     #[test]
     fn arming_gives_one_notification() {
         let mut cq = CompletionQueue::new(8).unwrap();
-        let wq = cq.attach(Arc::default());
+        let wq = cq.attach(Arc::default()).unwrap();
         let plain = cqe(Status::Success, false);
         for urgent in [cqe(Status::Success, true), cqe(Status::Flushed, false)] {
             cq.arm(Arm::Solicited);
@@ -249,10 +254,10 @@ mod tests {
     #[test]
     fn purged_completions_are_never_polled_and_take_no_room() {
         let mut cq = CompletionQueue::new(3).unwrap();
-        let [gone, reset] = [(); 2].map(|()| cq.attach(Arc::default()));
+        let [gone, reset] = [(); 2].map(|()| cq.attach(Arc::default()).unwrap());
         let [old, new] = [Status::Flushed, Status::Success].map(|status| cqe(status, false));
         for pushes_after in [1, 3] {
-            let gone = if pushes_after == 1 { gone } else { cq.attach(Arc::default()) };
+            let gone = if pushes_after == 1 { gone } else { cq.attach(Arc::default()).unwrap() };
             [gone, reset].into_iter().for_each(|wq| _ = cq.push(wq, &old));
             cq.detach(gone);
             cq.purge(reset);
@@ -266,7 +271,7 @@ mod tests {
     #[test]
     fn an_overrun_breaks_the_queue_for_good() {
         let mut cq = CompletionQueue::new(2).unwrap();
-        let (wq, plain) = (cq.attach(Arc::default()), cqe(Status::Success, false));
+        let (wq, plain) = (cq.attach(Arc::default()).unwrap(), cqe(Status::Success, false));
         let pushed = [(); 4].map(|()| cq.push(wq, &plain));
         assert_eq!(pushed, [Pushed::Quietly, Pushed::Quietly, Pushed::Quietly, Pushed::Overrun]);
         assert!(cq.pop().is_some());

@@ -120,7 +120,7 @@ impl Subject {
         let config = Config { qp_type: QpType::Rc, pd: PdId(1), capacity, signal_all: false };
         let qp = QueuePair::new(Qpn::new(9), config, None).unwrap();
         let mut cq = CompletionQueue::new(send_wr).unwrap();
-        let wq = cq.attach(qp.occupancy(Side::Send));
+        let wq = cq.attach(qp.occupancy(Side::Send)).unwrap();
         let mut subject = Self { qp, cq, wq };
         subject.reconnect();
         subject

@@ -117,22 +117,29 @@ static size_t address_space(void)
     return pages * getpagesize();
 }
 
+static void exhaust_within(struct end *e, const struct kind *kind, size_t room)
+{
+    note("kind %s with %zu bytes", kind->name, room);
+    rlim_t usual = set_limit(RLIMIT_AS, address_space());
+    /* The heap keeps what earlier objects have freed, so take that away too. */
+    void **ballast = NULL, *spare = malloc(100 * KiB);
+    for (void **block; (block = malloc(4 * KiB)); ballast = block)
+        *block = ballast;
+    free(spare);
+    set_limit(RLIMIT_AS, address_space() + room);
+    int count = exhaust(e, kind);
+    CHECK(count > 0 && count + kind->in_end < stated_limit(e, kind));
+    set_limit(RLIMIT_AS, usual);
+}
+
 CASE(memory_runs_out, ALONE)
 {
     struct end *e = connect_ends(s, OPTIONS());
     check_traffic(e);
-    for (const struct kind *kind = kinds; kind < kinds + COUNT(kinds); kind++) {
-        rlim_t usual = set_limit(RLIMIT_AS, address_space() + 2 * MiB);
-        /* The heap keeps what earlier kinds have freed, so take that away too. */
-        void **ballast = NULL, *spare = malloc(100 * KiB);
-        for (void **block; (block = malloc(4 * KiB)); ballast = block)
-            *block = ballast;
-        free(spare);
-        set_limit(RLIMIT_AS, address_space() + 2 * MiB);
-        int count = exhaust(e, kind);
-        CHECK(count > 0 && count + kind->in_end < stated_limit(e, kind));
-        set_limit(RLIMIT_AS, usual);
-    }
+    /* With each amount, a different allocation is the first to fail. */
+    for (size_t room = MiB; room <= 2 * MiB; room += 128 * KiB)
+        for (const struct kind *kind = kinds; kind < kinds + COUNT(kinds); kind++)
+            exhaust_within(e, kind, room);
     check_traffic(e);
 }
 

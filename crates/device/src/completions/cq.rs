@@ -65,8 +65,12 @@ pub(crate) struct CqProducer {
 }
 
 impl CqProducer {
-    pub fn new(cq: &Arc<SharedCq>, queue: Arc<Occupancy>, _owner: Arc<dyn Send + Sync>) -> Self {
-        Self { cq: cq.clone(), wq: cq.queue.lock().attach(queue), _owner }
+    pub fn new(
+        cq: &Arc<SharedCq>,
+        queue: Arc<Occupancy>,
+        _owner: Arc<dyn Send + Sync>,
+    ) -> Result<Self, queue::Error> {
+        Ok(Self { cq: cq.clone(), wq: cq.queue.lock().attach(queue)?, _owner })
     }
 
     /// Returns false if the CQ is broken.

@@ -2,6 +2,7 @@
 
 mod attachment;
 mod background;
+mod headroom;
 mod holds;
 mod numbers;
 mod peer_watch;

@@ -8,6 +8,7 @@ use memory::RegionTable;
 use queue::Key;
 use wire::{Qpn, Slot};
 
+use super::headroom::Headroom;
 use crate::inject::faults;
 use crate::{Error, Limit, Result, lock};
 
@@ -35,16 +36,9 @@ struct Pool {
 }
 
 impl Pool {
-    /// An allocation that fails ends the process, so a create first makes sure of what it and its
-    /// destroy will take. Only the queues are larger, and they can fail by themselves.
-    fn check_memory(&mut self) -> Result<(), queue::Error> {
-        const HEADROOM: usize = 48 << 10;
-
-        self.freed.try_reserve(self.highest as usize + 1 - self.freed.len())?;
-        let mut spare = Vec::<u8>::new();
-        spare.try_reserve_exact(HEADROOM)?;
-        std::hint::black_box(spare);
-        Ok(())
+    /// Giving a number back must need no memory.
+    fn make_room_for_one(&mut self) -> Result<(), queue::Error> {
+        Ok(self.freed.try_reserve(self.alive() as usize + 1)?)
     }
 
     fn alive(&self) -> u32 {
@@ -62,6 +56,7 @@ impl Pool {
 
 pub(crate) struct Numbers {
     pub slot: Slot,
+    pub headroom: Headroom,
     by_kind: [Mutex<Pool>; Kind::ALL.len()],
     random: Mutex<fastrand::Rng>,
     /// Random, so that the next process in this slot does not use the same QPNs.
@@ -75,6 +70,7 @@ impl Numbers {
         let first_qp_index = random.u32(..limit(Kind::Qp));
         Self {
             slot,
+            headroom: Headroom::default(),
             by_kind: Default::default(),
             random: random.into(),
             first_qp_index,
@@ -85,7 +81,7 @@ impl Numbers {
     /// A number from 1 to the limit of its kind.
     pub fn take(&self, kind: Kind) -> Result<u32> {
         let (mut pool, most) = (lock(&self.by_kind[kind as usize]), limit(kind));
-        pool.check_memory()?;
+        pool.make_room_for_one().and(self.headroom.check())?;
 
         Limit::on(kind).map_or(Ok(()), |limit| faults::check(limit, pool.alive() + 1))?;
         let reused =

@@ -237,7 +237,8 @@ impl Cq {
     /// Makes this the CQ of a work queue in `context`.
     pub(crate) fn attach(&self, context: &Context, queue: Arc<Occupancy>) -> Result<CqProducer> {
         context.check_owns(Kind::Cq, &self.0.context)?;
-        Ok(CqProducer::new(&self.0.cq, queue, self.0.clone()))
+        let producer = CqProducer::new(&self.0.cq, queue, self.0.clone())?;
+        self.0.number.check_headroom().map(|()| producer)
     }
 }
 

@@ -19,7 +19,8 @@ impl Mw {
         let first_key = Key::for_window(number.get(), number.engine.numbers.random());
         let windows = &number.engine.services.memory.windows;
         windows.insert(number.get(), Window::new(pd.id(), kind, first_key))?;
-        Ok(Self { number, kind, first_key, _pd: pd.clone() })
+        let mw = Self { number, kind, first_key, _pd: pd.clone() };
+        mw.number.check_headroom().map(|()| mw)
     }
 
     pub(crate) fn number(&self) -> &Number {

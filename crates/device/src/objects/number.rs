@@ -48,7 +48,13 @@ impl Number {
         let record =
             Record::new(&engine.services.reporter, label, device.map(Device::name), context)
                 .inspect_err(|_| engine.numbers.give_back(kind, value))?;
-        Ok(Self { engine: engine.clone(), record: record.into(), value })
+        let number = Self { engine: engine.clone(), record: record.into(), value };
+        number.check_headroom().map(|()| number)
+    }
+
+    /// Refuses to finish the object if the allocations so far have left too little memory.
+    pub fn check_headroom(&self) -> Result<()> {
+        Ok(self.engine.numbers.headroom.check()?)
     }
 
     pub fn get(&self) -> u32 {

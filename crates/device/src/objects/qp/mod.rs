@@ -113,6 +113,7 @@ impl Qp {
         let (qpn, config, context) = (qp.qpn(), *qp.config(), context.clone());
         let (device, events) = (context.device(), context.events().clone());
         let counts = Counts::new(&device.services().reporter, device.name())?;
+        number.check_headroom()?;
         let Port { mtu, link_mtu, .. } = device.port()?;
         let port = QpPort { interface: device.interface(), mtu, link_mtu, is_up: true };
         let record = QpRecord::new(number.record.clone(), device.name().into());
