@@ -20,6 +20,7 @@ pub trait Kernel {
     fn send(&mut self, datagrams: &Received, bytes: &[u8]) -> io::Result<()>;
     fn receive(&mut self, buffer: &mut [u8]) -> Option<Received>;
     fn overflows(&mut self) -> u32;
+    fn queued_memory(&mut self) -> u32;
 }
 
 #[cfg(feature = "simulation")]

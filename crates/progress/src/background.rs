@@ -64,9 +64,9 @@ impl Background {
         self.absences = if has_polled || has_armed { 0 } else { self.absences.saturating_add(1) };
         self.covered += covered;
         let period = now.saturating_sub(self.period_start);
+        let goes_on = now.saturating_sub(covered_at) < LEASE / 2;
         let renews = self.was_harmless && self.leased_since.is_none();
         if has_armed || period >= if renews { QUICK_LEASE_AFTER } else { LEASE } {
-            let goes_on = now.saturating_sub(covered_at) < LEASE / 2;
             let is_earned = self.covered >= period * 3 / 4 && goes_on && now >= self.banned_until;
             if is_earned && !has_armed {
                 self.leased_since.get_or_insert(now);
@@ -85,7 +85,7 @@ impl Background {
         let is_leased = self.leased_since.is_some();
         Plan {
             is_leased,
-            expects_answers: is_leased || has_polled && !has_armed,
+            expects_answers: is_leased || has_polled && goes_on && !has_armed,
             checks_quiet_peers,
         }
     }

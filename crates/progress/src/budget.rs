@@ -3,7 +3,7 @@
 use std::ops::{Add, AddAssign};
 use std::time::Duration;
 
-use crate::tuning::BYTES_PER_TURN;
+use crate::tuning::{BYTES_PER_TURN, WIRE_BYTES_PER_TURN};
 
 /// What one turn may take from one peer.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +34,8 @@ impl Work {
 
     /// After this much, a QP lets the others send.
     pub const TURN: Self = Self::copy(BYTES_PER_TURN);
+    /// After this much, a thread stops reading the socket or serving a remote host.
+    pub const WIRE_TURN: Self = Self::packets(WIRE_BYTES_PER_TURN);
 
     /// More than this from local peers is a backlog.
     pub const FEW_REQUESTS: Self = Self { nanoseconds: 4 * Self::REQUEST.nanoseconds };
@@ -46,7 +48,7 @@ impl Work {
 
     /// At 1 GB/s, with their checksums.
     #[inline]
-    pub fn packets(bytes: u32) -> Self {
+    pub const fn packets(bytes: u32) -> Self {
         Self { nanoseconds: bytes }
     }
 

@@ -13,6 +13,9 @@ pub const BYTES_PER_TURN: u32 = 1 << 20;
 pub const REQUESTS_PER_POLL: u32 = 64;
 /// Reads of the UDP socket in one turn. Row: wire WRITE stream.
 pub const READS_PER_TURN: usize = 16;
+/// A turn also ends after this many bytes, read or sent in answer. A longer poll would be taken for
+/// a pause between polls. Row: ping-pong beside a stream, on the wire.
+pub const WIRE_BYTES_PER_TURN: u32 = 192 << 10;
 /// The QPs that send to one remote host in one turn. Row: 1,000 busy QPs on the wire.
 pub const TURNS_PER_HOST: usize = 64;
 /// The timers that fire before the background thread looks at its peers again. Row: a ping-pong

@@ -90,6 +90,10 @@ impl Background {
                 work += engine.run_task();
             }
         }
+        // Beside a long stream, the poll would otherwise wait for a whole time slice.
+        if work.is_any() && engine.activity.waits_for_this_core() {
+            rustix::thread::sched_yield();
+        }
         let rest = self.schedule.rest(uptime(), work.is_any(), found_backlog);
         match rest {
             Rest::StayAwake => doorbell.stay_awake(),
@@ -127,7 +131,11 @@ impl Background {
         let (Engine { services, links, qps, .. }, dispatcher) = (engine, &engine.dispatcher());
         for alarm in std::iter::from_fn(|| services.timers.take_due(now)).take(ALARMS_PER_TURN) {
             // An answer that waits in our own socket or ring is not silence.
-            if matches!(alarm, Alarm::Qp(_)) && !std::mem::replace(&mut has_read, true) {
+            if let Alarm::Qp(qpn) = alarm
+                && !has_read
+                && qps.with(qpn, |inner| inner.is_due(now)) == Some(true)
+            {
+                has_read = true;
                 links.shm.drain(dispatcher);
                 links.udp.drain_all(dispatcher, Acks::MayWait, || _ = links.shm.drain(dispatcher));
             }

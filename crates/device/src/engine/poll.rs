@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use progress::{Observed, Work};
+use rustix::thread::{sched_getcpu, sched_yield};
 
 use super::{Engine, holds};
 
@@ -17,9 +18,27 @@ pub(super) struct Activity {
     has_armed: AtomicBool,
     covered_nanoseconds: AtomicU64,
     covered_at_nanoseconds: AtomicU64,
+    /// One more than the number of the core that a poll has yielded and not got back, or 0.
+    yielded_core: AtomicUsize,
 }
 
 impl Activity {
+    /// Whether the calling thread runs on a core that a poll is waiting to get back.
+    pub fn waits_for_this_core(&self) -> bool {
+        self.yielded_core.load(Relaxed) == sched_getcpu() + 1
+    }
+
+    /// Whoever the thread waits for may need its core.
+    #[inline(never)]
+    fn yield_if_idle(&self) {
+        if POLLER.with_borrow_mut(|poller| poller.measure_gap(uptime())) {
+            self.yielded_core.store(sched_getcpu() + 1, Relaxed);
+            sched_yield();
+            self.yielded_core.store(0, Relaxed);
+            POLLER.with_borrow_mut(|poller| poller.after_yield(uptime()));
+        }
+    }
+
     pub fn take(&self) -> Observed {
         Observed {
             has_polled: self.has_polled.swap(false, Relaxed),
@@ -40,7 +59,7 @@ impl Engine {
         }
         let (wants_gap, owes_turn) = POLLER.with_borrow(|it| (it.wants_gap(), it.owes_turn()));
         if wants_gap {
-            yield_if_idle();
+            self.activity.yield_if_idle();
         }
         let has_completions = || waiting.load(Relaxed) > 0;
         let (wanted, mut work) = (most.max(1).saturating_sub(waiting.load(Relaxed)), Work::NONE);
@@ -81,14 +100,5 @@ impl Engine {
         if !self.services.tasks.ask_for_wake_up() {
             self.services.timers.wake_background();
         }
-    }
-}
-
-/// Whoever the thread waits for may need its core.
-#[inline(never)]
-fn yield_if_idle() {
-    if POLLER.with_borrow_mut(|poller| poller.measure_gap(uptime())) {
-        rustix::thread::sched_yield();
-        POLLER.with_borrow_mut(|poller| poller.after_yield(uptime()));
     }
 }

@@ -202,9 +202,14 @@ impl QpInner {
         work
     }
 
+    /// An alarm is not moved when its deadline is, so it often comes early.
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.deadline().is_some_and(|deadline| deadline <= now)
+    }
+
     pub fn on_timer(&mut self, links: &Links, now: Instant) {
         self.alarm.take_if(|alarm| *alarm <= now);
-        if self.deadline().is_some_and(|deadline| deadline <= now) {
+        if self.is_due(now) {
             self.route
                 .iter_mut()
                 .for_each(|route| route.on_timer(&links.services, &mut self.qp, now));

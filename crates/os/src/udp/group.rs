@@ -62,16 +62,28 @@ pub fn join_group(port: u16) -> io::Result<OwnedFd> {
 /// the next datagram, which may never come.
 pub fn overflows(member: impl AsFd) -> Option<u32> {
     const DROPS: usize = 8;
-    if let Some(count) = crate::simulation::ask(|kernel| kernel.overflows()) {
-        return Some(count);
-    }
-    let mut memory = [0_u32; DROPS + 1];
+    crate::simulation::ask(|kernel| kernel.overflows()).or_else(|| memory_info(member, DROPS))
+}
+
+/// The memory that the datagrams in the socket take, which is at least [`LEAST_OVERHEAD`] more
+/// than the length of each.
+pub fn queued_memory(member: impl AsFd) -> Option<u32> {
+    const RMEM_ALLOC: usize = 0;
+    crate::simulation::ask(|kernel| kernel.queued_memory())
+        .or_else(|| memory_info(member, RMEM_ALLOC))
+}
+
+/// Less than the kernel's `struct sk_buff`.
+pub const LEAST_OVERHEAD: usize = 128;
+
+fn memory_info(member: impl AsFd, field: usize) -> Option<u32> {
+    let mut memory = [0_u32; 9];
     let (fd, mut len) = (member.as_fd().as_raw_fd(), size_of_val(&memory) as _);
     // SAFETY: `memory` is writable for the `len` bytes that the kernel is told of.
     let status = unsafe {
         libc::getsockopt(fd, SOL_SOCKET, libc::SO_MEMINFO, memory.as_mut_ptr().cast(), &mut len)
     };
-    (status == 0).then_some(memory[DROPS])
+    (status == 0).then_some(memory[field])
 }
 
 /// Has the group give each datagram to the member whose number is the destination QPN shifted

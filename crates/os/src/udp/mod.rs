@@ -18,11 +18,11 @@ use std::ptr;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-pub(crate) use self::group::{can_coalesce, can_filter};
 pub use self::group::{
-    can_steer, check_unused, empty_foreign_datagrams, join_group, overflows, receive_buffer_limit,
-    steer_by_qpn,
+    LEAST_OVERHEAD, can_steer, check_unused, empty_foreign_datagrams, join_group, overflows,
+    queued_memory, receive_buffer_limit, steer_by_qpn,
 };
+pub(crate) use self::group::{can_coalesce, can_filter};
 pub use self::receive::{Received, receive};
 pub use self::relay::{Relay, open_relayed_member};
 pub use self::sender::Sender;

@@ -165,4 +165,8 @@ impl os::simulation::Kernel for Kernel {
     fn overflows(&mut self) -> u32 {
         self.endpoints[self.running].overflows
     }
+
+    fn queued_memory(&mut self) -> u32 {
+        self.endpoints[self.running].buffer_used as u32
+    }
 }

@@ -51,6 +51,9 @@ pub(super) fn serve(services: &Services, qps: &impl Qps<Connection>, host: &Shar
             work += connection.map_or(Work::NONE, |it| it.take_turn(services, locked.qp));
             Then::DeliverCompletions
         });
+        if work >= Work::WIRE_TURN {
+            break;
+        }
     }
     if set_alarm(services, &mut host.lock()) {
         services.tasks.push(Task::ServeHosts, &services.timers);

@@ -18,7 +18,6 @@ use control::LinkChoice;
 pub(crate) use datagrams::DatagramSender;
 use os::udp::{Addressing, Received};
 use progress::Work;
-use progress::tuning::READS_PER_TURN;
 use queue::{Path, QueuePair};
 pub(crate) use reachability::advise;
 use rustix::io::Errno;
@@ -33,9 +32,6 @@ use super::groups::Groups;
 use super::interface::Qps;
 use crate::Result;
 use crate::services::Services;
-
-/// More reads than it takes to empty a socket buffer of any usual size.
-const SOCKET_BACKLOG: usize = 16_384;
 
 pub(crate) type Way = Arc<TxLease>;
 
@@ -129,17 +125,12 @@ impl UdpLink {
 
     /// One turn, on the background thread.
     pub fn drain(&self, qps: &impl Qps<Connection>, acks: Acks) -> Work {
-        self.rx.drain(&self.dispatch(qps), READS_PER_TURN, acks).0
+        self.rx.drain(&self.dispatch(qps), acks).0
     }
 
-    /// Reads all that has arrived so far. Others get the socket's lock, and `between` runs, after each turn.
-    pub fn drain_all(&self, qps: &impl Qps<Connection>, acks: Acks, mut between: impl FnMut()) {
-        for _ in 0..SOCKET_BACKLOG / READS_PER_TURN {
-            if self.rx.drain(&self.dispatch(qps), READS_PER_TURN, acks).1 {
-                return;
-            }
-            between();
-        }
+    /// Reads all that has arrived so far, and calls `between` after each turn.
+    pub fn drain_all(&self, qps: &impl Qps<Connection>, acks: Acks, between: impl FnMut()) {
+        self.rx.drain_all(&self.dispatch(qps), acks, between);
     }
 
     pub fn catch_up(&self, qps: &impl Qps<Connection>) {

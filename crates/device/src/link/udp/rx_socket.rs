@@ -29,6 +29,8 @@ use crate::services::Services;
 /// The socket's token in the background thread's epoll set.
 pub(crate) const TOKEN: u64 = u64::MAX;
 
+/// What a socket is taken to hold, where the kernel does not say.
+const LARGE_BUFFER: u32 = 16 << 20;
 const MOST_UNFINISHED: usize = 256;
 const READS_WHEN_BEHIND: usize = 16 * READS_PER_TURN;
 const BEHIND_AFTER_OVERFLOW: Duration = Duration::from_secs(1);
@@ -56,6 +58,8 @@ pub(crate) struct RxSocket {
 #[derive(Default)]
 struct Reader {
     buffer: Box<[u8]>,
+    /// At most the memory that all datagrams so far have taken in the socket.
+    memory_read: u64,
     /// Whether the next packet wakes the background thread. If not, that is on a timer or awake.
     is_watched: bool,
     /// The QPs whose latest packets have left a message unfinished, and the socket's count of overflows.
@@ -125,9 +129,10 @@ impl RxSocket {
             self.count_spin(to.services, &mut reader);
         }
         // A thread that floods its peer must also keep up with the peer's flood, or RC would starve.
-        let reads_on =
-            |count: &usize| self.is_behind() || *count < READS_PER_TURN && !is_satisfied();
-        for _ in (1..READS_WHEN_BEHIND).take_while(reads_on) {
+        for reads in 1..READS_WHEN_BEHIND {
+            if !self.is_behind() && (ends_turn(reads, work) || is_satisfied()) {
+                break;
+            }
             let Some(more) = self.read(to, &mut reader, acks) else { break };
             work += more.work;
         }
@@ -149,28 +154,45 @@ impl RxSocket {
         }
     }
 
-    /// Reads at most so often. Also returns whether that has emptied the socket.
-    pub(super) fn drain(
+    /// Reads all that has arrived so far, and not all of a stream that goes on arriving. Others get
+    /// the lock, and `between` runs, after each turn.
+    pub(super) fn drain_all(
         &self,
         to: &Dispatch<impl Qps<Connection>>,
-        most: usize,
         acks: Acks,
-    ) -> (Work, bool) {
+        mut between: impl FnMut(),
+    ) {
+        let Some(socket) = self.socket.get() else { return };
+        let end = {
+            let reader = self.reader.lock();
+            reader.memory_read + u64::from(udp::queued_memory(socket).unwrap_or(LARGE_BUFFER))
+        };
+        while !self.drain(to, acks).1 && self.reader.lock().memory_read < end {
+            between();
+        }
+    }
+
+    /// Reads for one turn. Also returns whether that has emptied the socket.
+    pub(super) fn drain(&self, to: &Dispatch<impl Qps<Connection>>, acks: Acks) -> (Work, bool) {
         if !self.is_open() {
             return (Work::NONE, true);
         }
         let mut reader = self.reader.lock();
-        let reads = std::iter::from_fn(|| self.read(to, &mut reader, acks)).take(most);
-        let (work, count) =
-            reads.fold((Work::NONE, 0), |(work, count), it| (work + it.work, count + 1));
+        let (mut work, mut reads) = (Work::NONE, 0);
+        while !ends_turn(reads, work)
+            && let Some(handled) = self.read(to, &mut reader, acks)
+        {
+            (work, reads) = (work + handled.work, reads + 1);
+        }
+        let is_empty = !ends_turn(reads, work);
         if acks == Acks::Now {
             send_delayed_acks(to, &mut reader, Duration::ZERO);
         }
-        if count == most {
+        if !is_empty {
             // Beside threads that never rest, the background thread may get too little time.
             self.look_at_overflows(&mut reader);
         }
-        (work, count < most)
+        (work, is_empty)
     }
 
     /// Unless the socket `is_watched`, packets do not wake the background thread. Returns whether
@@ -251,6 +273,7 @@ impl RxSocket {
             return None;
         };
         reader.quiet_since = None;
+        reader.memory_read += (received.len + udp::LEAST_OVERHEAD) as u64;
         if !self.is_active() {
             self.is_active.store(true, Relaxed);
         }
@@ -282,6 +305,11 @@ impl RxSocket {
         }
         Some(handled)
     }
+}
+
+#[inline]
+fn ends_turn(reads: usize, work: Work) -> bool {
+    reads >= READS_PER_TURN || work >= Work::WIRE_TURN
 }
 
 /// For a socket that has been read empty.
