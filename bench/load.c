@@ -13,6 +13,7 @@
 #define RECEIVES (4 * STREAM_DEPTH)
 #define STREAM_MICROSECONDS 1e6
 #define DEFAULT_RMEM_MAX 212992
+#define USUAL_RCVBUF (8 << 20)
 
 enum { RATE, LATENCY, MEMORY };
 
@@ -129,15 +130,24 @@ static void serve(int senders)
         poll_once();
 }
 
-/* As if net.core.rmem_max had its default, whatever this machine has. */
-static void shrink_socket_buffer(void)
+static void set_socket_buffer(int size)
 {
     for (int fd = 0; fd < 1024; fd++) {
         struct sockaddr_in6 address = {0};
         if (!getsockname(fd, (void *)&address, &(socklen_t){sizeof address}) &&
             address.sin6_family != AF_UNIX && address.sin6_port == htons(4791))
-            NEED(!setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){DEFAULT_RMEM_MAX}, sizeof(int)));
+            NEED(!setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof size));
     }
+}
+
+/* The broker keeps the socket, and gives it to the next test. */
+static void restore_socket_buffer(void) { set_socket_buffer(USUAL_RCVBUF); }
+
+/* As if net.core.rmem_max had its default, whatever this machine has. */
+static void shrink_socket_buffer(void)
+{
+    set_socket_buffer(DEFAULT_RMEM_MAX);
+    atexit(restore_socket_buffer);
 }
 
 static void busy_qps(int count, double *figures)

@@ -2,6 +2,7 @@
 //! status. Each names the row of `scripts/bench` that it serves, so change one only with that row
 //! measured.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 // Turns
@@ -109,6 +110,12 @@ pub const SMALLEST_WINDOW: u64 = 4 << 10;
 pub const LARGEST_WINDOW: u64 = 1 << 20;
 /// The most that is added in a round trip, once a loss has shown how much is too much. Row: wire WRITE stream, 1 MiB.
 pub const WINDOW_GROWTH: u64 = 8 << 10;
+/// After a CNP a window grows by so many bytes times the square of the milliseconds since: one byte
+/// for each [`ROUND_TRIP_PER_GROWTH`] of the round trip. Row: 16 senders into one process.
+pub const GROWTH_AFTER_CNP: RangeInclusive<u64> = 4..=512;
+pub const ROUND_TRIP_PER_GROWTH: Duration = Duration::from_micros(50);
+/// A socket that has overflowed lately is checked for more of that after so many bytes. The same row.
+pub const BYTES_BETWEEN_OVERFLOW_CHECKS: u64 = 32 << 10;
 
 /// A read of at most so many bytes may be answered, so its ACK can wait for that. Row: wire SEND latency.
 pub const LONGEST_ANSWERABLE: usize = 8 << 10;

@@ -54,6 +54,10 @@ impl Addressing {
         self.traffic_class & 3 == 3
     }
 
+    pub fn with_congestion_mark(self) -> Self {
+        Self { traffic_class: self.traffic_class | 3, ..self }
+    }
+
     fn socket_address(&self, ip: IpAddr, port: u16) -> SocketAddr {
         match ip {
             IpAddr::V6(ip) if ip.is_unicast_link_local() => {

@@ -205,7 +205,7 @@ impl Connection {
 
     #[cold]
     fn on_cnp(&mut self, host: &mut RemoteHost, now: Instant) {
-        host.window.on_congestion();
+        host.window.on_cnp(now, host.round_trip.mean());
         if self.may_change_pace(now) {
             self.pace.slow_down();
             self.replies.pace.slow_down();
@@ -218,7 +218,7 @@ impl Connection {
         may
     }
 
-    /// For packets that a switch has marked as having met congestion.
+    /// For packets that have met congestion, in a switch or in our socket.
     #[cold]
     pub fn on_congestion_mark<L: PacketLink, M, C: Clock>(
         &mut self,
@@ -281,7 +281,7 @@ impl Connection {
         let mut lost = next < was_next && !is_rnr;
 
         if acknowledged > was_acknowledged {
-            host.window.on_acknowledged(acknowledged - was_acknowledged);
+            host.window.on_acknowledged(acknowledged - was_acknowledged, world.clock);
             let probes = std::mem::take(&mut self.probes);
             (self.probe, self.spared_timeouts) = (None, 0);
             match self.probe_state.take() {

@@ -35,6 +35,13 @@ impl RoundTrip {
         };
     }
 
+    pub fn mean(&self) -> Duration {
+        match *self {
+            Self::Unknown(..) => SHORTEST_PROBE_DELAY,
+            Self::Measured { mean, .. } => mean,
+        }
+    }
+
     /// For an answer that came only after a probe. Returns whether that shows a loss. Without an
     /// estimate it may as well be a long way, so the next packet is given more time.
     pub fn on_late_answer(&mut self, now: Instant) -> bool {

@@ -2,9 +2,15 @@
 //!
 //! Sizes are in wire bytes: payload bytes, and some more for each packet.
 
-use progress::tuning::{INITIAL_WINDOW, LARGEST_WINDOW, SMALLEST_WINDOW, WINDOW_GROWTH};
+use std::time::{Duration, Instant};
+
+use progress::tuning::{
+    GROWTH_AFTER_CNP, INITIAL_WINDOW, LARGEST_WINDOW, ROUND_TRIP_PER_GROWTH, SMALLEST_WINDOW,
+    WINDOW_GROWTH,
+};
 use wire::Mtu;
 
+use crate::Clock;
 use crate::requester::wire_bytes;
 
 /// The payload that one system call sends, which is also a QP's turn while others wait.
@@ -25,11 +31,30 @@ pub(super) struct Window {
     recovering: u64,
     /// How often it has shrunk.
     cuts: u32,
+    last_cnp: Option<LastCnp>,
+}
+
+/// After a CNP, the window grows with the time and in proportion to the round trip. Senders to one
+/// socket then end up at like rates, although some get ten times as many round trips as others.
+#[derive(Debug)]
+struct LastCnp {
+    at: Instant,
+    size: u64,
+    /// Bytes for each square of a millisecond.
+    growth: u64,
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: INITIAL_WINDOW, used: 0, qps: 0, has_lost: false, recovering: 0, cuts: 0 }
+        Self {
+            size: INITIAL_WINDOW,
+            used: 0,
+            qps: 0,
+            has_lost: false,
+            recovering: 0,
+            cuts: 0,
+            last_cnp: None,
+        }
     }
 }
 
@@ -72,7 +97,7 @@ impl Window {
         self.used = self.used - std::mem::replace(share, wire_bytes) + wire_bytes;
     }
 
-    pub fn on_acknowledged(&mut self, wire_bytes: u64) {
+    pub fn on_acknowledged(&mut self, wire_bytes: u64, clock: &impl Clock) {
         let was_in_use = self.used >= self.size / 2;
         self.recovering = self.recovering.saturating_sub(wire_bytes);
         if was_in_use && self.recovering == 0 {
@@ -81,12 +106,26 @@ impl Window {
             } else {
                 wire_bytes
             };
-            self.size = LARGEST_WINDOW.min(self.size + growth);
+            self.size = self.ceiling(clock).min(self.size + growth);
         }
     }
 
+    fn ceiling(&self, clock: &impl Clock) -> u64 {
+        self.last_cnp.as_ref().map_or(LARGEST_WINDOW, |cnp| {
+            let milliseconds = (clock.now() - cnp.at).as_millis().min(u16::MAX.into()) as u64;
+            LARGEST_WINDOW.min(cnp.size + cnp.growth * milliseconds.pow(2))
+        })
+    }
+
+    pub fn on_cnp(&mut self, now: Instant, round_trip: Duration) {
+        self.on_congestion();
+        let growth = (round_trip.as_nanos() / ROUND_TRIP_PER_GROWTH.as_nanos()) as u64;
+        let growth = growth.clamp(*GROWTH_AFTER_CNP.start(), *GROWTH_AFTER_CNP.end());
+        self.last_cnp = Some(LastCnp { at: now, size: self.size, growth });
+    }
+
     /// Losses within one window count as one.
-    pub fn on_congestion(&mut self) {
+    fn on_congestion(&mut self) {
         if self.recovering == 0 {
             self.shrink();
         }

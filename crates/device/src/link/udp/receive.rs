@@ -22,6 +22,9 @@ pub(super) struct Dispatch<'a, Q> {
     pub services: &'a Services,
     pub groups: &'a Groups,
     pub qps: &'a Q,
+    /// The packets were in the socket when it overflowed. Their senders must slow down, and not
+    /// only those who found it full.
+    pub is_congested: bool,
 }
 
 /// What one read of the socket has brought.
@@ -108,6 +111,7 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
             match connection {
                 _ if !port.is_up => {}
                 Some(connection) if connection.expects(way) => {
+                    let way = &if self.is_congested { way.with_congestion_mark() } else { *way };
                     (work, due_host) = connection.on_packets(
                         self.services,
                         qp,

@@ -60,6 +60,9 @@ struct Reader {
     buffer: Box<[u8]>,
     /// At most the memory that all datagrams so far have taken in the socket.
     memory_read: u64,
+    /// Its value at the last look at overflows, and at the end of what had filled the socket then.
+    looked_at: u64,
+    congested_until: u64,
     /// Whether the next packet wakes the background thread. If not, that is on a timer or awake.
     is_watched: bool,
     /// The QPs whose latest packets have left a message unfinished, and the socket's count of overflows.
@@ -254,7 +257,10 @@ impl RxSocket {
         let (overflows, now) = (self.socket.get().and_then(udp::overflows), clock::now());
         if std::mem::replace(&mut reader.overflows_at_last_look, overflows) != overflows {
             reader.behind_until = Some(now + BEHIND_AFTER_OVERFLOW);
+            let queued = self.socket.get().and_then(udp::queued_memory).unwrap_or(0);
+            reader.congested_until = reader.memory_read + u64::from(queued);
         }
+        reader.looked_at = reader.memory_read;
         self.is_behind.store(reader.behind_until.is_some_and(|until| now < until), Relaxed);
     }
 
@@ -267,6 +273,7 @@ impl RxSocket {
     ) -> Option<Handled> {
         let socket = self.socket.get()?;
         let Some(received) = udp::receive(socket, &mut reader.buffer) else {
+            reader.congested_until = 0;
             if !reader.unfinished.is_empty() {
                 check_for_overflow(to, socket, reader);
             }
@@ -274,6 +281,12 @@ impl RxSocket {
         };
         reader.quiet_since = None;
         reader.memory_read += (received.len + udp::LEAST_OVERHEAD) as u64;
+        if self.is_behind()
+            && reader.memory_read - reader.looked_at >= BYTES_BETWEEN_OVERFLOW_CHECKS
+        {
+            self.look_at_overflows(reader);
+        }
+        let to = &Dispatch { is_congested: reader.memory_read <= reader.congested_until, ..*to };
         if !self.is_active() {
             self.is_active.store(true, Relaxed);
         }
