@@ -114,6 +114,9 @@ pub const WINDOW_GROWTH: u64 = 8 << 10;
 /// for each [`ROUND_TRIP_PER_GROWTH`] of the round trip. Row: 16 senders into one process.
 pub const GROWTH_AFTER_CNP: RangeInclusive<u64> = 4..=512;
 pub const ROUND_TRIP_PER_GROWTH: Duration = Duration::from_micros(50);
+/// For this long after a CNP, a probe waits for some of the kernel's time slices. The same row.
+pub const CONGESTED_AFTER_CNP: Duration = Duration::from_millis(250);
+pub const PROBE_DELAY_WHEN_CONGESTED: Duration = Duration::from_millis(12);
 /// A socket that has overflowed lately is checked for more of that after so many bytes. The same row.
 pub const BYTES_BETWEEN_OVERFLOW_CHECKS: u64 = 32 << 10;
 

@@ -398,7 +398,7 @@ impl Connection {
                 self.cuts_before_timeout = world.host.window.cuts();
             }
             self.requester.start_ack_timer(qp, &now);
-            self.probe.get_or_insert_with(|| now + world.host.round_trip.probe_delay(self.probes));
+            self.probe.get_or_insert_with(|| now + world.host.probe_delay(self.probes, now));
         } else {
             self.probe = None;
             if refused && need == Need::Window {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use progress::RunQueue;
-use progress::tuning::FULL_SOCKET_PAUSE;
+use progress::tuning::{FULL_SOCKET_PAUSE, PROBE_DELAY_WHEN_CONGESTED};
 use wire::{Mtu, Qpn};
 
 use super::round_trip::RoundTrip;
@@ -129,8 +129,19 @@ impl RemoteHost {
         }
     }
 
+    /// A congested host may be silent only because it has lost its core, and probes would then fill its socket.
+    #[inline]
+    pub(super) fn probe_delay(&self, probes: u32, now: Instant) -> Duration {
+        let usual = self.round_trip.probe_delay(probes);
+        if self.window.has_had_cnp_lately(now) {
+            usual.max(PROBE_DELAY_WHEN_CONGESTED)
+        } else {
+            usual
+        }
+    }
+
     pub(super) fn on_probe_sent(&mut self, wire_bytes: u64, now: Instant) {
-        let period = self.round_trip.probe_delay(self.silent_periods).min(LONGEST_PROBE_PERIOD);
+        let period = self.probe_delay(self.silent_periods, now).min(LONGEST_PROBE_PERIOD);
         self.probes.get_or_insert((0, now + period)).0 += wire_bytes;
     }
 

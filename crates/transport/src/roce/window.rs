@@ -5,8 +5,8 @@
 use std::time::{Duration, Instant};
 
 use progress::tuning::{
-    GROWTH_AFTER_CNP, INITIAL_WINDOW, LARGEST_WINDOW, ROUND_TRIP_PER_GROWTH, SMALLEST_WINDOW,
-    WINDOW_GROWTH,
+    CONGESTED_AFTER_CNP, GROWTH_AFTER_CNP, INITIAL_WINDOW, LARGEST_WINDOW, ROUND_TRIP_PER_GROWTH,
+    SMALLEST_WINDOW, WINDOW_GROWTH,
 };
 use wire::Mtu;
 
@@ -115,6 +115,10 @@ impl Window {
             let milliseconds = (clock.now() - cnp.at).as_millis().min(u16::MAX.into()) as u64;
             LARGEST_WINDOW.min(cnp.size + cnp.growth * milliseconds.pow(2))
         })
+    }
+
+    pub fn has_had_cnp_lately(&self, now: Instant) -> bool {
+        self.last_cnp.as_ref().is_some_and(|cnp| now - cnp.at < CONGESTED_AFTER_CNP)
     }
 
     pub fn on_cnp(&mut self, now: Instant, round_trip: Duration) {
