@@ -16,7 +16,7 @@ const AT_FULL_RATE: u64 = 64;
 const RAREST: u64 = 512;
 
 /// Longer than the second that programs like to allow a request.
-const STALL_MICROSECONDS: Range<u64> = 1_100_000..1_400_000;
+const STALL_MICROSECONDS: Range<u64> = 1_100_000..1_150_000;
 
 /// Each kind has its own, so that leaving one out does not change the choices of the others.
 struct Draws {

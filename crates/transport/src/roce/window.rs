@@ -159,3 +159,29 @@ pub(super) struct LastLoss {
     sent: u64,
     cuts: u32,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What a full window grows by in the 20 ms after a CNP.
+    fn growth_after_cnp(round_trip: Duration) -> u64 {
+        let (mut window, start) = (Window::default(), Instant::now());
+        window.on_cnp(start, round_trip);
+        let (cut, mut share, mut now) = (window.size(), 0, start);
+        assert!(cut < INITIAL_WINDOW);
+        while now < start + Duration::from_millis(20) {
+            now += round_trip;
+            window.hold(&mut share, window.size());
+            window.on_acknowledged(share, &now);
+        }
+        window.size() - cut
+    }
+
+    #[test]
+    fn after_a_cnp_a_near_sender_gains_no_more_rate_than_a_far_one() {
+        let [near, far] = [200, 2000].map(Duration::from_micros).map(growth_after_cnp);
+        assert!(near > 0);
+        assert_eq!(far, 10 * near);
+    }
+}
