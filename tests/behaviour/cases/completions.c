@@ -100,6 +100,19 @@ CASE(each_arming_notifies_once, EVERYWHERE)
     check_notified(e, IBV_WR_SEND, IBV_SEND_SOLICITED, false);
 }
 
+CASE(a_completion_between_an_empty_poll_and_arming_notifies, ALONE,
+     .rxe_differs = "only later completions notify")
+{
+    struct end *e = connect_ends(s, OPTIONS(.channel = true));
+    struct ibv_wc wc;
+    RECEIVE(e, 1, 0, 8);
+    CHECK_EQ(ibv_poll_cq(e->recv_cq, 1, &wc), 0);
+    move_to(e, IBV_QPS_ERR);
+    CHECK_EQ(ibv_req_notify_cq(e->recv_cq, 0), 0);
+    CHECK(readable_within(e->channel->fd, 5000));
+    expect_notification(e, e->recv_cq);
+}
+
 CASE(solicited_only_ignores_other_messages, EVERYWHERE)
 {
     for (enum ibv_qp_type type = IBV_QPT_RC; type <= IBV_QPT_UD; type++) {

@@ -1,13 +1,13 @@
 //! A CQ as its work queues see it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use control::records::{Kind, Label};
 use control::{Name, Rule};
 use os::lock::Lock;
-use queue::{CompletionQueue, Cqe, Occupancy, Pushed, WqId};
+use queue::{Arm, CompletionQueue, Cqe, Occupancy, Pushed, WqId};
 use wire::Qpn;
 
 use super::{AsyncEvent, Cookie, CqEvent, Discards, EventQueue};
@@ -17,6 +17,7 @@ pub(crate) struct SharedCq {
     pub queue: Lock<CompletionQueue>,
     /// The queue's length, which an empty poll reads without the lock.
     pub waiting: AtomicUsize,
+    pub last_poll_was_empty: AtomicBool,
     pub cookie: Cookie,
     pub channel: Option<Arc<EventQueue<CqEvent>>>,
     pub async_events: Arc<EventQueue<AsyncEvent>>,
@@ -33,6 +34,30 @@ impl SharedCq {
         let result = change(&mut queue);
         self.waiting.store(queue.waiting(), Relaxed);
         result
+    }
+
+    /// Returns the poll's `count`.
+    #[inline(always)]
+    pub fn note_poll(&self, count: usize) -> usize {
+        // Threads that spin on the CQ only read the cache line.
+        if self.last_poll_was_empty.load(Relaxed) != (count == 0) {
+            self.last_poll_was_empty.store(count == 0, Relaxed);
+        }
+        count
+    }
+
+    /// As on mlx5, a completion that has come since an empty poll raises the event at once. UCX
+    /// relies on that, and would hang whenever it lost its core between the two calls.
+    pub fn arm(&self, arm: Arm) {
+        let mut queue = self.queue.lock();
+        let has_missed = self.last_poll_was_empty.swap(false, Relaxed) && queue.waiting() > 0;
+        match &self.channel {
+            Some(channel) if has_missed && arm == Arm::Any && queue.armed().is_none() => {
+                drop(queue);
+                channel.push(self.cookie, CqEvent);
+            }
+            _ => queue.arm(arm),
+        }
     }
 
     pub fn name(&self) -> String {

@@ -103,6 +103,7 @@ impl Cq {
         let cq = SharedCq {
             queue: Lock::new(queue),
             waiting: AtomicUsize::new(0),
+            last_poll_was_empty: false.into(),
             cookie,
             channel: channel.map(|channel| channel.0.0.clone()),
             async_events: context.events().clone(),
@@ -166,11 +167,11 @@ impl Cq {
         let (cq, engine) = (&*self.0.cq, &*self.0.number.engine);
         if engine.services.monitors().is_on() {
             let _inside = self.0.single_thread.as_deref().map(SingleThread::enter);
-            return monitored::poll(engine, cq, most, &mut take);
+            return cq.note_poll(monitored::poll(engine, cq, most, &mut take));
         }
         engine.poll(most, &cq.waiting);
         if cq.waiting.load(Relaxed) == 0 {
-            return 0;
+            return cq.note_poll(0);
         }
         let (mut queue, mut count) = (cq.queue.lock(), 0);
         while count < most
@@ -180,7 +181,7 @@ impl Cq {
             count += 1;
         }
         cq.waiting.store(queue.waiting(), Relaxed);
-        count
+        cq.note_poll(count)
     }
 
     /// The calling thread is inside the CQ until [`Self::leave`].
@@ -198,7 +199,7 @@ impl Cq {
         let (cq, engine) = (&*self.0.cq, &*self.0.number.engine);
         match engine.services.monitors().chaos.is_on() {
             true => monitored::arm(engine, cq, arm),
-            false => cq.queue.lock().arm(arm),
+            false => cq.arm(arm),
         }
         engine.expect_no_polls();
     }

@@ -53,7 +53,7 @@ pub(super) fn poll(
     count
 }
 
-/// What comes just before arming raises no event. What comes just after raises one, though the
+/// What comes just before arming need raise no event. What comes just after raises one, though the
 /// poll that follows may take it.
 #[cold]
 pub(super) fn arm(engine: &Engine, cq: &SharedCq, arm: Arm) {
@@ -62,7 +62,10 @@ pub(super) fn arm(engine: &Engine, cq: &SharedCq, arm: Arm) {
         time.into_iter().for_each(|time| stand_still(engine, time));
     };
     pause(ChaosKind::Arming);
-    cq.queue.lock().arm(arm);
+    match engine.services.monitors().chaos.has(ChaosKind::Arming) {
+        true => cq.queue.lock().arm(arm),
+        false => cq.arm(arm),
+    }
     pause(ChaosKind::EmptyWakeUps);
 }
 
