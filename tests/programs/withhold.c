@@ -43,6 +43,7 @@ static const struct rule RULES[] = {
     {"direct-copies", EPERM, {CALL(process_vm_readv)}},
     {"direct-copies", EPERM, {CALL(process_vm_writev)}},
     {"userfaultfd", EPERM, {CALL(userfaultfd)}},
+    {"namespaces", EPERM, {CALL(unshare)}},
     {"netlink", EAFNOSUPPORT, {CALL(socket), ARGUMENT(0, JEQ, AF_NETLINK)}},
 
     /* Linux numbers its calls, and its kinds of advice, in the order in which they came. */

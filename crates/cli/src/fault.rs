@@ -1,12 +1,15 @@
 //! `softverbs fault`, and the faults that a run starts with.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use control::{
-    ActiveFaults, ChaosKinds, Client, Fault, FaultSpec, LinkChoice, Scope, Settings, When,
+    ActiveFaults, ChaosKinds, Client, Fault, FaultSpec, LinkChoice, Name, Node, Peer, Scope,
+    Settings, When,
 };
 
-use crate::members::scope_of;
+use crate::cluster::power;
+use crate::hosts::{self, Reached};
+use crate::inspect::census;
 
 #[derive(Args)]
 pub struct Request {
@@ -46,8 +49,10 @@ pub fn start_with(
         "there are over {} faults",
         ActiveFaults::MOST
     );
-    if settings.faults.iter().any(|spec| spec.fault.is_random()) {
+    if settings.faults.iter().any(FaultSpec::needs_packets) {
         settings.link = LinkChoice::Udp;
+    }
+    if settings.faults.iter().any(|spec| spec.fault.is_random()) {
         settings.seed.get_or_insert_with(take_seed);
     }
     Ok(())
@@ -67,7 +72,7 @@ fn take_seed() -> u64 {
 }
 
 /// The faults of our run that wait for nothing.
-pub fn in_force(client: &Client, settings: &Settings) -> Result<Vec<Fault>> {
+pub fn in_force(client: &Client, settings: &Settings) -> Result<Vec<FaultSpec>> {
     let mut faults = ActiveFaults::from_start(settings);
     client.for_each_member(|member| -> Result<()> {
         if member.profile.run == settings.run {
@@ -75,34 +80,75 @@ pub fn in_force(client: &Client, settings: &Settings) -> Result<Vec<Fault>> {
         }
         Ok(())
     })?;
-    Ok(faults.in_force())
+    Ok(faults.in_force(settings.node))
+}
+
+/// Refuses a node that a cluster of `nodes` lacks, or a device that is none of `devices`.
+pub fn check_aim(spec: &FaultSpec, nodes: u8, devices: &[Name]) -> Result<(), String> {
+    let peer =
+        spec.aim.peer.and_then(|peer| if let Peer::Node(it) = peer { Some(it) } else { None });
+    for node in spec.aim.node.into_iter().chain(peer) {
+        Node::find(&node.to_string(), nodes)?;
+    }
+    match spec.aim.device {
+        Some(name) if !devices.iter().any(|it| spec.aim.includes_device(it.raw())) => {
+            let names: Vec<_> = devices.iter().map(Name::to_string).collect();
+            Err(format!("there is no device {name:?}; the devices are: {}", names.join(", ")))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl Request {
-    /// What is wrong with the request, before anything has been done.
-    pub fn check(&self, settings: &Settings) -> Result<FaultSpec, String> {
-        let spec = self.words.join(" ");
-        let fault = spec.parse().map_err(|cause| format!("{spec:?} is not a fault: {cause}"))?;
+    /// The inner error says what is wrong with the request. Nothing has been done then.
+    pub fn perform(&self, settings: &Settings) -> Result<Result<(), String>> {
+        let spec = match self.parse(settings) {
+            Ok(spec) => spec,
+            Err(mistake) => return Ok(Err(mistake)),
+        };
+        let hosts = match (self.pid, settings.run) {
+            (Some(pid), _) => hosts::of_pid(settings, pid)?,
+            (None, Some(run)) if !self.all => hosts::all(settings, Scope::Run(run))?,
+            _ => hosts::all(settings, Scope::All)?,
+        };
+        let mut devices = Vec::new();
+        if spec.aim.device.is_some() {
+            devices =
+                census::devices(&Client::connect(settings)?, settings, &census::take(&hosts)?)?;
+        }
+        match check_aim(&spec, settings.nodes, &devices) {
+            Err(mistake) => Ok(Err(mistake)),
+            Ok(()) if spec.fault.is_of_power() => {
+                power::ask(settings.cluster.as_ref().context("there is no cluster")?, spec).map(Ok)
+            }
+            Ok(()) => self.inject(spec, settings, &hosts).map(Ok),
+        }
+    }
+
+    fn parse(&self, settings: &Settings) -> Result<FaultSpec, String> {
+        let text = self.words.join(" ");
+        let spec = text.parse().map_err(|cause| format!("{text:?} is not a fault: {cause}"))?;
         if self.pid.is_none() && !self.all && settings.run.is_none() {
             return Err(
                 "outside `softverbs run`, say whom the fault is for: --pid PID or --all".into()
             );
         }
-        Ok(fault)
+        Ok(spec)
     }
 
-    pub fn inject(&self, spec: FaultSpec, settings: &Settings) -> Result<()> {
-        let client = Client::connect(settings)?;
-        let scope = match (self.pid, settings.run) {
-            (Some(pid), _) => scope_of(&client, pid)?,
-            (None, Some(run)) if !self.all => Scope::Run(run),
-            _ => Scope::All,
-        };
+    fn inject(&self, spec: FaultSpec, settings: &Settings, hosts: &[Reached]) -> Result<()> {
+        if let Some(node) = spec.aim.node.filter(|_| self.pid.is_none()) {
+            ensure!(hosts.iter().any(|it| it.node == Some(node)), control::Error::NodeDown(node));
+        }
         let seed = self.seed.or(settings.seed).or_else(|| spec.fault.is_random().then(take_seed));
-        let effect = client.inject(scope, spec, seed.unwrap_or_default())?;
-        ensure!(effect.reached > 0, "no process that the fault is for is running on softverbs");
-        if !effect.late.is_empty() {
-            let late: Vec<_> = effect.late.iter().map(ToString::to_string).collect();
+        let (mut reached, mut late) = (0, Vec::new());
+        for host in hosts.iter().filter(|host| spec.aim.includes_node(host.node)) {
+            let effect = host.client.inject(host.scope, spec, seed.unwrap_or_default())?;
+            reached += effect.reached;
+            late.extend(effect.late.iter().map(ToString::to_string));
+        }
+        ensure!(reached > 0, "no process that the fault is for is running on softverbs");
+        if !late.is_empty() {
             bail!(
                 "{} may be stopped, and will take the fault only on running again",
                 late.join(", ")

@@ -2,24 +2,26 @@
 
 #![forbid(unsafe_code)]
 
+mod cluster;
 mod demo;
 mod doctor;
 mod env;
 mod fault;
 mod gids;
+mod hosts;
 mod inspect;
 mod json;
 mod libraries;
 mod list;
-mod members;
 mod run;
 mod session;
+mod stand_in;
 mod sweep;
 mod table;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -28,6 +30,7 @@ use control::{
     ChaosKinds, DeviceProfile, DeviceSpec, FAULT_FORMS, FaultSpec, LinkChoice, Settings,
 };
 
+use self::cluster::agent;
 use self::list::List;
 
 /// The exit code that clap has for it too.
@@ -58,6 +61,8 @@ enum Action {
         #[command(flatten)]
         request: sweep::Request,
     },
+    /// Inside `run --nodes`, run a command on a node
+    On(cluster::on::Request),
     /// Print the same set-up as shell exports, for: eval "$(softverbs env)"
     Env(Options),
     /// Connect two processes, move and check data, and print latency and bandwidth
@@ -93,6 +98,10 @@ enum Action {
     /// Serve this user's processes; they start this themselves
     #[command(hide = true)]
     Broker,
+    #[command(hide = true)]
+    NodeKeeper { nics: u8 },
+    #[command(hide = true)]
+    NodeAgent { nics: u8 },
     #[command(hide = true, subcommand)]
     DemoPeer(demo::Peer),
     #[command(hide = true, subcommand)]
@@ -176,9 +185,19 @@ fn settings_in_run() -> Result<Settings> {
 }
 
 fn main() -> ExitCode {
-    let action = Cli::parse().action;
-    let failure = if matches!(action, Action::Run { .. }) { run::OWN_FAILURE } else { 1 };
-    perform(action).unwrap_or_else(|error| {
+    let mut words = std::env::args_os();
+    let (outcome, failure) = if words.next().is_some_and(|it| Path::new(&it).ends_with("ssh")) {
+        (settings_in_run().and_then(|it| cluster::ssh::run(&it, words)), cluster::on::OWN_FAILURE)
+    } else {
+        let action = Cli::parse().action;
+        let failure = match action {
+            Action::Run { .. } => run::OWN_FAILURE,
+            Action::On(_) => cluster::on::OWN_FAILURE,
+            _ => 1,
+        };
+        (perform(action), failure)
+    };
+    outcome.unwrap_or_else(|error| {
         // A reader that has had enough, such as `head`, needs no explanation.
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
         if kind != Some(io::ErrorKind::BrokenPipe) {
@@ -200,6 +219,7 @@ fn perform(action: Action) -> Result<ExitCode> {
             let is_of_chaos = options.chaos.is_some();
             return sweep::sweep(options.settings()?, is_of_chaos, request);
         }
+        Action::On(request) => return request.run(&settings_in_run()?),
         Action::Env(options) => env::print(&fault::with_chaos_seed(options.settings()?))?,
         Action::Demo => demo::show(Options::default().settings()?)?,
         Action::Gids(devices) => {
@@ -213,13 +233,9 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Top(request) => request.show(&settings_in_run()?)?,
         Action::Why(whom) => inspect::why::print(&settings_in_run()?, &whom)?,
         Action::Fault(request) => {
-            let settings = settings_in_run()?;
-            match request.check(&settings) {
-                Ok(fault) => request.inject(fault, &settings)?,
-                Err(mistake) => {
-                    complain(mistake);
-                    return Ok(ExitCode::from(BAD_USAGE));
-                }
+            if let Err(mistake) = request.perform(&settings_in_run()?)? {
+                complain(mistake);
+                return Ok(ExitCode::from(BAD_USAGE));
             }
         }
         Action::Completions { shell } => {
@@ -229,6 +245,8 @@ fn perform(action: Action) -> Result<ExitCode> {
         }
         Action::ManualPages { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Action::Broker => broker::serve(&Settings::from_env()?)?,
+        Action::NodeKeeper { nics } => agent::reporting_to_run(|_| agent::keep(nics))?,
+        Action::NodeAgent { nics } => agent::reporting_to_run(|run| agent::serve(run, nics))?,
         Action::DemoPeer(peer) => peer.play()?,
         Action::CopyProbe(probe) => probe.play()?,
     }

@@ -15,30 +15,37 @@ pub const NO_DEVICES: &str = "there are no devices, because no network interface
 /// AddressSanitizer otherwise refuses to start behind any preloaded library.
 const ASAN_OPTION: &str = "verify_asan_link_order=0";
 
-/// [`RunMonitor::hold`] or [`RunMonitor::audit`].
-pub type Keep = fn(&Settings) -> control::Result<RunMonitor>;
-
-/// One run. There is a broker for as long as this lives.
+/// One run.
 pub struct Session {
     pub settings: Settings,
     pub libraries: Libraries,
-    pub monitor: Option<RunMonitor>,
+    _monitor: Option<RunMonitor>,
     _published: Published,
 }
 
 impl Session {
+    /// There is a broker for as long as this lives.
     pub fn start(settings: Settings) -> Result<Self> {
-        Self::start_with(settings, RunMonitor::hold)
+        let mut session = Self::without_broker(settings)?;
+        session._monitor = Some(RunMonitor::hold(&session.settings)?);
+        Ok(session)
     }
 
-    pub fn start_with(settings: Settings, keep: Keep) -> Result<Self> {
+    pub fn without_broker(settings: Settings) -> Result<Self> {
         let libraries = Libraries::unpack()?;
         let run = RunId::random()?;
         let sysfs = Some(libraries.users_folder().join(format!("sys-{run}")));
         let settings = Settings { run: Some(run), sysfs, ..settings };
         let _published = Published::new(&settings)?;
-        let monitor = Some(keep(&settings)?);
-        Ok(Self { settings, libraries, monitor, _published })
+        Ok(Self { settings, libraries, _monitor: None, _published })
+    }
+
+    /// The `softverbs` command, with these `settings` and no others.
+    pub fn own_command(&self, settings: &Settings) -> Result<Command> {
+        let mut command = Command::new(env::current_exe()?);
+        Settings::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        command.envs(environment(settings, &self.libraries)?);
+        Ok(command)
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {

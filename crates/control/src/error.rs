@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
+use crate::Node;
 use crate::protocol::{Refusal, Version};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -40,6 +41,8 @@ pub enum Error {
     Version { ours: Version, theirs: Version },
     #[error("the broker has not answered for {0:?}; is it stopped?")]
     Unresponsive(Duration),
+    #[error("{0} is down; `softverbs fault start,node={0}` starts it")]
+    NodeDown(Node),
     #[error("the connection to the broker was lost")]
     Lost,
     #[error("the broker sent an unexpected message")]
@@ -66,6 +69,7 @@ impl Error {
             }
             Self::ForeignBroker { .. } => Errno::ACCESS,
             Self::Version { .. } | Self::Unexpected => Errno::PROTO,
+            Self::NodeDown(_) => Errno::HOSTDOWN,
             Self::Unresponsive(_) => Errno::TIMEDOUT,
             Self::BrokerFails | Self::Lost => Errno::IO,
             Self::DescriptorsInFlight => Errno::TOOMANYREFS,

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod agent;
 mod chaos;
 mod client;
 mod cm;
@@ -18,6 +19,7 @@ mod host;
 mod member;
 mod monitor;
 mod multicast;
+mod node;
 mod owner;
 mod profile;
 pub mod protocol;
@@ -36,14 +38,15 @@ pub use cm::{CmAction, PortClaim, PortHolder};
 pub use enclosing::Published;
 pub use error::{Error, Result};
 pub use fault::{
-    ActiveFaults, FAULT_FORMS, FallibleCall, Fault, FaultSpec, GidChoice, Injection, Limit, Moment,
-    PacketFault, Scope, When,
+    ActiveFaults, Aim, FAULT_FORMS, FallibleCall, Fault, FaultSpec, GidChoice, Injection, Limit,
+    Moment, PacketFault, Peer, Scope, When,
 };
 pub use finding::{Finding, FindingKind, Frame};
 pub use host::{DeviceName, GID_TABLE_LEN, GidEntry, Host, Interface, Stamp};
 pub use member::{Effect, Member, MemberKey, Profile, Role};
 pub use monitor::{RunEvent, RunMonitor};
 pub use multicast::{Members, MulticastGroup, Reception};
+pub use node::Node;
 pub use owner::{Name, Owner, status_of};
 pub use profile::{DeviceProfile, GidKind};
 pub use queue::Rule;

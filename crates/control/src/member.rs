@@ -58,9 +58,10 @@ impl Member {
         Self { pid: (pid != 0).then_some(pid), pidfd, ledger, profile }
     }
 
-    /// With its pid as we see it, or else 0.
+    /// With its pid as its node sees it. Outside a cluster, that is as we see it, or else 0.
     pub fn owner(&self) -> Owner {
-        Owner { pid: self.pid.unwrap_or(0), ..self.profile.owner.clone() }
+        let owner = self.profile.owner.clone();
+        if owner.node.is_some() { owner } else { Owner { pid: self.pid.unwrap_or(0), ..owner } }
     }
 
     /// Whether the process that `/proc` lists as `pid` is another that has this member's ledger

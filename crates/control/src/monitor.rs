@@ -39,20 +39,16 @@ impl RunMonitor {
         Self::start(settings, false, Totals::new())
     }
 
-    /// Like [`Self::hold`], and asks for [`RunEvent`].
-    pub fn audit(settings: &Settings) -> Result<Self> {
-        Self::start(settings, true, Totals::new())
-    }
-
     /// A monitor of the next broker, in place of this one.
     pub fn renew(&self, settings: &Settings) -> Result<Self> {
         Self::start(settings, self.audit, self.counted.clone())
     }
 
-    fn start(settings: &Settings, audit: bool, counted: Totals) -> Result<Self> {
+    /// With `audit`, it asks for [`RunEvent`]. The broker begins with what the run has `counted` so far.
+    pub fn start(settings: &Settings, audit: bool, counted: Totals) -> Result<Self> {
         let mut connection = rendezvous::meet(settings, Duration::ZERO)?;
         if let Some(run) = settings.run {
-            let (owner, pidfd) = (Owner::this_process(), owner::own_pidfd());
+            let (owner, pidfd) = (Owner::this_process(None), owner::own_pidfd());
             let keep = ToBroker::Keep { run, owner, audit, counted: counted.clone() };
             let pidfd = pidfd.as_ref().map(AsFd::as_fd);
             // If the broker has gone already, `receive` says so.

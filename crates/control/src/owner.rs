@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::process::PidfdFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::Node;
+
 /// Text that somebody else chose. It is displayed with escapes for whatever a terminal would obey.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -37,20 +39,22 @@ pub struct Owner {
     /// In its own pid namespace.
     pub pid: u32,
     pub comm: Name,
+    pub node: Option<Node>,
 }
 
 impl Owner {
-    pub fn this_process() -> Self {
+    pub fn this_process(node: Option<Node>) -> Self {
         let of_this_thread = |_| rustix::thread::name().unwrap_or_default().into_bytes();
         let comm = std::fs::read("/proc/self/comm").unwrap_or_else(of_this_thread);
         let comm = String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm));
-        Self { pid: std::process::id(), comm: Name(comm.into_owned()) }
+        Self { pid: std::process::id(), comm: Name(comm.into_owned()), node }
     }
 }
 
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pid {} ({})", self.pid, self.comm)
+        write!(f, "pid {} ({})", self.pid, self.comm)?;
+        self.node.map_or(Ok(()), |node| write!(f, " on {node}"))
     }
 }
 

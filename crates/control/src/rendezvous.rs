@@ -25,6 +25,9 @@ const MAX_STARTS: u32 = 3;
 /// Connects to the broker and checks its user and version. If there is none after `deference`,
 /// starts one.
 pub(crate) fn meet(settings: &Settings, deference: Duration) -> Result<Connection> {
+    if let Some(agent) = &settings.agent {
+        return agent.broker();
+    }
     let name = settings.broker_socket();
     let mut timeout = Timeout::new();
     let mut starts = 0;

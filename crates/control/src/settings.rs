@@ -10,7 +10,10 @@ use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
 
-use crate::{ChaosKind, ChaosKinds, DeviceProfile, Error, FaultSpec, Result, choose, enclosing};
+use crate::agent::Agent;
+use crate::{
+    ChaosKind, ChaosKinds, DeviceProfile, Error, FaultSpec, Node, Result, choose, enclosing,
+};
 
 pub(crate) const INSTANCE: &str = "SOFTVERBS_INSTANCE";
 const RUN: &str = "SOFTVERBS_RUN";
@@ -30,10 +33,13 @@ const SEED: &str = "SOFTVERBS_SEED";
 const CAPTURE: &str = "SOFTVERBS_CAPTURE";
 const TRACE: &str = "SOFTVERBS_TRACE";
 const CALL_LOG: &str = "SOFTVERBS_CALL_LOG";
+const CLUSTER: &str = "SOFTVERBS_CLUSTER";
+const NODES: &str = "SOFTVERBS_NODES";
+const NODE: &str = "SOFTVERBS_NODE";
 const EXECUTABLE: &str = "SOFTVERBS_EXE";
 
 /// A device's name must fit `ibv_device.name`, and an instance's a socket address.
-const MAX_NAME_LEN: usize = 63;
+pub(crate) const MAX_NAME_LEN: usize = 63;
 const MAX_INTERFACE_LEN: usize = 15;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -69,13 +75,19 @@ pub struct Settings {
     pub trace: Option<PathBuf>,
     /// The file in which a sweep learns of each fallible call.
     pub call_log: Option<PathBuf>,
+    /// The folder of the cluster that this process is in, how many nodes that has, and which is ours.
+    pub cluster: Option<PathBuf>,
+    pub nodes: u8,
+    pub node: Option<Node>,
+    /// The way to the broker, if that is on another node. It has no variable.
+    pub agent: Option<Agent>,
     /// The `softverbs` command, which is also the broker.
     pub executable: Option<PathBuf>,
 }
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 19] = [
+    pub const VARIABLES: [&str; 22] = [
         INSTANCE,
         RUN,
         OUTER_RUNS,
@@ -94,6 +106,9 @@ impl Settings {
         CAPTURE,
         TRACE,
         CALL_LOG,
+        CLUSTER,
+        NODES,
+        NODE,
         EXECUTABLE,
     ];
 
@@ -146,9 +161,23 @@ impl Settings {
         if !self.runs().any(|it| Some(it) == run.run) {
             (self.run, self.outer_runs) = (run.run, run.outer_runs);
         }
+        // Launchers copy the variables of one node to the others.
+        if run.node.is_some() && self.node != run.node {
+            (self.node, self.sysfs) = (run.node, run.sysfs);
+        }
         self.audited |= run.audited;
         self.local |= run.local;
         Ok(self)
+    }
+
+    /// The settings with which to reach the broker of each node, or else only of this host.
+    pub fn of_each_host(&self) -> Vec<Self> {
+        let Some(cluster) = &self.cluster else { return vec![self.clone()] };
+        let on = |node| {
+            let agent = (self.node != Some(node)).then(|| Agent { cluster: cluster.clone(), node });
+            Self { node: Some(node), agent, ..self.clone() }
+        };
+        Node::all(self.nodes).map(on).collect()
     }
 
     pub fn has_chaos(&self, kind: ChaosKind) -> bool {
@@ -191,6 +220,9 @@ impl Settings {
             self.capture.clone().map(OsString::from),
             self.trace.clone().map(OsString::from),
             self.call_log.clone().map(OsString::from),
+            self.cluster.clone().map(OsString::from),
+            (self.nodes > 0).then(|| self.nodes.to_string().into()),
+            self.node.map(|node| node.to_string().into()),
             self.executable.clone().map(OsString::from),
         ];
         Self::VARIABLES
@@ -231,10 +263,14 @@ impl Settings {
             no_fast_paths: switch(NO_FAST_PATHS),
             faults: parse(FAULTS, get(FAULTS), parse_faults)?.unwrap_or_default(),
             chaos: parse(CHAOS, get(CHAOS), str::parse)?,
-            seed: parse(SEED, get(SEED), |text| text.parse().or(Err("expected a number".into())))?,
+            seed: parse(SEED, get(SEED), parse_number)?,
             capture: get(CAPTURE).map(PathBuf::from),
             trace: get(TRACE).map(PathBuf::from),
             call_log: get(CALL_LOG).map(PathBuf::from),
+            cluster: get(CLUSTER).map(PathBuf::from),
+            nodes: parse(NODES, get(NODES), parse_number)?.unwrap_or(0),
+            node: parse(NODE, get(NODE), str::parse)?,
+            agent: None,
             executable: get(EXECUTABLE).map(PathBuf::from),
         })
     }
@@ -248,6 +284,10 @@ fn parse<T>(
     let Some(value) = value else { return Ok(None) };
     let value = value.to_string_lossy().into_owned();
     parser(value.trim()).map(Some).map_err(|reason| Error::Setting { variable, value, reason })
+}
+
+fn parse_number<T: FromStr>(text: &str) -> Result<T, String> {
+    text.parse().or(Err("expected a number".into()))
 }
 
 fn parse_name(name: &str) -> Result<String, String> {
@@ -388,6 +428,10 @@ mod tests {
             seed: Some(7),
             capture: Some("/tmp/a".into()),
             call_log: Some("/tmp/b".into()),
+            cluster: Some("/tmp/e".into()),
+            nodes: 3,
+            node: Some(Node::FIRST),
+            agent: None,
             executable: Some("/opt/soft verbs".into()),
         };
         assert_eq!(read(&settings.to_env()).unwrap(), settings);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::FallibleCall;
+use crate::{FallibleCall, Node};
 
 /// The first byte of each datagram on a capture's socket. An IP packet follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,12 +18,14 @@ pub struct LoggedCall {
     /// The process's place in its run.
     pub ordinal: u32,
     pub pid: u32,
+    pub node: Option<Node>,
     pub call: FallibleCall,
 }
 
 impl fmt::Display for LoggedCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} {} {}", self.ordinal, self.pid, self.call)
+        let node = self.node.map(|node| node.to_string()).unwrap_or_default();
+        writeln!(f, "{} {} {} {node}", self.ordinal, self.pid, self.call)
     }
 }
 
@@ -34,7 +36,8 @@ impl FromStr for LoggedCall {
         let mut words = line.split(' ');
         let mut read = || {
             let (ordinal, pid) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
-            Some(Self { ordinal, pid, call: FallibleCall::named(words.next()?)? })
+            let call = FallibleCall::named(words.next()?)?;
+            Some(Self { ordinal, pid, call, node: words.next()?.parse().ok() })
         };
         read().ok_or_else(|| format!("the log of calls has the line {line:?}"))
     }

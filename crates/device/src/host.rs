@@ -4,29 +4,63 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use control::{DeviceName, Fault, Host, Interface, Settings};
+use control::{Aim, DeviceName, Fault, FaultSpec, Host, Interface, Settings};
 use wire::{Gid, Mtu};
 
 use crate::lock;
 
 #[derive(Default)]
 pub(crate) struct HostView {
-    view: Mutex<Arc<Host>>,
+    view: Mutex<Arc<View>>,
     unplugged: AtomicBool,
-    ports_down: AtomicBool,
-    partitioned: AtomicBool,
+    /// Lets the data path skip the lock.
+    has_partitions: AtomicBool,
+}
+
+/// It changes as a whole.
+#[derive(Default)]
+pub(crate) struct View {
+    host: Arc<Host>,
+    /// Also those that a fault has removed.
+    devices: Vec<DeviceName>,
+    partitions: Vec<Aim>,
+    are_all_ports_down: bool,
+}
+
+impl View {
+    /// Whether a fault with this aim is for the traffic between an interface and a peer.
+    fn is_hit(&self, aim: &Aim, interface: u32, peer: Gid) -> bool {
+        aim.includes_interface(&self.devices, interface) && aim.includes_peer(peer.ip())
+    }
+
+    /// The same for an address of ours. One that no interface has, such as a group's, has index 0.
+    pub fn is_hit_at(&self, aim: &Aim, own: Gid, peer: Gid) -> bool {
+        self.is_hit(aim, self.host.owner(own).map_or(0, |it| it.index), peer)
+    }
 }
 
 impl HostView {
     pub fn get(&self) -> Arc<Host> {
+        lock(&self.view).host.clone()
+    }
+
+    pub fn aim_view(&self) -> Arc<View> {
         lock(&self.view).clone()
     }
 
-    pub fn set(&self, host: Arc<Host>, faults: &[Fault]) {
-        *lock(&self.view) = host;
-        self.unplugged.store(faults.contains(&Fault::Remove), Relaxed);
-        self.ports_down.store(faults.contains(&Fault::PortDown), Relaxed);
-        self.partitioned.store(faults.contains(&Fault::Partition), Relaxed);
+    /// Returns whether the partitions have changed.
+    pub fn set(&self, real: &Host, faults: &[FaultSpec], settings: &Settings) -> bool {
+        let aims_of = |fault| faults.iter().filter(move |it| it.fault == fault).map(|it| it.aim);
+        let is_for_all = |fault| aims_of(fault).any(|aim| aim.device.is_none());
+        let (host, devices) = (real.under(faults, settings), real.remaining_devices(settings));
+        let are_all_ports_down =
+            is_for_all(Fault::PortDown) && host.interfaces.iter().all(|it| !it.up);
+        let partitions = aims_of(Fault::Partition).collect();
+        let new = Arc::new(View { host: host.into(), devices, partitions, are_all_ports_down });
+        let old = std::mem::replace(&mut *lock(&self.view), new.clone());
+        self.unplugged.store(is_for_all(Fault::Remove), Relaxed);
+        self.has_partitions.store(!new.partitions.is_empty(), Relaxed);
+        old.partitions != new.partitions
     }
 
     pub fn devices(&self, settings: &Settings) -> Vec<DeviceName> {
@@ -38,17 +72,27 @@ impl HostView {
         self.unplugged.load(Relaxed)
     }
 
-    /// Whether a fault loses all traffic, while the ports stay up.
-    pub fn is_partitioned(&self) -> bool {
-        self.partitioned.load(Relaxed)
+    #[inline]
+    pub fn has_partitions(&self) -> bool {
+        self.has_partitions.load(Relaxed)
     }
 
-    /// Whether nothing can leave from or arrive at this address of the host. A loopback address
+    /// Whether a fault loses all traffic between an interface and a peer, while the port stays up.
+    #[inline]
+    pub fn is_partitioned(&self, interface: u32, peer: Gid) -> bool {
+        self.has_partitions() && {
+            let view = self.aim_view();
+            view.partitions.iter().any(|aim| view.is_hit(aim, interface, peer))
+        }
+    }
+
+    /// Whether nothing can pass between an address of the host and a peer. A loopback address
     /// may be on any device, so its own interface does not count.
-    pub fn is_cut_off(&self, address: Gid) -> bool {
-        self.ports_down.load(Relaxed)
-            || self.is_partitioned()
-            || self.get().owner(address).is_some_and(|it| !it.up && !it.loopback)
+    pub fn is_cut_off(&self, own: Gid, peer: Gid) -> bool {
+        let view = self.aim_view();
+        view.are_all_ports_down
+            || view.partitions.iter().any(|aim| view.is_hit_at(aim, own, peer))
+            || view.host.owner(own).is_some_and(|it| !it.up && !it.loopback)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use control::{Client, DeviceName, Fault, Settings};
+use control::{Client, DeviceName, FaultSpec, Settings};
 use os::fork::Private;
 use rustix::event::epoll;
 
@@ -74,7 +74,7 @@ impl Services {
         &self.memory.monitors
     }
 
-    pub fn follow(&self, faults: &[Fault]) {
+    pub fn follow(&self, faults: &[FaultSpec]) {
         self.netem.follow(faults);
         self.monitors().follow(faults);
         let is_allowed = !(self.settings.no_fast_paths || self.netem.is_delaying());

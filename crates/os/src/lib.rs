@@ -14,6 +14,7 @@ pub mod lock;
 pub mod mapping;
 pub mod memory;
 pub mod multicast;
+pub mod namespaces;
 pub mod netlink;
 pub mod parking;
 pub mod poller;

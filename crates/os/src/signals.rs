@@ -137,6 +137,12 @@ impl AsFd for Signals {
     }
 }
 
+/// Sends any signal by its number, to a process or to the group that it leads. Errors are ignored.
+pub fn send(pid: Pid, number: i32, to_group: bool) {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::kill(if to_group { -pid.as_raw_pid() } else { pid.as_raw_pid() }, number) };
+}
+
 pub fn leads_session() -> bool {
     // SAFETY: these take no pointers. rustix's forms reject the 0 that means another pid namespace.
     unsafe { libc::getsid(0) == libc::getpid() }

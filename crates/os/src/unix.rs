@@ -6,7 +6,9 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -76,6 +78,34 @@ pub fn connect(name: &str) -> io::Result<Option<OwnedFd>> {
     match at(name, |address| net::connect(&socket, address)) {
         Ok(()) => Ok(Some(socket)),
         Err(Errno::CONNREFUSED | Errno::AGAIN) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Goes through a descriptor of `folder`, whose own path may be too long for an address.
+fn in_folder<T>(
+    folder: &Path,
+    name: &str,
+    call: impl FnOnce(&SocketAddrUnix) -> Result<T, Errno>,
+) -> Result<T, Errno> {
+    let folder = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    call(&SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))?)
+}
+
+/// Listens on a file, which other network namespaces can reach too. It replaces any earlier one.
+pub fn listen_in(folder: &Path, name: &str) -> io::Result<OwnedFd> {
+    let (socket, _) = (socket()?, std::fs::remove_file(folder.join(name)));
+    in_folder(folder, name, |address| net::bind(&socket, address))?;
+    net::listen(&socket, libc::SOMAXCONN)?;
+    Ok(socket)
+}
+
+/// `None` if nobody listens on that file.
+pub fn connect_in(folder: &Path, name: &str) -> io::Result<Option<OwnedFd>> {
+    let socket = socket()?;
+    match in_folder(folder, name, |address| net::connect(&socket, address)) {
+        Ok(()) => Ok(Some(socket)),
+        Err(Errno::CONNREFUSED) => Ok(None),
         Err(error) => Err(error.into()),
     }
 }

@@ -6,7 +6,7 @@ mod wire;
 
 use std::ffi::OsStr;
 use std::io::{self, Write};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode, Output};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -59,6 +59,7 @@ pub fn examine(settings: Settings, program: Option<&OsStr>) -> Result<ExitCode> 
         wire::nics(&session.settings)?.into_iter().try_for_each(|it| report.add("port", Ok(it)))?;
         if report.problems == 0 {
             report.add("transfers", transfers(&session))?;
+            report.add("clusters", clusters())?;
         }
         match program.map(|program| program::examine(&session, program)) {
             Some(Ok(findings)) => {
@@ -90,6 +91,17 @@ fn devices(settings: &Settings) -> Result<Finding> {
 fn transfers(session: &Session) -> Result<Finding> {
     demo::measure(session, Duration::ZERO)?;
     Ok(Finding::Fine("SEND, WRITE and READ work between two processes".into()))
+}
+
+fn clusters() -> Result<Finding> {
+    let own = std::env::current_exe()?;
+    let mut run = Command::new(&own);
+    run.args(["run", "--nodes", "2", "--"]).arg(own).arg("--version");
+    let Output { status, stderr, .. } = run.output()?;
+    Ok(match status.success() {
+        true => Finding::Fine("`run --nodes` works".into()),
+        false => Finding::Note(String::from_utf8_lossy(&stderr).trim().replace("softverbs: ", "")),
+    })
 }
 
 fn kernel() -> Vec<Finding> {

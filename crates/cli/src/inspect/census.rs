@@ -3,10 +3,13 @@
 use anyhow::Result;
 use control::records::{Detail, Kind, Label, QpDetail, Snapshot};
 use control::stats::{QpStats, StatsSnapshot, Totals};
-use control::{Client, MemberKey, Name, Owner, Profile, Role, Scope, Settings};
+use control::{Client, MemberKey, Name, Node, Owner, Profile, Role, Scope, Settings};
+
+use crate::hosts::Reached;
 
 pub struct Process {
-    pub key: MemberKey,
+    /// Each node's broker has keys of its own.
+    pub key: (Option<Node>, MemberKey),
     pub profile: Profile,
     pub owner: Owner,
     pub stopped: bool,
@@ -17,7 +20,12 @@ pub struct Process {
     pub stats: Option<StatsSnapshot>,
 }
 
-pub fn take(client: &Client, scope: Scope) -> Result<Vec<Process>> {
+pub fn take(hosts: &[Reached]) -> Result<Vec<Process>> {
+    let each = hosts.iter().map(take_on).collect::<Result<Vec<_>>>()?;
+    Ok(each.into_iter().flatten().collect())
+}
+
+pub fn take_on(&Reached { node, ref client, scope }: &Reached) -> Result<Vec<Process>> {
     let mut processes = Vec::new();
     client.for_each_member(|member| -> Result<()> {
         let (key, profile) = (member.profile.key, member.profile.clone());
@@ -26,7 +34,15 @@ pub fn take(client: &Client, scope: Scope) -> Result<Vec<Process>> {
             let stats = if stopped { None } else { client.stats(key)? };
             let (owner, records) = (member.owner(), member.records()?);
             let totals = client.counters(Scope::Process(key))?;
-            processes.push(Process { key, profile, owner, stopped, records, totals, stats });
+            processes.push(Process {
+                key: (node, key),
+                profile,
+                owner,
+                stopped,
+                records,
+                totals,
+                stats,
+            });
         }
         Ok(())
     })?;

@@ -11,8 +11,8 @@ pub fn print(settings: &Settings, format: &Format) -> Result<()> {
     let client = Client::connect(settings)?;
     let faults = crate::fault::in_force(&client, settings)?;
     let host = client.host()?.under(&faults, settings);
-    let devices =
-        if faults.contains(&Fault::Remove) { Vec::new() } else { host.remaining_devices(settings) };
+    let is_unplugged = faults.iter().any(|it| it.fault == Fault::Remove && it.aim.device.is_none());
+    let devices = if is_unplugged { Vec::new() } else { host.remaining_devices(settings) };
     let mut rows = Vec::new();
     for (index, device) in devices.iter().enumerate() {
         let interface = host.interface(device.interface).context("a device has no interface")?;

@@ -1,6 +1,6 @@
 //! The commands that look into running programs.
 
-mod census;
+pub mod census;
 pub mod link;
 pub mod res;
 mod row;
@@ -10,7 +10,9 @@ pub mod why;
 
 use anyhow::Result;
 use clap::Args;
-use control::{Client, Scope};
+use control::{Scope, Settings};
+
+use crate::hosts::{self, Reached};
 
 #[derive(Args)]
 pub struct Whom {
@@ -20,8 +22,9 @@ pub struct Whom {
 }
 
 impl Whom {
-    fn scope(&self, client: &Client) -> Result<Scope> {
-        self.pid.map_or(Ok(Scope::All), |pid| crate::members::scope_of(client, pid))
+    /// Without a pid, it is `usual`.
+    fn reach(&self, settings: &Settings, usual: Scope) -> Result<Vec<Reached>> {
+        self.pid.map_or_else(|| hosts::all(settings, usual), |pid| hosts::of_pid(settings, pid))
     }
 }
 

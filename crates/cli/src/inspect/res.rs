@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use control::records::{CmIdDetail, Detail, Kind, Label, Object, QpDetail};
 use control::stats::Arming;
-use control::{Client, Name, Settings};
+use control::{Name, Scope, Settings};
 
 use super::census::{self, Process};
 use super::row::Row;
@@ -34,13 +34,17 @@ fn parse_kind(text: &str) -> Result<Kind, String> {
 
 impl Request {
     pub fn print(&self, settings: &Settings) -> Result<()> {
-        let client = Client::connect(settings)?;
-        let processes = census::take(&client, self.whom.scope(&client)?)?;
-        let devices = census::devices(&client, settings, &processes)?;
-        self.format.print(&match self.kind {
-            None => summary(&processes, &devices),
-            Some(kind) => processes.iter().flat_map(|it| list(it, kind, &devices)).collect(),
-        })
+        let mut rows = Vec::new();
+        for host in self.whom.reach(settings, Scope::All)? {
+            let processes = census::take_on(&host)?;
+            let devices = census::devices(&host.client, settings, &processes)?;
+            let found = match self.kind {
+                None => summary(&processes, &devices),
+                Some(kind) => processes.iter().flat_map(|it| list(it, kind, &devices)).collect(),
+            };
+            rows.extend(found.into_iter().map(|row| row.on(host.node)));
+        }
+        self.format.print(&rows)
     }
 }
 

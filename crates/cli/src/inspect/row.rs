@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use anyhow::Result;
-use control::Name;
+use control::{Name, Node};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
@@ -35,6 +35,13 @@ impl Row {
 
     pub fn device(self, index: usize, name: &Name) -> Self {
         self.json("ifindex", index).json("ifname", name.raw())
+    }
+
+    /// In a cluster, the node comes first.
+    pub fn on(mut self, node: Option<Node>) -> Self {
+        let Some(node) = node else { return self };
+        self.words.insert(0, format!("node {node}"));
+        self.json("node", node.to_string())
     }
 
     pub fn text(mut self, words: impl Display) -> Self {

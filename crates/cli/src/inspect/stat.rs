@@ -3,10 +3,11 @@
 use anyhow::Result;
 use clap::Args;
 use control::stats::{Counter, Counters};
-use control::{Client, Name, Scope, Settings};
+use control::{Name, Scope, Settings};
 
 use super::row::Row;
 use super::{Format, Whom};
+use crate::hosts::Reached;
 
 #[derive(Args)]
 pub struct Request {
@@ -21,21 +22,24 @@ pub struct Request {
 
 impl Request {
     pub fn print(&self, settings: &Settings) -> Result<()> {
-        let client = Client::connect(settings)?;
-        let scope = match (self.whom.scope(&client)?, settings.runs().next()) {
-            (Scope::All, Some(run)) if !self.all => Scope::Run(run),
-            (scope, _) => scope,
-        };
-        let mut totals = client.counters(scope)?;
-        let own = client.host()?.remaining_devices(settings).into_iter();
-        let own = own.map(|device| Name::from(&*device.name));
-        let mut devices: Vec<_> =
-            own.map(|it| (totals.remove(&it).unwrap_or_default(), it)).collect();
-        devices.extend(totals.into_iter().map(|(device, sum)| (sum, device)));
-        let row = |(index, (sum, device)): (_, &(Counters, Name))| {
-            let add = |row: Row, (counter, name)| row.with(name, sum[counter]);
-            Counter::ALL.into_iter().fold(Row::of_port(index, device), add)
-        };
-        self.format.print(&devices.iter().enumerate().map(row).collect::<Vec<_>>())
+        let run = settings.runs().next().filter(|_| !self.all);
+        let mut rows = Vec::new();
+        for host in self.whom.reach(settings, run.map_or(Scope::All, Scope::Run))? {
+            rows.extend(rows_of(&host, settings)?);
+        }
+        self.format.print(&rows)
     }
+}
+
+fn rows_of(host: &Reached, settings: &Settings) -> Result<Vec<Row>> {
+    let mut totals = host.client.counters(host.scope)?;
+    let own = host.client.host()?.remaining_devices(settings).into_iter();
+    let own = own.map(|device| Name::from(&*device.name));
+    let mut devices: Vec<_> = own.map(|it| (totals.remove(&it).unwrap_or_default(), it)).collect();
+    devices.extend(totals.into_iter().map(|(device, sum)| (sum, device)));
+    let row = |(index, (sum, device)): (_, &(Counters, Name))| {
+        let add = |row: Row, (counter, name)| row.with(name, sum[counter]);
+        Counter::ALL.into_iter().fold(Row::of_port(index, device), add).on(host.node)
+    };
+    Ok(devices.iter().enumerate().map(row).collect())
 }

@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyhow::Result;
 use control::records::{Detail, Kind, Label, QpDetail};
 use control::stats::{Arming, Counter, CqStats, Handshake, PendingEvents, QpStats, StatsSnapshot};
-use control::{Client, Name, Rule, Scope, Settings};
+use control::{Name, Node, Rule, Scope, Settings};
 
 use super::Whom;
 use super::census::{self, Process};
+use crate::hosts::{self, Reached};
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 /// For each process. A thousand QPs are usually stuck for one reason.
@@ -19,23 +20,28 @@ const MOST_LINES: usize = 20;
 const MERE_NEWS: [&str; 4] = ["COMM_EST", "GID_CHANGE", "PORT_ACTIVE", "TIMEWAIT_EXIT"];
 
 pub fn print(settings: &Settings, whom: &Whom) -> Result<()> {
-    let client = Client::connect(settings)?;
-    let lines = explain(&client, whom.scope(&client)?)?;
+    let lines = explain(settings, &whom.reach(settings, Scope::All)?)?;
     Ok(writeln!(io::stdout(), "{}", lines.join("\n"))?)
 }
 
-pub fn explain(client: &Client, scope: Scope) -> Result<Vec<String>> {
-    let earlier = census::take(client, Scope::All)?;
-    std::thread::sleep(BETWEEN_LOOKS);
+pub fn explain(settings: &Settings, meant: &[Reached]) -> Result<Vec<String>> {
     // Peers may be outside the scope.
-    let everyone = census::take(client, Scope::All)?;
+    let hosts = hosts::all(settings, Scope::All)?;
+    let earlier = census::take(&hosts)?;
+    std::thread::sleep(BETWEEN_LOOKS);
+    let everyone = census::take(&hosts)?;
+    let is_up = |node: &Node| hosts.iter().any(|host| host.node == Some(*node));
+    let nodes: Vec<_> = Node::all(settings.nodes).map(|node| (node, is_up(&node))).collect();
+    let is_meant = |process: &&Process| {
+        meant.iter().any(|host| host.node == process.key.0 && process.profile.is_in(host.scope))
+    };
     let mut lines = Vec::new();
-    for process in everyone.iter().filter(|it| it.profile.is_in(scope)) {
+    for process in everyone.iter().filter(is_meant) {
         let before =
             earlier.iter().find(|it| it.key == process.key).and_then(|it| it.stats.as_ref());
         let mut causes = match (before, &process.stats) {
             (Some(before), Some(now)) => {
-                Case { process, before, now, everyone: &everyone }.causes()
+                Case { process, before, now, everyone: &everyone, nodes: &nodes }.causes()
             }
             _ => vec![format!("it {}", process.silence().unwrap_or("has only just started"))],
         };
@@ -56,6 +62,8 @@ struct Case<'a> {
     before: &'a StatsSnapshot,
     now: &'a StatsSnapshot,
     everyone: &'a [Process],
+    /// Those of the cluster, and whether each is up.
+    nodes: &'a [(Node, bool)],
 }
 
 impl Case<'_> {
@@ -184,13 +192,18 @@ impl Case<'_> {
         let (qpn, naks) = (u64::from(peer.qpn), Counter::RnrNaks);
         let is_refused = now.awaits_receive || now.counters[naks] > before.counters[naks];
         // Another host's QP may have the number of one of ours.
-        let found =
-            self.everyone.iter().find_map(|it| Some((it, it.qp(qpn)?))).filter(|_| !peer.is_remote);
-        let Some((process, theirs)) = found else {
-            let problem = match (is_refused, peer.is_remote) {
-                (true, _) => "has no receive posted",
-                (false, true) => "does not answer",
-                (false, false) => "does not exist",
+        let far_node = self.nodes.iter().find(|it| Some(it.0) == Node::at(peer.gid.ip()));
+        let is_on_peers_host = |process: &&Process| match peer.is_remote {
+            true => far_node.is_some_and(|(node, _)| process.key.0 == Some(*node)),
+            false => process.key.0 == self.process.key.0,
+        };
+        let mut neighbours = self.everyone.iter().filter(is_on_peers_host);
+        let Some((process, theirs)) = neighbours.find_map(|it| Some((it, it.qp(qpn)?))) else {
+            let problem = match far_node {
+                Some((node, false)) => format!("is on {node}, which is down"),
+                _ if is_refused => "has no receive posted".into(),
+                None if peer.is_remote => "does not answer".into(),
+                _ => "does not exist".into(),
             };
             return format!("its peer, qp {qpn} at {}, {problem}", peer.gid.ip());
         };

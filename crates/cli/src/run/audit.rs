@@ -77,6 +77,8 @@ struct Line<'a> {
     rule: &'a str,
     device: &'a Option<Name>,
     r#type: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
     pid: u32,
     comm: &'a Name,
     message: &'a str,
@@ -136,7 +138,9 @@ impl Audit {
         }
         let Finding { kind, rule, device, subject, owner, message, .. } = finding;
         let (kind, pid, comm) = (kind.name(), owner.pid, &owner.comm);
-        let line = Line { kind, rule, device, r#type: subject, pid, comm, message, backtrace };
+        let node = owner.node.map(|node| node.to_string());
+        let line =
+            Line { kind, rule, device, r#type: subject, node, pid, comm, message, backtrace };
         let write = |mut file: &File| Ok(file.write_all(json::line(&line)?.as_bytes())?);
         if let Some(Err(error)) = self.file.as_ref().map(write) {
             self.write_error = Some(error);

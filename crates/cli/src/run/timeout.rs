@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use control::{Client, Role, Scope, Settings};
+use control::{Role, Scope, Settings};
 use rustix::process::{self, Pid, Signal};
 
 use super::victim::Victim;
@@ -36,14 +36,16 @@ pub fn expire(settings: &Settings, child: Pid, limit: Duration) -> Vec<String> {
 /// Lists the run's processes that use the libraries, whose parents may be long gone.
 fn explain_and_list(settings: &Settings, victims: &mut Vec<Victim>) -> Result<Vec<String>> {
     let Some(run) = settings.run else { return Ok(Vec::new()) };
-    let client = Client::connect(settings)?;
-    client.for_each_member(|member| -> Result<()> {
-        if member.profile.role == Role::Process && member.profile.is_in(Scope::Run(run)) {
-            victims.extend(Victim::of(member));
-        }
-        Ok(())
-    })?;
-    why::explain(&client, Scope::Run(run))
+    let hosts = crate::hosts::all(settings, Scope::Run(run))?;
+    for host in &hosts {
+        host.client.for_each_member(|member| -> Result<()> {
+            if member.profile.role == Role::Process && member.profile.is_in(host.scope) {
+                victims.extend(Victim::of(member));
+            }
+            Ok(())
+        })?;
+    }
+    why::explain(settings, &hosts)
 }
 
 /// A process and its descendants.

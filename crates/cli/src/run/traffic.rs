@@ -2,16 +2,15 @@
 
 use anyhow::{Context, Result};
 use control::stats::Counter;
-use control::{Client, Scope, Settings};
 
+use super::monitors::Monitors;
 use crate::complain;
 
 /// Whether any request of the run has succeeded. If none has, it says so.
-pub fn check(settings: &Settings) -> Result<bool> {
-    let run = settings.run.context("there is no run")?;
-    let totals = Client::connect(settings).and_then(|client| client.counters(Scope::Run(run)));
-    let totals = totals.context("cannot learn whether the program has used RDMA")?;
-    let is_used = totals.values().any(|it| it[Counter::Sends] > 0 || it[Counter::Receives] > 0);
+pub fn check(monitors: &Monitors) -> Result<bool> {
+    let hosts = monitors.counters().context("cannot learn whether the program has used RDMA")?;
+    let totals: Vec<_> = hosts.iter().flat_map(|totals| totals.values()).collect();
+    let is_used = totals.iter().any(|it| it[Counter::Sends] > 0 || it[Counter::Receives] > 0);
     if !is_used {
         let detail = match totals.is_empty() {
             true => "no process created a QP",

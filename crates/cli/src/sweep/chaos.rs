@@ -148,6 +148,7 @@ impl Sweep<'_> {
             words.extend(self.runner.ignore.iter().map(|ignored| format!("--ignore={ignored}")));
         }
         words.extend(trial.has_hung().then(|| self.runner.timeout_option()));
+        words.extend(self.runner.shape.options());
         words.extend(devices.iter().map(|device| format!("--device={device}")));
         words.extend((*profile != DeviceProfile::Roce).then(|| format!("--profile={profile}")));
         words.extend((*link == LinkChoice::Udp).then(|| "--link=udp".into()));

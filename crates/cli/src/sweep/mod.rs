@@ -15,6 +15,7 @@ use control::Settings;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use self::trial::Runner;
+use crate::cluster::Shape;
 use crate::list::List;
 use crate::run::{FINDINGS, Ignored};
 
@@ -36,6 +37,9 @@ pub struct Request {
     #[arg(long, value_name = "KIND[:TYPE]")]
     ignore: Vec<List<Ignored>>,
 
+    #[command(flatten)]
+    shape: Shape,
+
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -43,9 +47,10 @@ pub struct Request {
 
 /// Without `is_of_chaos`, any chaos in the settings is from the environment, and is in every run.
 pub fn sweep(settings: Settings, is_of_chaos: bool, request: Request) -> Result<ExitCode> {
-    let Request { timeout, first, seeds, ignore, command } = request;
+    let Request { timeout, first, seeds, ignore, shape, command } = request;
     let ignore = ignore.into_iter().flatten().map(|it| it.to_string()).collect();
-    let runner = Runner { command, timeout, ignore, folder: crate::libraries::scratch_folder()? };
+    let runner =
+        Runner { command, timeout, ignore, shape, folder: crate::libraries::scratch_folder()? };
     let has_found_trouble = match is_of_chaos {
         true => chaos::sweep(&runner, &settings, seeds.get())?,
         false => calls::sweep(&runner, &settings, first.map_or(u64::MAX, NonZeroU64::get))?,

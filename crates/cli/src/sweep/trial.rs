@@ -9,12 +9,13 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use control::Settings;
 use control::tap::LoggedCall;
+use control::{Node, Settings};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use serde::Deserialize;
 use tempfile::TempDir;
 
+use crate::cluster::Shape;
 use crate::run::TIMED_OUT;
 
 const CRASHES: [(Signal, &str); 6] = [
@@ -26,10 +27,14 @@ const CRASHES: [(Signal, &str); 6] = [
     (Signal::TRAP, "SIGTRAP"),
 ];
 
+/// A node, and a place among its processes.
+pub type Process = (Option<Node>, u32);
+
 pub struct Runner {
     pub command: Vec<OsString>,
     pub timeout: Duration,
     pub ignore: Vec<String>,
+    pub shape: Shape,
     pub folder: TempDir,
 }
 
@@ -46,6 +51,7 @@ pub struct Finding {
     pub rule: String,
     pub message: String,
     r#type: String,
+    node: Option<String>,
     pid: u32,
 }
 
@@ -65,7 +71,10 @@ impl Runner {
         fs::write(&report, "")?;
 
         let (log, mut run) = (File::create(&output)?, Command::new(std::env::current_exe()?));
-        run.envs(settings.to_env()).arg("run").arg(self.timeout_option());
+        run.envs(settings.to_env())
+            .arg("run")
+            .arg(self.timeout_option())
+            .args(self.shape.options());
         if wants_findings {
             run.arg("--report").arg(&report);
         }
@@ -108,10 +117,12 @@ impl Trial {
     }
 
     /// Counts one process's findings of a kind, by type.
-    pub fn findings_of(&self, ordinal: u32, kind: &str) -> BTreeMap<&str, usize> {
-        let pid = self.calls.iter().find(|call| call.ordinal == ordinal).map(|call| call.pid);
+    pub fn findings_of(&self, (node, ordinal): Process, kind: &str) -> BTreeMap<&str, usize> {
+        let first = self.calls.iter().find(|call| (call.node, call.ordinal) == (node, ordinal));
+        let (pid, node) = (first.map(|call| call.pid), node.map(|node| node.to_string()));
+        let is_its = |finding: &Finding| Some(finding.pid) == pid && finding.node == node;
         let mut counts = BTreeMap::new();
-        for finding in self.findings.iter().filter(|it| Some(it.pid) == pid && it.kind == kind) {
+        for finding in self.findings.iter().filter(|it| is_its(it) && it.kind == kind) {
             *counts.entry(&*finding.r#type).or_default() += 1;
         }
         counts

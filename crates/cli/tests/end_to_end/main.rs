@@ -8,6 +8,7 @@ mod behaviour;
 mod broker;
 mod chaos;
 mod clients;
+mod cluster;
 mod command;
 mod control_plane;
 mod cycles;

@@ -146,7 +146,7 @@ impl Client {
         assert!(peer_info.fds.len() <= MAX_PEER_INFO_FDS);
         let Settings { link, local, ref devices, .. } = self.settings;
         let reach = Reach { link, local, default_devices: devices.is_empty() };
-        let (owner, ledger) = (Owner::this_process(), Ledger::new()?);
+        let (owner, ledger) = (Owner::this_process(self.settings.node), Ledger::new()?);
         let mut identity = Identity {
             peer_info: peer_info.bytes,
             peer_info_fds: peer_info.fds.len(),

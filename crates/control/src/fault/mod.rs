@@ -4,6 +4,7 @@
 //! and the process lays it over the host's real state. The broker keeps a run's in a [`ActiveFaults`],
 //! for the processes that start later.
 
+mod aim;
 mod calls;
 mod limit;
 mod spec;
@@ -11,6 +12,7 @@ mod spec;
 use std::net::IpAddr;
 use std::time::Duration;
 
+pub use aim::{Aim, Peer};
 pub use calls::FallibleCall;
 pub use limit::Limit;
 use nix::errno::Errno;
@@ -18,7 +20,7 @@ use queue::Status;
 use serde::{Deserialize, Serialize};
 pub use spec::{FAULT_FORMS, FaultSpec, When};
 
-use crate::{GID_TABLE_LEN, Host, MemberKey, RunId, Settings};
+use crate::{GID_TABLE_LEN, Host, MemberKey, Node, RunId, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -40,6 +42,9 @@ pub enum Fault {
     /// With the longest that a request waits.
     Late(Duration),
     Clear,
+    /// The node loses its power, or gets it back. The run does these itself.
+    Crash,
+    Start,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,11 +71,20 @@ impl PacketFault {
 
 impl Fault {
     /// Those that take no value.
-    const PLAIN: [Self; 6] =
-        [Self::Fatal, Self::Remove, Self::PortDown, Self::PortUp, Self::Partition, Self::Clear];
+    const PLAIN: [Self; 8] = [
+        Self::Fatal,
+        Self::Remove,
+        Self::PortDown,
+        Self::PortUp,
+        Self::Partition,
+        Self::Clear,
+        Self::Crash,
+        Self::Start,
+    ];
 
     fn name(self) -> &'static str {
-        let names = ["fatal", "remove", "port-down", "port-up", "partition", "clear"];
+        let names =
+            ["fatal", "remove", "port-down", "port-up", "partition", "clear", "crash", "start"];
         Self::PLAIN.iter().position(|plain| *plain == self).map_or("", |index| names[index])
     }
 
@@ -79,8 +93,21 @@ impl Fault {
         matches!(self, Self::Packets(..))
     }
 
-    /// Whether nothing is left of an `earlier` fault after this one.
-    pub fn replaces(self, earlier: Self) -> bool {
+    pub fn is_of_power(self) -> bool {
+        matches!(self, Self::Crash | Self::Start)
+    }
+
+    fn can_aim_at_peer(self) -> bool {
+        matches!(self, Self::Packets(..) | Self::Delay(_) | Self::Partition | Self::Clear)
+    }
+
+    fn can_aim_at_device(self) -> bool {
+        let is_of_process =
+            matches!(self, Self::Request(_) | Self::Call(..) | Self::Limit(..) | Self::Late(_));
+        !is_of_process && !self.is_of_power()
+    }
+
+    fn replaces(self, earlier: Self) -> bool {
         match (self, earlier) {
             (Self::Clear, _)
             | (Self::PortDown | Self::PortUp, Self::PortDown | Self::PortUp)
@@ -96,21 +123,33 @@ impl Fault {
 }
 
 impl Host {
-    /// What a process sees of this host under its profile and `faults`. A GID is added to its first device.
-    pub fn under(&self, faults: &[Fault], settings: &Settings) -> Self {
-        let first = self.remaining_devices(settings).first().map(|device| device.interface);
+    /// What a process sees of this host under its profile and `faults`. A GID is added to the first
+    /// device that its fault is for.
+    pub fn under(&self, faults: &[FaultSpec], settings: &Settings) -> Self {
+        let devices = self.remaining_devices(settings);
+        let first = |spec: &FaultSpec| {
+            devices.iter().find(|it| spec.aim.includes_device(&it.name)).map(|it| it.interface)
+        };
+        let hits = |spec: &FaultSpec, index| spec.aim.includes_interface(&devices, index);
         let (mut host, per_slot) = (self.clone(), settings.profile.indices_per_slot());
+        host.interfaces.retain(|interface| {
+            let removes = |it: &FaultSpec| it.fault == Fault::Remove && it.aim.device.is_some();
+            !faults.iter().any(|it| removes(it) && hits(it, interface.index))
+        });
         for interface in &mut host.interfaces {
-            interface.up &= !faults.contains(&Fault::PortDown);
-            for fault in faults {
-                let index = match *fault {
+            let (own, is_really_up) = (interface.index, interface.up);
+            for spec in faults.iter().filter(|spec| hits(spec, own)) {
+                let index = match spec.fault {
+                    Fault::PortDown | Fault::PortUp => {
+                        interface.up = is_really_up && spec.fault == Fault::PortUp;
+                        None
+                    }
                     Fault::GidRemove(GidChoice::Index(index)) => {
                         Some(usize::from(index) / per_slot)
                     }
                     Fault::GidRemove(GidChoice::Address(it)) => interface.gid_index(it.into()),
                     Fault::GidAdd(address)
-                        if first == Some(interface.index)
-                            && self.owner(address.into()).is_none() =>
+                        if first(spec) == Some(own) && self.owner(address.into()).is_none() =>
                     {
                         // Behind every slot that a deleted entry may still be keeping.
                         let pending = interface.deleted.iter().map(|it| usize::from(it.index) + 1);
@@ -176,7 +215,7 @@ impl Injection {
             && (new == old
                 || is_due(new)
                     && (is_due(old) || new.fault == Fault::Clear)
-                    && (new.process.is_none() || new.process == old.process)
+                    && new.aim.covers(&old.aim)
                     && old.fault != Fault::Clear
                     && new.fault.replaces(old.fault))
     }
@@ -214,10 +253,11 @@ impl ActiveFaults {
         &self.0
     }
 
-    /// Those that every process has, since they wait for nothing.
-    pub fn in_force(&self) -> Vec<Fault> {
+    /// Those that every process of `node` has, since they wait for nothing.
+    pub fn in_force(&self, node: Option<Node>) -> Vec<FaultSpec> {
         let specs = self.0.iter().map(|injection| injection.spec);
-        specs.filter(|it| it.when == When::Now && it.process.is_none()).map(|it| it.fault).collect()
+        let is_for_all = |it: &FaultSpec| it.aim.process.is_none() && it.aim.includes_node(node);
+        specs.filter(|it| it.when == When::Now && is_for_all(it)).collect()
     }
 }
 

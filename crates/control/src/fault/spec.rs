@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::NonZeroU64;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,22 +10,23 @@ use nix::errno::Errno;
 use queue::Status;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, GidChoice, Limit, PacketFault};
+use super::{Aim, Fault, GidChoice, Limit, PacketFault};
 use crate::{GID_TABLE_LEN, choose, duration};
 
 const LONGEST: usize = 200;
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 
 pub const FAULT_FORMS: &str = "\
-A fault is FAULT[@WHEN][,process=N], where FAULT is one of
+A fault is FAULT[@WHEN][,AIM]..., where FAULT is one of
   loss=1%  reorder=1%  duplicate=1%  corrupt=1%  delay=2ms  partition
   fatal  remove  port-down  port-up  gid-remove=INDEX|ADDRESS  gid-add=ADDRESS
   request=STATUS    such as request=RETRY_EXC_ERR@5
   CALL[=ERRNO]      such as ibv_reg_mr=ENOMEM@3
   LIMIT=N           such as memlock=64K or max_qp=100
   late[=TIME]  clear
+  crash  start      for a node of a cluster, such as crash,node=node2
 WHEN is a time such as 2s, or a count: of that call for CALL, and otherwise of send requests.
-N picks the Nth process of the run to use RDMA.";
+AIM is node=NAME, device=NAME, peer=NODE|ADDRESS, or process=N for the Nth to use RDMA.";
 
 /// What a fault waits for, in each process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +41,19 @@ pub enum When {
 pub struct FaultSpec {
     pub fault: Fault,
     pub when: When,
-    /// Counts the run's processes in the order of their first call.
-    pub process: Option<NonZeroU32>,
+    pub aim: Aim,
+}
+
+impl FaultSpec {
+    /// Whether it passes over the traffic that goes through shared memory.
+    pub fn needs_packets(&self) -> bool {
+        self.fault.is_random() || matches!(self.fault, Fault::Delay(_)) && self.aim.narrows_paths()
+    }
+
+    /// Whether nothing is left of an `earlier` fault of the same process after this one.
+    pub fn replaces(&self, earlier: &Self) -> bool {
+        self.fault.replaces(earlier.fault) && self.aim.covers_paths_of(&earlier.aim)
+    }
 }
 
 impl FromStr for FaultSpec {
@@ -61,19 +73,23 @@ fn split(text: &str, at: char) -> (&str, Option<&str>) {
 }
 
 fn parse(text: &str) -> Result<FaultSpec, String> {
-    let (text, process) = split(text, ',');
+    let (text, aim) = split(text, ',');
     let (text, when) = split(text, '@');
-    let process = process.map(|text| {
-        let number = text.strip_prefix("process=").and_then(|number| number.parse().ok());
-        number.ok_or("only process=N, from 1, may follow a comma; give each fault by itself")
-    });
     let when = match when {
         None => When::Now,
         Some(text) if text.ends_with(char::is_alphabetic) => When::After(duration::parse(text)?),
         Some(text) => When::Nth(text.parse().map_err(|_| "expected a count from 1, or a time")?),
     };
     let (name, value) = split(text, '=');
-    Ok(FaultSpec { fault: parse_fault(name, value)?, when, process: process.transpose()? })
+    let fault = parse_fault(name, value)?;
+    let aim = Aim::parse(aim.unwrap_or_default(), fault)?;
+    let is_for_whole_node = aim.node.is_some() && aim.process.is_none();
+    if fault.is_of_power() && (!is_for_whole_node || matches!(when, When::Nth(_))) {
+        return Err(format!(
+            "{fault} takes a node and perhaps a time, as in {fault}@2s,node=node2"
+        ));
+    }
+    Ok(FaultSpec { fault, when, aim })
 }
 
 fn parse_fault(name: &str, value: Option<&str>) -> Result<Fault, String> {
@@ -139,7 +155,7 @@ fn parse_status(text: &str) -> Result<Status, String> {
     choose(text.trim_start_matches("ibv_wc_"), &causes, Status::name)
 }
 
-fn parse_address(text: &str) -> Result<IpAddr, String> {
+pub(super) fn parse_address(text: &str) -> Result<IpAddr, String> {
     let address = text.parse().map(|address: IpAddr| address.to_canonical()).ok();
     address
         .filter(|address| !address.is_unspecified() && !address.is_multicast())
@@ -173,7 +189,7 @@ impl fmt::Display for FaultSpec {
             When::After(time) => write!(f, "@{}", humantime::format_duration(time))?,
             When::Nth(count) => write!(f, "@{count}")?,
         }
-        self.process.map_or(Ok(()), |number| write!(f, ",process={number}"))
+        self.aim.fmt(f)
     }
 }
 

@@ -117,7 +117,7 @@ impl Id {
         let (mut source, route) = find_way(&engine.services.host.get(), chosen, peer)?;
         source.set_port(wanted.port());
         let ends = locate(&engine.services, source).and_then(|mut port| {
-            if engine.services.host.is_cut_off(source.ip().into()) {
+            if engine.services.host.is_cut_off(source.ip().into(), peer.ip().into()) {
                 return Err(Refusal::PortDown(source.ip()).into());
             }
             if let Some(Route { mtu, hop_limit, .. }) = route {

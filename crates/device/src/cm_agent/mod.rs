@@ -58,7 +58,7 @@ impl Agent {
         datagram: Datagram,
         listener: Option<PortHolder>,
     ) {
-        if services.host.is_cut_off(datagram.destination) {
+        if services.host.is_cut_off(datagram.destination, datagram.source) {
             return;
         }
         let local = services.host.get().owner(datagram.source).is_some();
@@ -117,7 +117,11 @@ impl cm::World<Location> for World<'_> {
 
     fn submit(&self, outputs: impl Iterator<Item = Output>) {
         let for_broker = |output| match output {
-            Output::Send(datagram) if self.services.host.is_cut_off(datagram.source) => None,
+            Output::Send(datagram)
+                if self.services.host.is_cut_off(datagram.source, datagram.destination) =>
+            {
+                None
+            }
             Output::Send(datagram) => {
                 self.services
                     .capture

@@ -214,8 +214,12 @@ impl Background {
 
     /// The fault has taken effect when this returns.
     fn on_fault(&self, injection: Injection) {
-        let fault = injection.spec.fault;
-        if fault.is_random() && self.engine.services.settings.link != LinkChoice::Udp {
+        let (fault, settings) = (injection.spec.fault, &self.engine.services.settings);
+        // In a cluster, the peers that matter are on other hosts.
+        if injection.spec.needs_packets()
+            && settings.node.is_none()
+            && settings.link != LinkChoice::Udp
+        {
             say(format_args!("{fault} spares peers on this host, unless the run has --link udp"));
         }
         faults::hear(injection);
@@ -227,8 +231,11 @@ impl Background {
         if services.netem.intercepts() {
             // Data that was sent before it must not begin to wait after it.
             self.engine.catch_up();
-            copies =
-                services.netem.intercept(Arrival::Cm(datagram.clone(), listener), &services.timers);
+            copies = services.netem.intercept(
+                Arrival::Cm(datagram.clone(), listener),
+                &services.host,
+                &services.timers,
+            );
         }
         let chaos = &services.monitors().chaos;
         if chaos.has(ChaosKind::CmTiming) && copies == 1 {

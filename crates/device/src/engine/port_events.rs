@@ -90,8 +90,11 @@ impl PortEvents {
         real.into_iter().for_each(|real| state.real = real);
         let FaultState { active: faults, fatal, next_change } = faults::current_state();
         next_change.into_iter().for_each(|time| services.timers.schedule(time, Alarm::Faults));
-        if fatal {
-            state.contexts.values().for_each(|context| context.fail(engine, false));
+        let devices = state.real.remaining_devices(&services.settings);
+        for context in state.contexts.values() {
+            if fatal.iter().any(|aim| aim.includes_interface(&devices, context.seen.index)) {
+                context.fail(engine, false);
+            }
         }
         let open_ways = || (services.has_fast_paths(), services.has_checked_express_lane());
         let before = open_ways();
@@ -103,12 +106,11 @@ impl PortEvents {
             holds::release(engine, |hold| hold.kind == ChaosKind::Late);
         }
 
-        let (view, host) =
-            (&services.host, Arc::new(state.real.under(&faults, &services.settings)));
-        let (before, was_unplugged, was_partitioned) =
-            (view.get(), view.is_unplugged(), view.is_partitioned());
-        view.set(host.clone(), &faults);
-        if view.is_partitioned() != was_partitioned {
+        let view = &services.host;
+        let (before, was_unplugged) = (view.get(), view.is_unplugged());
+        let has_other_partitions = view.set(&state.real, &faults, &services.settings);
+        let host = view.get();
+        if has_other_partitions {
             qps.for_each(|inner| {
                 let port = host.interface(inner.port.interface).map(Port::of);
                 port.into_iter().for_each(|port| inner.follow_port(links, port));

@@ -6,11 +6,12 @@ use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use control::tap::LoggedCall;
 use control::{
-    ActiveFaults, DeviceProfile, FallibleCall, Fault, Injection, Limit, PacketFault, Settings,
+    ActiveFaults, Aim, DeviceProfile, FallibleCall, Fault, FaultSpec, Injection, Limit, Node,
+    PacketFault, Settings,
 };
 use os::fork::{PerProcess, Private};
 use queue::Status;
@@ -29,6 +30,7 @@ struct Faults {
     is_needed_at_once: bool,
     call_log: Option<Private<OwnedFd>>,
     profile: DeviceProfile,
+    node: Option<Node>,
 }
 
 impl Default for Faults {
@@ -44,15 +46,16 @@ impl Default for Faults {
             is_needed_at_once,
             call_log,
             profile: settings.profile,
+            node: settings.node,
         }
     }
 }
 
 /// What the engine must follow.
 pub(crate) struct FaultState {
-    pub active: Vec<Fault>,
-    /// Whether the open contexts are to fail now.
-    pub fatal: bool,
+    pub active: Vec<FaultSpec>,
+    /// The devices whose open contexts are to fail now.
+    pub fatal: Vec<Aim>,
     pub next_change: Option<Instant>,
 }
 
@@ -63,9 +66,13 @@ pub(crate) fn start(settings: &Settings, ordinal: u32, of_run: &ActiveFaults) {
     first.injections().iter().chain(of_run.injections()).for_each(|injection| hear(*injection));
 }
 
-pub(crate) fn hear(injection: Injection) {
-    let faults = &mut *lock(FAULTS.get());
-    faults.plan.hear(injection, faults.ordinal.unwrap_or_default(), Instant::now());
+pub(crate) fn hear(mut injection: Injection) {
+    let (faults, spec) = (&mut *lock(FAULTS.get()), injection.spec);
+    if spec.aim.includes_node(faults.node) && !spec.fault.is_of_power() {
+        // Or the first processes of two nodes would lose the same packets.
+        injection.seed ^= faults.node.map_or(0, |node| u64::from(node.number()) << 40);
+        faults.plan.hear(injection, faults.ordinal.unwrap_or_default(), Instant::now());
+    }
 }
 
 pub(crate) fn current_state() -> FaultState {
@@ -82,11 +89,20 @@ pub(crate) fn current_state() -> FaultState {
 }
 
 pub(crate) fn find<T>(wanted: impl FnMut(Fault) -> Option<T>) -> Option<T> {
-    lock(FAULTS.get()).plan.active().find_map(wanted)
+    lock(FAULTS.get()).plan.active().map(|spec| spec.fault).find_map(wanted)
 }
 
-pub(crate) fn should_inject(packet_fault: PacketFault) -> bool {
-    lock(FAULTS.get()).plan.draw(packet_fault)
+/// The latest delay among those whose aim `is_hit`.
+pub(crate) fn delay(is_hit: impl Fn(&Aim) -> bool) -> Duration {
+    let of = |spec: FaultSpec| match spec.fault {
+        Fault::Delay(time) if is_hit(&spec.aim) => Some(time),
+        _ => None,
+    };
+    lock(FAULTS.get()).plan.active().filter_map(of).last().unwrap_or_default()
+}
+
+pub(crate) fn should_inject(packet_fault: PacketFault, is_hit: impl Fn(&Aim) -> bool) -> bool {
+    lock(FAULTS.get()).plan.draw(packet_fault, is_hit)
 }
 
 /// Whether posts must leave the express lane, to be counted.
@@ -115,7 +131,8 @@ pub(crate) fn need_first_attachment() -> bool {
 pub(crate) fn count_call(call: FallibleCall) -> Result<()> {
     let faults = &mut *lock(FAULTS.get());
     if let (Some(log), Some(ordinal)) = (&faults.call_log, faults.ordinal) {
-        let line = LoggedCall { ordinal, pid: std::process::id(), call }.to_string();
+        let line =
+            LoggedCall { ordinal, pid: std::process::id(), call, node: faults.node }.to_string();
         rustix::io::write(log, line.as_bytes())?;
     }
     match faults.plan.count(Some(call)) {

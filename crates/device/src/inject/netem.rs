@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use control::tap::Direction;
-use control::{Fault, PacketFault, PortHolder};
+use control::{Aim, Fault, FaultSpec, PacketFault, PortHolder};
 use os::clock;
 use os::udp::Received;
 use transport::roce::DropCause;
@@ -16,6 +16,7 @@ use wire::cm::Datagram;
 
 use super::faults;
 use crate::diag::{Capture, count_drop};
+use crate::host::HostView;
 use crate::lock;
 use crate::schedule::{Alarm, Timers};
 
@@ -34,6 +35,7 @@ pub(crate) enum Arrival {
 pub(crate) struct Netem {
     capture: Option<Arc<Capture>>,
     intercepts: AtomicBool,
+    /// That of a delay for all traffic, which the local link follows too.
     delay_nanoseconds: AtomicU64,
     /// By when each is due, and then by when it came.
     held: Mutex<BTreeMap<(Instant, Instant), Vec<Arrival>>>,
@@ -44,13 +46,13 @@ impl Netem {
         Self { capture, ..Self::default() }
     }
 
-    pub fn follow(&self, faults: &[Fault]) {
-        let delay = faults.iter().find_map(|fault| match fault {
-            Fault::Delay(time) => Some(time.as_nanos() as u64),
+    pub fn follow(&self, faults: &[FaultSpec]) {
+        let delay = faults.iter().find_map(|spec| match spec.fault {
+            Fault::Delay(time) if !spec.needs_packets() => Some(time.as_nanos() as u64),
             _ => None,
         });
-        let is_random = faults.iter().any(|fault| fault.is_random());
-        self.intercepts.store(is_random || delay.is_some() || self.capture.is_some(), Relaxed);
+        let hits_packets = faults.iter().any(FaultSpec::needs_packets);
+        self.intercepts.store(hits_packets || delay.is_some() || self.capture.is_some(), Relaxed);
         self.delay_nanoseconds.store(delay.unwrap_or(0), Relaxed);
     }
 
@@ -71,27 +73,29 @@ impl Netem {
 
     /// Returns how many copies of it the caller is to handle now.
     #[cold]
-    pub fn intercept(&self, arrival: Arrival, timers: &Timers) -> usize {
-        let source = match &arrival {
+    pub fn intercept(&self, arrival: Arrival, host: &HostView, timers: &Timers) -> usize {
+        let (source, destination) = match &arrival {
             Arrival::Packet(Received { way, source_port, .. }, bytes) => {
                 self.capture
                     .iter()
                     .for_each(|it| it.packet(Direction::Received, way, *source_port, bytes));
-                way.source
+                (way.source, way.destination.into())
             }
             Arrival::Cm(datagram, _) => {
                 self.capture.iter().for_each(|it| it.cm(Direction::Received, datagram));
-                datagram.source.ip()
+                (datagram.source.ip(), datagram.destination)
             }
         };
+        let view = host.aim_view();
+        let is_hit = |aim: &Aim| view.is_hit_at(aim, destination, source.into());
         let [lost, corrupt, doubled, overtaken] =
             [PacketFault::Loss, PacketFault::Corrupt, PacketFault::Duplicate, PacketFault::Reorder]
-                .map(faults::should_inject);
+                .map(|fault| faults::should_inject(fault, is_hit));
         if corrupt && !lost {
             count_drop(DropCause::Icrc, source);
         }
         let copies = if lost || corrupt { 0 } else { 1 + usize::from(doubled) };
-        let wait = self.delay() + if overtaken { OVERTAKEN_FOR } else { Duration::ZERO };
+        let wait = faults::delay(is_hit) + if overtaken { OVERTAKEN_FOR } else { Duration::ZERO };
         if wait.is_zero() || copies == 0 {
             return copies;
         }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use control::{FallibleCall, Fault, Injection, Moment, PacketFault, When};
+use control::{Aim, FallibleCall, Fault, FaultSpec, Injection, Moment, PacketFault, When};
 
 enum Wait {
     Until(Instant),
@@ -15,10 +15,10 @@ enum Wait {
 pub(super) struct Plan {
     heard: HashSet<Moment>,
     pending: Vec<(Injection, Wait)>,
-    active: Vec<(Fault, fastrand::Rng)>,
+    active: Vec<(FaultSpec, fastrand::Rng)>,
     /// What the engine has yet to act on.
     pub changed: bool,
-    pub fatal: bool,
+    pub fatal: Vec<Aim>,
 }
 
 /// Whether it strikes one call or request, and is then over.
@@ -29,7 +29,7 @@ fn strikes_once(fault: Fault) -> bool {
 impl Plan {
     /// Takes a fault, unless it has been heard before or is for another process.
     pub fn hear(&mut self, mut injection: Injection, ordinal: u32, now: Instant) {
-        let is_ours = injection.spec.process.is_none_or(|meant| meant.get() == ordinal);
+        let is_ours = injection.spec.aim.process.is_none_or(|meant| meant.get() == ordinal);
         if !is_ours || !self.heard.insert(injection.at) {
             return;
         }
@@ -44,18 +44,18 @@ impl Plan {
     }
 
     fn start(&mut self, injection: Injection) {
-        let fault = injection.spec.fault;
+        let spec @ FaultSpec { fault, aim, .. } = injection.spec;
         self.changed = true;
         match fault {
             _ if strikes_once(fault) => self.pending.push((injection, Wait::For(1))),
-            Fault::Fatal => self.fatal = true,
+            Fault::Fatal => self.fatal.push(aim),
             Fault::Clear => {
-                self.active.clear();
-                self.pending.retain(|(other, _)| other.at > injection.at);
+                self.active.retain(|(earlier, _)| !spec.replaces(earlier));
+                self.pending.retain(|(it, _)| it.at > injection.at || !spec.replaces(&it.spec));
             }
             _ => {
-                self.active.retain(|(earlier, _)| !fault.replaces(*earlier));
-                self.active.push((fault, fastrand::Rng::with_seed(injection.seed)));
+                self.active.retain(|(earlier, _)| !spec.replaces(earlier));
+                self.active.push((spec, fastrand::Rng::with_seed(injection.seed)));
             }
         }
     }
@@ -98,14 +98,14 @@ impl Plan {
         self.pending.iter().any(|(_, wait)| matches!(wait, Wait::For(_)))
     }
 
-    pub fn active(&self) -> impl Iterator<Item = Fault> {
-        self.active.iter().map(|(fault, _)| *fault)
+    pub fn active(&self) -> impl Iterator<Item = FaultSpec> {
+        self.active.iter().map(|(spec, _)| *spec)
     }
 
     /// Whether `packet_fault` hits the next packet.
-    pub fn draw(&mut self, packet_fault: PacketFault) -> bool {
-        self.active.iter_mut().any(|(fault, random)| {
-            matches!(*fault, Fault::Packets(it, share) if it == packet_fault && random.u32(..1_000_000) < share)
+    pub fn draw(&mut self, packet_fault: PacketFault, is_hit: impl Fn(&Aim) -> bool) -> bool {
+        self.active.iter_mut().filter(|(spec, _)| is_hit(&spec.aim)).any(|(spec, random)| {
+            matches!(spec.fault, Fault::Packets(it, share) if it == packet_fault && random.u32(..1_000_000) < share)
         })
     }
 }
@@ -131,17 +131,17 @@ mod tests {
         let mut plan = plan(&["partition@1s", "fatal@3s", "clear@2s", "remove@4s"], 0, start);
         let seen = [0, 1, 2, 3, 4].map(|seconds| {
             plan.pass_time(start + Duration::from_secs(seconds));
-            plan.active().next()
+            plan.active().next().map(|spec| spec.fault)
         });
         assert_eq!(seen, [None, Some(Fault::Partition), None, None, Some(Fault::Remove)]);
-        assert!(!plan.fatal);
+        assert_eq!(plan.fatal, []);
     }
 
     #[test]
     fn a_seed_repeats_the_choices() {
         let draws = |seed| {
             let mut plan = plan(&["loss=10%"], seed, Instant::now());
-            (0..10_000).filter(|_| plan.draw(PacketFault::Loss)).collect::<Vec<_>>()
+            (0..10_000).filter(|_| plan.draw(PacketFault::Loss, |_| true)).collect::<Vec<_>>()
         };
         assert!((900..1100).contains(&draws(1).len()));
         assert_eq!(draws(1), draws(1));

@@ -51,7 +51,10 @@ struct Turn<'a> {
 impl DatagramLink for Turn<'_> {
     fn send(&mut self, datagram: &Datagram, payload: &impl Outbound) -> Result<(), Unsent> {
         let Destination { path, qpn, .. } = &datagram.destination;
-        let sent = if !self.port.is_up {
+        let host = &self.links.services.host;
+        let sent = if !self.port.is_up
+            || host.is_partitioned(self.port.interface, path.vector.destination)
+        {
             Err(Unsent::Unreachable)
         } else if path.vector.destination.is_multicast() {
             let stopped = self.send_to_group(datagram, payload).err();

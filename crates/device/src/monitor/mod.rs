@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 pub(crate) use chaos::Chaos;
-use control::{ChaosKinds, Fault, Settings};
+use control::{ChaosKinds, Fault, FaultSpec, Settings};
 pub(crate) use holds::{Held, Hold, Holds};
 pub(crate) use marks::{Marks, ReceiveQueueId};
 use os::sanitizer::Sanitizer;
@@ -73,8 +73,8 @@ impl Monitors {
         self.is_on() && (self.chaos.is_on() || self.trace.is_some())
     }
 
-    pub fn follow(&self, faults: &[Fault]) {
-        let late = faults.iter().find_map(|fault| match fault {
+    pub fn follow(&self, faults: &[FaultSpec]) {
+        let late = faults.iter().find_map(|spec| match spec.fault {
             Fault::Late(time) => Some(time.as_nanos() as u64 + 1),
             _ => None,
         });

@@ -13,6 +13,9 @@ use os::fork::Private;
 use queue::{Completion, Note, Operation, QueuePair, SendFlags, SendWqe, Sge, SqIndex};
 use wire::Qpn;
 
+/// Two nodes may use one pid, and a trace must tell them apart. Linux has fewer than this.
+const PIDS_PER_NODE: u32 = 10_000_000;
+
 pub(crate) struct Trace {
     file: Private<OwnedFd>,
     pid: u32,
@@ -23,8 +26,10 @@ impl Trace {
     pub fn open(path: &Path, owner: &Owner) -> io::Result<Self> {
         let file = Private::new(File::options().append(true).open(path)?.into());
         let has_ended = (rustix::fs::fstat(&file)?.st_size as u64 >= MOST_BYTES).into();
-        let trace = Self { file, pid: owner.pid, has_ended };
-        trace.add(Track::Process, || What::Attached(owner.comm.clone()));
+        let pid = owner.pid + owner.node.map_or(0, |node| PIDS_PER_NODE * u32::from(node.number()));
+        let name = owner.node.map(|node| format!("{node}: {}", owner.comm.raw()).as_str().into());
+        let trace = Self { file, pid, has_ended };
+        trace.add(Track::Process, || What::Attached(name.unwrap_or(owner.comm.clone())));
         Ok(trace)
     }
 

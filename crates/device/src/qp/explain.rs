@@ -111,7 +111,12 @@ impl Explainer<'_> {
                 let (len, iova, key) = (send.len, remote.iova, remote.key);
                 format!("{len} bytes at {iova:#x} with rkey {key}: {cause}")
             }
-            Cause::AckTimeout(_) if self.services.host.is_partitioned() => {
+            Cause::AckTimeout(_)
+                if self.services.host.is_partitioned(
+                    self.port.interface,
+                    self.qp.attributes().vector.destination,
+                ) =>
+            {
                 "a partition was injected".into()
             }
             Cause::AckTimeout(_) if !self.port.is_up => "the port is down".into(),

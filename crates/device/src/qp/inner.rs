@@ -29,6 +29,8 @@ pub(crate) struct QpInner {
     datagrams: Datagrams,
     stream: Stream,
     pub port: QpPort,
+    /// Unlike `port.is_up`, it holds during a partition.
+    is_port_active: bool,
     pub results: Results,
     /// From when the monitors first meet the QP.
     monitored: Option<Box<Monitored>>,
@@ -40,7 +42,18 @@ pub(crate) struct QpInner {
 impl QpInner {
     pub fn new(qp: QueuePair, port: QpPort, results: Results, record: QpRecord) -> Self {
         let (route, datagrams, stream, monitored, alarm) = Default::default();
-        Self { qp, route, datagrams, stream, port, results, monitored, record, alarm }
+        Self {
+            qp,
+            route,
+            datagrams,
+            stream,
+            is_port_active: port.is_up,
+            port,
+            results,
+            monitored,
+            record,
+            alarm,
+        }
     }
 
     pub fn attributes(&mut self) -> Attributes {
@@ -90,6 +103,7 @@ impl QpInner {
         self.revoke();
         if let Some((path, way)) = peer {
             self.route = Some(links.connect(&self.qp, &path, way));
+            self.follow_partitions(links);
         }
         if let Some(route) = &mut self.route {
             route.on_modified(&self.qp);
@@ -138,11 +152,20 @@ impl QpInner {
             self.revoke();
         }
         self.port.link_mtu = port.link_mtu;
-        let is_up = port.active && !links.services.host.is_partitioned();
-        if std::mem::replace(&mut self.port.is_up, is_up) != is_up {
+        self.is_port_active = port.active;
+        if self.follow_partitions(links) {
+            let is_up = self.port.is_up;
             self.route.iter_mut().for_each(|route| links.follow_port(route, &self.qp, is_up));
             self.transmit(links);
         }
+    }
+
+    /// Returns whether `is_up` has changed. Without a peer, only a partition from all counts.
+    fn follow_partitions(&mut self, links: &Links) -> bool {
+        let peer = self.qp.attributes().vector.destination;
+        let is_up =
+            self.is_port_active && !links.services.host.is_partitioned(self.port.interface, peer);
+        std::mem::replace(&mut self.port.is_up, is_up) != is_up
     }
 
     /// Flushes as any other error does, but the device's event stands for the QP's.

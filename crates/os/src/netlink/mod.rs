@@ -2,6 +2,7 @@
 //!
 //! Only the attributes that we use are decoded, so a newer kernel cannot break the parse.
 
+mod configure;
 mod fallback;
 mod monitor;
 
@@ -17,6 +18,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
+pub use self::configure::{Configurator, FarEnd};
 pub use self::monitor::Monitor;
 pub(crate) use self::monitor::announces_changes;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use control::stats::{Counter, Counters};
-use control::{MemberKey, Name};
+use control::{MemberKey, Name, Node};
 
 use crate::inspect::census::Process;
 
@@ -21,7 +21,7 @@ pub struct View {
 }
 
 /// A process, or one of its QPs.
-type Key = (MemberKey, Option<u64>);
+type Key = ((Option<Node>, MemberKey), Option<u64>);
 
 #[derive(Default)]
 pub struct History {
@@ -84,12 +84,13 @@ impl History {
         let rank = |trend: &Option<Trend>| (trend.is_none(), trend.as_ref().map(Trend::rank));
         let (mut rows, mut qps) = (Vec::new(), Vec::new());
         for process in processes {
+            let node = process.owner.node.map(|node| format!("{node}:")).unwrap_or_default();
             for (qpn, qp) in process.qps() {
                 let trend =
                     follow((process.key, Some(qpn)), process.stats(qpn).map(|it| it.counters));
                 let via = qp.peer.map_or("", |peer| if peer.by_packets { "udp" } else { "shm" });
                 let name =
-                    format!("{}/{qpn} {} {via}", process.owner.pid, Name::from(&*qp.qp_type));
+                    format!("{node}{}/{qpn} {} {via}", process.owner.pid, Name::from(&*qp.qp_type));
                 qps.push((rank(&trend), row(&name, &Name::from(&*qp.state).to_string(), trend)));
             }
 
@@ -99,7 +100,7 @@ impl History {
                 total
             });
             let trend = follow((process.key, None), total);
-            let name = format!("{} {}", process.owner.pid, process.owner.comm);
+            let name = format!("{node}{} {}", process.owner.pid, process.owner.comm);
             let state =
                 process.silence().map_or("", |_| if process.stopped { "STOP" } else { "HUNG" });
             rows.push((rank(&trend), row(&name, state, trend)));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
-use control::{Client, Settings};
+use control::{Scope, Settings};
 
 use self::history::History;
 use self::screen::Screen;
@@ -28,10 +28,13 @@ pub struct Request {
 
 impl Request {
     pub fn show(&self, settings: &Settings) -> Result<()> {
-        let client = Client::connect(settings)?;
-        let (scope, mut history) = (self.whom.scope(&client)?, History::default());
+        let (mut hosts, mut history) = (self.whom.reach(settings, Scope::All)?, History::default());
         let mut look = || {
-            Ok::<_, anyhow::Error>(history.advance(&census::take(&client, scope)?, Instant::now()))
+            // Nodes crash and start.
+            if settings.cluster.is_some() && self.whom.pid.is_none() {
+                hosts = self.whom.reach(settings, Scope::All)?;
+            }
+            Ok::<_, anyhow::Error>(history.advance(&census::take(&hosts)?, Instant::now()))
         };
         if self.count.is_none() && io::stdout().is_terminal() {
             let mut screen = Screen::open()?;

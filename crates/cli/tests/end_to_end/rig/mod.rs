@@ -100,7 +100,10 @@ impl Rig {
     }
 
     pub fn privileged_on(&self, host: Host, line: &str) -> Command {
-        let mut command = self.network(host).enter();
+        self.with_environment(self.network(host).enter(), line)
+    }
+
+    fn with_environment(&self, mut command: Command, line: &str) -> Command {
         command.env_clear().current_dir(self.folder.path());
         // So that any test can be run under chaos by hand.
         command.envs(
@@ -126,15 +129,20 @@ impl Rig {
         self.privileged_on(host, &format!("{contain} {} {filter} {line}", demote("-all")))
     }
 
-    /// The same, where the host has a name and a boot id of its own. UCX takes processes with one
-    /// boot id for neighbours, and would copy between them directly.
-    pub fn command_with_name(&self, host: Host, name: &str, line: &str) -> Command {
-        let script = format!(
-            r#"hostname {name}; cd /proc/sys/kernel/random; cat uuid >"$TMPDIR/boot-{name}"
-               mount --bind "$TMPDIR/boot-{name}" boot_id; cd "$TMPDIR"; exec "$@""#
-        );
-        let rename = format!("unshare --uts --mount sh -ec '{script}' sh");
-        self.privileged_on(host, &format!("{rename} {} {line}", demote("-all")))
+    /// Like [`Self::command`], for one that makes user namespaces of its own.
+    pub fn in_user_namespaces(&self, line: &str) -> Command {
+        if rustix::process::geteuid().is_root() {
+            return self.command(line);
+        }
+        // The root of the rig's user namespace could make none, once it has no capabilities.
+        self.with_environment(Command::new("env"), line)
+    }
+
+    /// `softverbs run` around a shell script, with `options` such as `--nodes 2`.
+    pub fn cluster(&self, options: &str, script: &str) -> Command {
+        let mut command = self.in_user_namespaces(&format!("softverbs run {options} -- sh -c"));
+        command.arg(script).env("HOME", self.folder.path());
+        command
     }
 
     pub fn run(&self, line: &str) -> Command {

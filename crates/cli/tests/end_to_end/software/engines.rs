@@ -1,7 +1,7 @@
 //! libfabric, and storage and inference engines.
 
-use super::{client, pair};
-use crate::rig::{CONTAINER, HOST, Host, Rig, Start, repository, tool};
+use super::{bytes_of_each_port, check_moved, client, counted, pair};
+use crate::rig::{CONTAINER, HOST, Rig, Start, repository, tool};
 
 fn fi_pingpong(rig: &Rig, endpoint: &str, size: u64) {
     let line = format!("fi_pingpong -p verbs -e {endpoint} -c -I 50 -S {size}");
@@ -26,17 +26,43 @@ fn mooncake(rig: &Rig) {
         .prints("verified");
 }
 
-fn nixl(rig: &Rig) {
+fn nixl(options: &str, start_target: &str, least_bytes: u64) {
+    let rig = Rig::new(HOST);
     rig.install(repository().join("tests/programs/nixl_transfer.py"));
     let program = format!("{} nixl_transfer.py", tool("python/bin/python"));
-    let line = format!("softverbs run -- {program} target");
-    // On one host UCX shares a transfer between our device and its own direct copies.
-    let (mut target, least_bytes) = match rig.setting.is_wire() {
-        true => (rig.command_with_name(Host::Server, "other", &line).start(), 2 << 20),
-        false => (rig.command(&line).start(), 1 << 18),
-    };
-    target.wait_for_output("ready");
-    client(rig, &format!("{program} initiator"), least_bytes).prints("verified");
+    let script = format!(
+        "{start_target} {program} target >target & until grep -qs ready target; do sleep 0.1; done
+         {}; status=$?; kill $!; exit $status",
+        counted(&format!("{program} initiator"), "counters")
+    );
+    rig.cluster(options, &script).finish().success().prints("verified");
+    check_moved(&rig, &["counters"], least_bytes);
+}
+
+#[test]
+fn nixl_writes_and_reads_on_one_host() {
+    // UCX shares a transfer between our device and its own direct copies.
+    nixl("", "", 1 << 18);
+}
+
+#[test]
+fn nixl_writes_and_reads_between_nodes() {
+    nixl("--nodes 2", "softverbs on node2", 2 << 20);
+}
+
+#[test]
+fn mooncake_carries_on_when_one_of_two_nics_goes_down() {
+    let rig = Rig::new(HOST);
+    rig.install(repository().join("tests/programs/mooncake_transfer.py"));
+    let program = format!("{} mooncake_transfer.py", tool("python/bin/python"));
+    let script = format!(
+        "ssh node2 {program} 10.77.0.2 >target & until grep -qs 'at ' target; do sleep 0.1; done
+         {program} 10.77.0.1 $(sed -n 's/.*at //p' target) port-down,node=node1,device=sv_eth1 &&
+             softverbs stat --json >counters"
+    );
+    rig.cluster("--nodes 2 --nics 2", &script).finish().success().prints("verified");
+    let [surviving, failed, ..] = bytes_of_each_port(&rig, "counters")[..] else { panic!() };
+    assert!(failed > 0 && surviving > 20 << 20, "{surviving} and {failed} bytes");
 }
 
 on_one_host_and_two! {
@@ -47,7 +73,6 @@ on_one_host_and_two! {
     fio_read => |rig| fio(rig, "read");
     fio_send => |rig| fio(rig, "send");
     mooncake_writes_and_reads => mooncake;
-    nixl_writes_and_reads => nixl;
 }
 
 #[test]

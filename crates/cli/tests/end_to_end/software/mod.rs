@@ -19,17 +19,17 @@ fn counted(line: &str, report: &str) -> String {
     format!(r#"sh -c '"$@" && softverbs stat --json >{report}' sh {line}"#)
 }
 
-fn bytes_in(rig: &Rig, report: &str) -> u64 {
+fn bytes_of_each_port(rig: &Rig, report: &str) -> Vec<u64> {
     let ports: Vec<Value> = serde_json::from_slice(&fs::read(rig.path(report)).unwrap()).unwrap();
-    let counts = ports.iter().flat_map(|port| [&port["send_bytes"], &port["recv_bytes"]]);
-    counts.map(|count| count.as_u64().unwrap()).sum()
+    let count = |port: &Value, key| port[key].as_u64().unwrap();
+    ports.iter().map(|port| count(port, "send_bytes") + count(port, "recv_bytes")).collect()
 }
 
 /// Shows that the program has not found another way, such as TCP. A READ or WRITE counts only on
 /// the host that has posted it.
 #[track_caller]
 fn check_moved(rig: &Rig, reports: &[&str], least_bytes: u64) {
-    let moved: u64 = reports.iter().map(|report| bytes_in(rig, report)).sum();
+    let moved: u64 = reports.iter().flat_map(|report| bytes_of_each_port(rig, report)).sum();
     assert!(moved >= least_bytes, "only {moved} of {least_bytes} bytes went through softverbs");
 }
 

@@ -1,20 +1,11 @@
 //! Open MPI and MPICH, started by their own `mpirun`, with no device name and the fewest flags.
 
 use super::{check_moved, counted};
-use crate::rig::{Host, Process, Rig, Start, tool};
+use crate::rig::{HOST, Rig, Start, tool};
 
 const RANKS: usize = 4;
-/// Each rank exchanges more than this with those on the other host.
+/// Each rank exchanges more than this with the others.
 const LEAST_BYTES: u64 = 4 << 20;
-
-/// Runs one command on the other host, and passes on no environment.
-const SSH: &str = r#"#!/bin/sh
-while [ "${1#-}" != "$1" ]; do shift; done
-shift
-echo "$*" >ssh-command
-exit "$(cat ssh-status)"
-"#;
-const SSH_SERVER: &str = "sh -c 'sh ssh-command; echo $? >ssh-status'";
 
 struct Mpi {
     /// For `cc`.
@@ -40,45 +31,35 @@ impl Mpi {
         Self { options, launcher: format!("{prefix}/bin/mpirun {flags}"), between_hosts: "" }
     }
 
-    fn check(&self, rig: &Rig) {
+    fn compile(&self, rig: &Rig) {
         rig.compile("mpi-checks", &self.options.iter().map(String::as_str).collect::<Vec<_>>());
-        if rig.setting.is_wire() { self.on_two_hosts(rig) } else { self.on_one_host(rig) }
     }
 
     /// The ranks use their own shared memory, as they would beside a NIC, after probing our device.
-    fn on_one_host(&self, rig: &Rig) {
+    fn on_one_host(&self) {
+        let rig = Rig::new(HOST);
+        self.compile(&rig);
         let line = format!("{} -n {RANKS} --host localhost:{RANKS} mpi-checks", self.launcher);
         let ended = rig.run(&line).env("HOME", rig.path("")).finish().success();
         assert_eq!(ended.stdout.matches("verified on ").count(), RANKS);
         assert!(!ended.stderr.contains("softverbs:"));
     }
 
-    fn on_two_hosts(&self, rig: &Rig) {
-        // Each host has its address for a name, so that neither needs a resolver.
-        let (here, there) = (rig.setting.client_address(), rig.setting.address);
-        let _server = start_ssh_server(rig, there);
-        let rank = counted("mpi-checks", "counters-$OMPI_COMM_WORLD_RANK$PMI_RANK");
-        let (launcher, flags, half) = (&self.launcher, self.between_hosts, RANKS / 2);
-        let line = format!(
-            "{launcher} -n {RANKS} --host {here}:{half},{there}:{half} {flags} softverbs run -- {rank}"
-        );
-        let mut mpirun = rig.command_with_name(Host::Client, here, &line);
-        let ended = mpirun.env("HOME", rig.path("")).finish().success();
-        for host in [here, there] {
-            assert_eq!(ended.stdout.matches(&format!("verified on {host}")).count(), half);
+    fn on_four_nodes(&self) {
+        let rig = Rig::new(HOST);
+        self.compile(&rig);
+        let (launcher, flags) = (&self.launcher, self.between_hosts);
+        let line =
+            format!("{launcher} -n {RANKS} --host node1,node2,node3,node4 {flags} mpi-checks");
+        let ended = rig.cluster("--nodes 4", &counted(&line, "counters")).finish().success();
+        for node in 1..=RANKS {
+            assert_eq!(ended.stdout.matches(&format!("verified on node{node}")).count(), 1);
         }
         // MPICH 4.3 can destroy a QP while its peer still flushes it, which UCX tolerates.
         let mut messages = ended.stderr.lines().filter(|line| line.starts_with("softverbs:"));
         assert!(messages.all(|line| line.contains("WRITE: RETRY_EXC_ERR")));
-        (0..RANKS).for_each(|rank| check_moved(rig, &[&format!("counters-{rank}")], LEAST_BYTES));
+        check_moved(&rig, &["counters"], RANKS as u64 * LEAST_BYTES);
     }
-}
-
-/// Both launchers look for `ssh` on the PATH.
-fn start_ssh_server(rig: &Rig, name: &str) -> Process {
-    let script = r#"mkfifo ssh-command ssh-status; printf %s "$1" >ssh; chmod +x ssh"#;
-    rig.command("sh -ec").args([script, "sh", SSH]).finish().success();
-    rig.command_with_name(Host::Server, name, SSH_SERVER).env("HOME", rig.path("")).start()
 }
 
 /// Without root, the tests' user is the root of a user namespace. And there may be fewer cores than
@@ -87,14 +68,28 @@ const ANYWHERE: &str = "--allow-run-as-root --bind-to none";
 /// `docs/compatibility.md` says why Open MPI needs these.
 const OVER_UCX: &str = "--mca pml ucx --mca osc ucx";
 
-on_one_host_and_two! {
-    debians_open_mpi => |rig| {
-        Mpi::debians("ompi-c", &format!("mpirun.openmpi {ANYWHERE}"), OVER_UCX).check(rig)
-    };
-    debians_mpich => |rig| Mpi::debians("mpich", "mpirun.mpich", "").check(rig);
-    condas_open_mpi => |rig| {
-        let flags = format!("{ANYWHERE} {OVER_UCX} -x UCX_FENCE_MODE=ep_based");
-        Mpi::condas("openmpi", &flags).check(rig)
-    };
-    condas_mpich => |rig| Mpi::condas("mpich", "").check(rig);
+macro_rules! on_one_host_and_four {
+    ($($name:ident => $mpi:expr;)+) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn host() {
+                $mpi.on_one_host()
+            }
+
+            #[test]
+            fn four_nodes() {
+                $mpi.on_four_nodes()
+            }
+        }
+    )+};
+}
+
+on_one_host_and_four! {
+    debians_open_mpi => Mpi::debians("ompi-c", &format!("mpirun.openmpi {ANYWHERE}"), OVER_UCX);
+    debians_mpich => Mpi::debians("mpich", "mpirun.mpich", "");
+    condas_open_mpi =>
+        Mpi::condas("openmpi", &format!("{ANYWHERE} {OVER_UCX} -x UCX_FENCE_MODE=weak"));
+    condas_mpich => Mpi::condas("mpich", "");
 }

@@ -332,7 +332,9 @@ fn receive_datagram(services: &Services, qp: &mut QueuePair, port: &QpPort, inco
         let lid = services.host.get().owner(source).map_or(0, Interface::lid);
         origin.network = Network::Infiniband { lid, has_grh: hop_limit != 0 };
     }
-    if interface == port.interface && port.is_up {
+    let is_partitioned = |grh: Grh| services.host.is_partitioned(interface, grh.source);
+    let is_lost = services.host.has_partitions() && Grh::decode(&grh).is_some_and(is_partitioned);
+    if interface == port.interface && port.is_up && !is_lost {
         qp.receive_datagram(&grh, &payload, qkey, origin, last_packet, &services.memory);
     }
 }

@@ -296,10 +296,11 @@ impl RxSocket {
         let (bytes, mut owing) =
             (&reader.buffer[..received.len], may_delay.then_some(&mut reader.owing));
         let mut handled = Handled { work: Work::SYSTEM_CALL, ..Handled::default() };
-        let Services { netem, timers, .. } = to.services;
+        let Services { netem, timers, host, .. } = to.services;
         if netem.intercepts() && !bytes.is_empty() {
             for packet in bytes.chunks(received.segment) {
-                for _ in 0..netem.intercept(Arrival::Packet(received, packet.into()), timers) {
+                for _ in 0..netem.intercept(Arrival::Packet(received, packet.into()), host, timers)
+                {
                     handled.work += to.packets(&received, packet, owing.as_deref_mut()).work;
                 }
             }

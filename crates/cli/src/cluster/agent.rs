@@ -1,0 +1,152 @@
+//! A node's keeper and its agent, which is process 1 there and starts all commands.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use control::agent::{Agent, BrokerConnection, FromAgent, ToAgent};
+use control::connection::{Buffer, Connection, Delivery, Envelope};
+use control::{Published, Settings};
+use os::signals::Signals;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+use super::on::Job;
+use super::{READY, explain_refusal, files, network};
+
+/// Runs `work`, and tells the run of its error. Nobody reads our standard error.
+pub fn reporting_to_run(work: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let mut run = &File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    work(run).inspect_err(|error| drop(writeln!(run, "{error:#}")))
+}
+
+/// Only a child can be in a new pid namespace, so the keeper makes one and waits for the agent.
+pub fn keep(nics: u8) -> Result<()> {
+    // Signals for the run's terminal or process group must not end the nodes before the run ends.
+    process::setsid()?;
+    let mut agent = Command::new(std::env::current_exe()?);
+    os::namespaces::enter_new_host().map_err(explain_refusal)?;
+    agent.args(["node-agent", &nics.to_string()]).status()?;
+    Ok(())
+}
+
+pub fn serve(mut run: &File, nics: u8) -> Result<()> {
+    let settings = Settings::from_env()?;
+    let (cluster, node) = settings.cluster.clone().zip(settings.node).context("this is no node")?;
+    files::prepare_node(&cluster, node)?;
+    network::keep_ipv6_silent();
+    run.write_all(READY.as_bytes())?;
+    run.read_exact(&mut [0; READY.len()])?;
+    network::configure_node(node, settings.nodes, nics).context("cannot set up the network")?;
+    os::namespaces::drop_lent_capabilities()?;
+
+    let (_published, signals) = (Published::new(&settings)?, Signals::capture()?);
+    let listener = Agent { cluster, node }.listen()?;
+    // The nodes start their brokers side by side. The run would wait for each in turn.
+    let _broker = BrokerConnection::open(&settings)?;
+    run.write_all(READY.as_bytes())?;
+
+    let mut server = Server { settings, signals, callers: Vec::new(), buffer: Buffer::default() };
+    while server.wait(run.as_fd(), listener.as_fd())? {
+        // Without a descriptor to spare, the caller waits until a command has ended.
+        while let Ok(Some(socket)) = os::unix::accept(&listener) {
+            server.callers.push(Caller { connection: Connection::new(socket), command: None });
+        }
+        server.hear_callers();
+        server.reap()?;
+    }
+    Ok(())
+}
+
+struct Server {
+    settings: Settings,
+    signals: Signals,
+    callers: Vec<Caller>,
+    buffer: Buffer,
+}
+
+struct Caller {
+    connection: Connection,
+    /// It leads a process group, and has not been reaped.
+    command: Option<Pid>,
+}
+
+/// A command does not outlive the `softverbs on` that stands for it.
+impl Drop for Caller {
+    fn drop(&mut self) {
+        self.command.iter().for_each(|pid| _ = process::kill_process_group(*pid, Signal::KILL));
+    }
+}
+
+impl Server {
+    /// Returns false once the node is to end.
+    fn wait(&self, run: BorrowedFd, listener: BorrowedFd) -> Result<bool> {
+        let callers = self.callers.iter().map(|it| it.connection.as_fd());
+        let all = [run, listener, self.signals.as_fd()].into_iter().chain(callers);
+        let mut watched: Vec<_> =
+            all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
+        Ok(watched[0].revents().is_empty())
+    }
+
+    fn hear_callers(&mut self) {
+        let mut callers = std::mem::take(&mut self.callers);
+        callers.retain_mut(|caller| self.hear(caller).is_ok());
+        self.callers = callers;
+    }
+
+    /// An error means that the caller has gone.
+    fn hear(&mut self, caller: &mut Caller) -> io::Result<()> {
+        while let Some(Envelope { message, fds }) = caller.connection.receive(&mut self.buffer)? {
+            let done = match message {
+                ToAgent::Broker => self.pass_broker(&mut caller.connection),
+                ToAgent::Run => self.start(fds).map(|pid| caller.command = Some(pid)),
+                ToAgent::Signal { number, to_group } => {
+                    // It fails only if the command has become another user's.
+                    caller.command.iter().for_each(|pid| os::signals::send(*pid, number, to_group));
+                    Ok(())
+                }
+            };
+            if let Err(error) = done {
+                let errno = error.raw_os_error().unwrap_or_default();
+                let failed = FromAgent::Failed { errno, message: error.to_string() };
+                caller.connection.send(&failed, &[], Delivery::Reliable)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pass_broker(&self, caller: &mut Connection) -> io::Result<()> {
+        let broker = BrokerConnection::open(&self.settings).map_err(io::Error::other)?;
+        caller.send(&FromAgent::Broker, &[broker.as_fd()], Delivery::Reliable)
+    }
+
+    fn start(&self, fds: Option<Vec<OwnedFd>>) -> io::Result<Pid> {
+        let fds = fds.and_then(|fds| fds.try_into().ok()).ok_or(Errno::MFILE)?;
+        let [job, input, output, errors]: [OwnedFd; 4] = fds;
+        let job: Job = serde_json::from_reader(BufReader::new(File::from(job)))?;
+        let mut command = job.command(&self.settings)?;
+        command.stdin(input).stdout(output).stderr(errors);
+        Ok(Pid::from_child(&self.signals.spawn(&mut command)?))
+    }
+
+    /// Collects the commands that have ended, and the node's orphans.
+    fn reap(&mut self) -> Result<()> {
+        while self.signals.take()?.is_some() {}
+        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+            for caller in self.callers.iter_mut().filter(|it| it.command == Some(pid)) {
+                caller.command = None;
+                // The caller may have gone.
+                let _ = caller.connection.send(
+                    &FromAgent::Ended(status.as_raw()),
+                    &[],
+                    Delivery::Reliable,
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! `softverbs on`: stands for a command that a node's agent has started.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus};
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use control::agent::{Agent, FromAgent, ToAgent};
+use control::connection::{Buffer, Connection, Delivery};
+use control::{Node, Settings};
+use os::signals::{Received, Signals};
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::MemfdFlags;
+use rustix::io::retry_on_intr;
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::power;
+use crate::stand_in::{self, STOP_SIGNALS};
+
+/// As `ssh` has for a host that it cannot reach.
+pub const OWN_FAILURE: u8 = 255;
+
+#[derive(Args)]
+pub struct Request {
+    /// Its name, such as node2, or an address of it
+    node: String,
+    /// The command and its arguments
+    #[arg(
+        required = true,
+        trailing_var_arg = true,
+        allow_hyphen_values = true,
+        value_name = "CMD"
+    )]
+    command: Vec<OsString>,
+}
+
+impl Request {
+    pub fn run(self, settings: &Settings) -> Result<ExitCode> {
+        run(settings, &self.node, self.command)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    words: Vec<OsString>,
+    environment: Vec<(OsString, OsString)>,
+    folder: OsString,
+}
+
+impl Job {
+    /// For the agent, which has these `settings`.
+    pub fn command(&self, settings: &Settings) -> io::Result<Command> {
+        let (program, arguments) = self.words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let mut command = Command::new(program);
+        command.args(arguments).current_dir(&self.folder).process_group(0).env_clear();
+        // A caller that has cleared its environment still starts the command on softverbs.
+        command
+            .envs(settings.to_env())
+            .envs(env::var_os("LD_PRELOAD").map(|it| ("LD_PRELOAD", it)));
+        command.envs(self.environment.iter().cloned());
+        let own =
+            Settings { node: settings.node, sysfs: settings.sysfs.clone(), ..Settings::default() };
+        command.envs(own.to_env());
+        Ok(command)
+    }
+}
+
+pub fn run(settings: &Settings, node: &str, words: Vec<OsString>) -> Result<ExitCode> {
+    let node = Node::find(node, settings.nodes).map_err(|cause| anyhow!(cause))?;
+    let cluster = settings.cluster.clone().context("this is not a `run --nodes`")?;
+    let mut agent = Agent { cluster: cluster.clone(), node }.connect()?;
+    let signals = Signals::capture()?;
+    let folder = env::current_dir().context("cannot find the current folder")?.into();
+    let job = Job { words, environment: env::vars_os().collect(), folder };
+    // An environment can be longer than any message.
+    let mut file = File::from(rustix::fs::memfd_create("softverbs-job", MemfdFlags::CLOEXEC)?);
+    file.write_all(&serde_json::to_vec(&job)?)?;
+    file.rewind()?;
+    let (input, output, errors) = (io::stdin(), io::stdout(), io::stderr());
+    let fds: [BorrowedFd; 4] = [file.as_fd(), input.as_fd(), output.as_fd(), errors.as_fd()];
+    let ended = agent.send(&ToAgent::Run, &fds, Delivery::Reliable).and_then(|()| {
+        stand_in::release_streams()?;
+        await_end(&job, &mut agent, &signals)
+    });
+    match ended {
+        Ok(code) => Ok(code),
+        Err(_) if power::is_run_ending(&cluster) => Ok(ExitCode::from(OWN_FAILURE)),
+        Err(_) => Err(anyhow!("{node} has gone down")),
+    }
+}
+
+/// An error means that the agent has gone.
+fn await_end(job: &Job, agent: &mut Connection, signals: &Signals) -> io::Result<ExitCode> {
+    let mut buffer = Buffer::default();
+    loop {
+        let sources = [agent.as_fd(), signals.as_fd()];
+        let mut watched = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
+        match agent.receive(&mut buffer)?.map(|it| it.message) {
+            Some(FromAgent::Ended(status)) => {
+                return Ok(stand_in::end_like(ExitStatus::from_raw(status), signals));
+            }
+            Some(FromAgent::Failed { errno, .. }) => {
+                let error = io::Error::from_raw_os_error(errno);
+                return Ok(stand_in::cannot_run(&job.words[0], &error));
+            }
+            Some(FromAgent::Broker) | None => {}
+        }
+        while let Some(received) = signals.take()? {
+            relay(received, agent, signals)?;
+        }
+    }
+}
+
+/// The command is in another session, so we pass on what a terminal sends to our whole group too.
+fn relay(received: Received, agent: &mut Connection, signals: &Signals) -> io::Result<()> {
+    let Received { signal, from_kernel, .. } = received;
+    let stops = STOP_SIGNALS.contains(&signal);
+    let to_group = from_kernel || stops || signal == Signal::CONT;
+    let message = ToAgent::Signal { number: signal.as_raw(), to_group };
+    agent.send(&message, &[], Delivery::Reliable)?;
+    if stops {
+        signals.act_by_default(signal.as_raw());
+    }
+    Ok(())
+}

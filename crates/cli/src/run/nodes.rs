@@ -1,0 +1,47 @@
+//! The cluster of a run with `--nodes`, whose nodes crash and start as the run is asked.
+
+use anyhow::{Context, Result};
+use control::{Fault, Node, RunEvent};
+use os::signals::Signals;
+
+use super::monitors::Monitors;
+use crate::cluster::Cluster;
+use crate::cluster::power::Requests;
+use crate::session::Session;
+
+pub struct Nodes<'a> {
+    /// It goes first, which tells `softverbs on` that the nodes end with the run.
+    pub requests: Requests,
+    pub cluster: Cluster,
+    session: &'a Session,
+    signals: &'a Signals,
+}
+
+impl<'a> Nodes<'a> {
+    pub fn start(mut cluster: Cluster, session: &'a Session, signals: &'a Signals) -> Result<Self> {
+        let settings = &session.settings;
+        cluster.start(&Node::all(settings.nodes).collect::<Vec<_>>(), session, signals)?;
+        let folder = settings.cluster.as_ref().context("there is no cluster")?;
+        Ok(Self {
+            cluster,
+            requests: Requests::listen(folder, &settings.faults)?,
+            session,
+            signals,
+        })
+    }
+
+    /// Does what is due. A node that is already as it is asked to be is left alone.
+    pub fn serve(&mut self, monitors: &mut Monitors, mut hear: impl FnMut(RunEvent)) -> Result<()> {
+        let Self { cluster, requests, session, signals } = self;
+        requests.serve(|spec| {
+            let node = spec.aim.node.context("the fault names no node")?;
+            match (spec.fault, cluster.is_running(node)) {
+                (Fault::Crash, true) => monitors.leave(node, &mut hear).and(cluster.crash(node)),
+                (Fault::Start, false) => {
+                    cluster.start(&[node], session, signals).and_then(|()| monitors.rejoin(node))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+}
