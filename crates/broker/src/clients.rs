@@ -14,6 +14,7 @@ use serde::Serialize;
 use wire::Slot;
 
 use crate::group::refusal;
+use crate::other_users::OtherUser;
 
 /// Never reused, so a late event for a client that has gone finds nobody.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -73,6 +74,7 @@ pub struct Client {
     /// Whether versions have been exchanged.
     pub greeted: bool,
     pub slot: Option<Slot>,
+    pub other_user: Option<OtherUser>,
 }
 
 /// A client that is a process with a slot, or the monitor of a run.
@@ -136,6 +138,10 @@ impl Clients {
         self.by_id.get_mut(&id)
     }
 
+    pub fn other_user(&self, id: ClientId) -> Option<OtherUser> {
+        self.by_id.get(&id)?.other_user
+    }
+
     /// Starts to serve a connection, unless it is another user's or cannot be watched.
     pub fn admit(&mut self, socket: OwnedFd) {
         let user = rustix::process::geteuid().as_raw();
@@ -146,7 +152,8 @@ impl Clients {
         let id = ClientId(self.last_id);
         let mut connection = Connection::new(socket);
         if connection.watch(&self.poller, Source::Socket(id).token()).is_ok() {
-            self.by_id.insert(id, Client { connection, greeted: false, slot: None });
+            self.by_id
+                .insert(id, Client { connection, greeted: false, slot: None, other_user: None });
         }
     }
 

@@ -12,6 +12,7 @@ mod faults;
 mod group;
 mod multicast;
 mod on_exit_messages;
+mod other_users;
 mod peers;
 mod ports;
 mod qp1;

@@ -17,10 +17,22 @@ impl Clients {
         if asker == other {
             return Ok(false);
         }
+        let is_of_other_user =
+            |slot| self.processes.get(&slot).and_then(|it| self.other_user(it.client)).is_some();
+        // Whoever maps a process's doorbell can misdirect the direct copies that others make to it.
+        let may_share_memory = !is_of_other_user(asker) && !is_of_other_user(other);
         let [Some(first), Some(second)] = self.processes.get_disjoint_mut([&asker, &other]) else {
             return Ok(false);
         };
         if first.peers.contains(&other) {
+            return Ok(true);
+        }
+        if !may_share_memory {
+            first.peers.insert(other);
+            second.peers.insert(asker);
+            for (client, slot) in [(second.client, asker), (first.client, other)] {
+                self.send(client, &FromBroker::PeerOfOtherUser(slot), &[], Delivery::Reliable);
+            }
             return Ok(true);
         }
         let shared = sealed_memory(shared_len)?;

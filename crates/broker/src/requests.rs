@@ -13,12 +13,21 @@ use wire::Slot;
 
 use crate::clients::ClientId;
 use crate::group::Group;
+use crate::other_users::OtherUser;
 use crate::server::Broker;
 
 impl Broker {
     /// Acts on one message. An error means that the client broke the protocol.
-    pub fn handle(&mut self, id: ClientId, envelope: Envelope<ToBroker>) -> io::Result<()> {
+    pub fn handle(&mut self, id: ClientId, mut envelope: Envelope<ToBroker>) -> io::Result<()> {
+        if !self.clients.restrict(id, &mut envelope.message) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         let Some(client) = self.clients.get(id) else { return Ok(()) };
+        // It is never postponed, since all that follows depends on it.
+        if let ToBroker::OnBehalfOf { uid, run } = envelope.message {
+            client.other_user = Some(OtherUser { uid, run });
+            return Ok(());
+        }
         let slot = client.slot;
         if let Some(recovery) = &mut self.recovery
             && !slot.is_some_and(|slot| recovery.absent.contains(&slot))
@@ -154,7 +163,9 @@ impl Broker {
 
     fn open_wire(&mut self, id: ClientId, slot: Slot) -> Result<Reply, Refusal> {
         let fds = self.cm_router.qp1.open()?.share(slot)?;
-        self.clients.send(id, &FromBroker::Wire, &fds, Delivery::Reliable);
+        // The parking holds the sockets of all processes.
+        let fds = if self.clients.other_user(id).is_some() { &fds[..1] } else { &fds };
+        self.clients.send(id, &FromBroker::Wire, fds, Delivery::Reliable);
         Ok(Reply::WireOpened)
     }
 
@@ -183,7 +194,7 @@ impl Broker {
         }
         self.enrol(id, slot, identity, fds)?;
         // Its GID indices are in use, and nobody has seen ours yet.
-        if self.clients.processes.len() == 1 {
+        if self.clients.processes.len() == 1 && self.clients.other_user(id).is_none() {
             self.refresh_host(host);
         }
         self.clients.send(id, &FromBroker::Host(self.host.clone()), &[], Delivery::Latest);

@@ -61,7 +61,8 @@ impl Broker {
     }
 
     pub fn show_member_after(&mut self, asker: ClientId, call: CallId, key: MemberKey) {
-        let next = self.clients.members.range((Excluded(ClientId::from(key)), Unbounded)).next();
+        let mut later = self.clients.members.range((Excluded(ClientId::from(key)), Unbounded));
+        let next = later.find(|(id, _)| self.clients.may_inspect(asker, **id));
         let next = next.map(|(id, member)| (*id, Rc::clone(member)));
         let profile = next.as_ref().map(|(id, member)| Profile {
             key: (*id).into(),

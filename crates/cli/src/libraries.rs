@@ -1,14 +1,16 @@
 //! The shared libraries inside this executable, and putting them where a loader can find them.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Context, Result, bail, ensure};
+use control::RunId;
 use rustix::fs::StatVfsMountFlags;
+use tempfile::TempDir;
 
 mod embedded {
     include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
@@ -65,9 +67,28 @@ pub fn is_ours(path: &Path) -> bool {
         && embedded::FILES.iter().any(|(name, _)| path.ends_with(name))
 }
 
-/// A private folder beside the libraries, which goes when it is dropped.
-pub fn scratch_folder() -> Result<tempfile::TempDir> {
-    Ok(tempfile::Builder::new().prefix("").tempdir_in(Libraries::unpack()?.users_folder())?)
+/// A folder beside the libraries, which goes when it is dropped.
+pub fn scratch_folder() -> Result<TempDir> {
+    scratch_folder_with(0o711)
+}
+
+/// One in which any user can make files.
+pub fn shared_folder() -> Result<TempDir> {
+    scratch_folder_with(0o1733)
+}
+
+/// Nobody else can list the folder above it, so its name admits only those who are told.
+fn scratch_folder_with(mode: u32) -> Result<TempDir> {
+    let (name, above) = (RunId::random()?.to_string(), Libraries::unpack()?);
+    let folder =
+        tempfile::Builder::new().prefix(&name).rand_bytes(0).tempdir_in(above.users_folder())?;
+    fs::set_permissions(&folder, Permissions::from_mode(mode))?;
+    Ok(folder)
+}
+
+/// Lets any user write to a file in a scratch folder.
+pub fn open_to_run(path: &Path) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(0o666))
 }
 
 /// No other place would do any better.
@@ -127,6 +148,7 @@ fn unpack_in(place: &Path) -> Result<PathBuf> {
             os::file_size::check(content.len() as u64)?;
             let mut file = tempfile::NamedTempFile::new_in(&folder)?;
             file.write_all(content)?;
+            file.as_file().set_permissions(Permissions::from_mode(0o644))?;
             file.persist(path)?;
         }
     }
@@ -134,6 +156,7 @@ fn unpack_in(place: &Path) -> Result<PathBuf> {
 }
 
 /// Whoever can write to the folder can run code as us, so one that exists must be ours alone.
+/// Others can pass through root's, because a process of its run may change user.
 fn make_private(folder: &Path, user: u32) -> Result<()> {
     match DirBuilder::new().mode(0o700).create(folder) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -141,9 +164,13 @@ fn make_private(folder: &Path, user: u32) -> Result<()> {
     }
     let found = fs::symlink_metadata(folder)?;
     ensure!(
-        found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0,
+        found.is_dir() && found.uid() == user && found.mode() & 0o066 == 0,
         "{} is not a folder that only user {user} can use",
         folder.display()
     );
+    let mode = if user == 0 { 0o711 } else { 0o700 };
+    if found.mode() & 0o777 != mode {
+        fs::set_permissions(folder, Permissions::from_mode(mode))?;
+    }
     Ok(())
 }

@@ -5,6 +5,7 @@
 mod cluster;
 mod demo;
 mod doctor;
+mod entrance;
 mod env;
 mod fault;
 mod gids;

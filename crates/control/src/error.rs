@@ -43,6 +43,8 @@ pub enum Error {
     Unresponsive(Duration),
     #[error("{0} is down; `softverbs fault start,node={0}` starts it")]
     NodeDown(Node),
+    #[error("this process has changed user, and root's run that it was in has ended")]
+    RunEnded,
     #[error("the connection to the broker was lost")]
     Lost,
     #[error("the broker sent an unexpected message")]
@@ -69,7 +71,7 @@ impl Error {
             }
             Self::ForeignBroker { .. } => Errno::ACCESS,
             Self::Version { .. } | Self::Unexpected => Errno::PROTO,
-            Self::NodeDown(_) => Errno::HOSTDOWN,
+            Self::NodeDown(_) | Self::RunEnded => Errno::HOSTDOWN,
             Self::Unresponsive(_) => Errno::TIMEDOUT,
             Self::BrokerFails | Self::Lost => Errno::IO,
             Self::DescriptorsInFlight => Errno::TOOMANYREFS,

@@ -31,6 +31,7 @@ pub mod stats;
 pub mod tap;
 mod timeout;
 pub mod trace;
+mod users;
 
 pub use chaos::{ChaosKind, ChaosKinds};
 pub use client::{Client, Notice, PeerInfo, Welcome};

@@ -31,7 +31,7 @@ pub struct Version {
 
 impl Version {
     pub fn ours() -> Self {
-        Self { protocol: 9, release: env!("CARGO_PKG_VERSION").to_owned() }
+        Self { protocol: 10, release: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
 
@@ -94,6 +94,11 @@ pub enum ToBroker {
         /// What earlier brokers have told it in [`FromBroker::Counted`].
         counted: Totals,
     },
+    /// The first message of a connection that root is about to pass to a process of its run.
+    OnBehalfOf {
+        uid: u32,
+        run: RunId,
+    },
     FaultTaken(Moment),
     /// Like [`Call::Report`], for one who cannot wait.
     Mention(Finding),
@@ -135,7 +140,8 @@ pub enum Call {
 pub enum FromBroker {
     Reply(CallId, Result<Reply, Refusal>),
     Host(Host),
-    /// Its descriptors are the socket for the process's packets, then the parking of all such.
+    /// Its descriptors are the socket for the process's packets, then for the broker's own user the
+    /// parking of all such.
     Wire,
     /// Its descriptors are the socket, the shared memory, then those of the peer info.
     Peer {
@@ -147,6 +153,8 @@ pub enum FromBroker {
         datagram: Box<Datagram>,
         listener: Option<PortHolder>,
     },
+    /// In place of [`Self::Peer`], for a process of another user. Only packets reach it.
+    PeerOfOtherUser(Slot),
     PeerLeft(Slot),
     Survivors(Vec<Slot>),
     GroupsChanged,

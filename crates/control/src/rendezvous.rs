@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use crate::connection::{Buffer, Connection, Delivery, Envelope};
 use crate::protocol::Version;
 use crate::timeout::Timeout;
-use crate::{Error, Result, Settings, settings};
+use crate::{Error, Result, Settings, agent, settings};
 
 /// How often to look while somebody else is about to start the broker.
 const LOOK_INTERVAL: Duration = Duration::from_millis(2);
@@ -25,8 +25,9 @@ const MAX_STARTS: u32 = 3;
 /// Connects to the broker and checks its user and version. If there is none after `deference`,
 /// starts one.
 pub(crate) fn meet(settings: &Settings, deference: Duration) -> Result<Connection> {
-    if let Some(agent) = &settings.agent {
-        return agent.broker();
+    let cluster = settings.cluster.as_deref().filter(|_| settings.is_other_node);
+    if let Some(folder) = cluster.or(settings.as_other_user()) {
+        return agent::enter(folder, settings.node);
     }
     let name = settings.broker_socket();
     let mut timeout = Timeout::new();

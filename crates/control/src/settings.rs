@@ -10,7 +10,6 @@ use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
 
-use crate::agent::Agent;
 use crate::{
     ChaosKind, ChaosKinds, DeviceProfile, Error, FaultSpec, Node, Result, choose, enclosing,
 };
@@ -34,6 +33,7 @@ const CAPTURE: &str = "SOFTVERBS_CAPTURE";
 const TRACE: &str = "SOFTVERBS_TRACE";
 const CALL_LOG: &str = "SOFTVERBS_CALL_LOG";
 const CLUSTER: &str = "SOFTVERBS_CLUSTER";
+const SHARED: &str = "SOFTVERBS_SHARED";
 const NODES: &str = "SOFTVERBS_NODES";
 const NODE: &str = "SOFTVERBS_NODE";
 const EXECUTABLE: &str = "SOFTVERBS_EXE";
@@ -79,15 +79,17 @@ pub struct Settings {
     pub cluster: Option<PathBuf>,
     pub nodes: u8,
     pub node: Option<Node>,
-    /// The way to the broker, if that is on another node. It has no variable.
-    pub agent: Option<Agent>,
+    /// Whether `node` is only the one whose broker is meant. It has no variable.
+    pub is_other_node: bool,
+    /// In a run that root has started, the folder that its processes of any user can reach.
+    pub shared: Option<PathBuf>,
     /// The `softverbs` command, which is also the broker.
     pub executable: Option<PathBuf>,
 }
 
 impl Settings {
     /// Every variable that [`Self::from_env`] reads. An empty one counts as unset.
-    pub const VARIABLES: [&str; 22] = [
+    pub const VARIABLES: [&str; 23] = [
         INSTANCE,
         RUN,
         OUTER_RUNS,
@@ -109,6 +111,7 @@ impl Settings {
         CLUSTER,
         NODES,
         NODE,
+        SHARED,
         EXECUTABLE,
     ];
 
@@ -172,10 +175,13 @@ impl Settings {
 
     /// The settings with which to reach the broker of each node, or else only of this host.
     pub fn of_each_host(&self) -> Vec<Self> {
-        let Some(cluster) = &self.cluster else { return vec![self.clone()] };
-        let on = |node| {
-            let agent = (self.node != Some(node)).then(|| Agent { cluster: cluster.clone(), node });
-            Self { node: Some(node), agent, ..self.clone() }
+        if self.cluster.is_none() {
+            return vec![self.clone()];
+        }
+        let on = |node| Self {
+            node: Some(node),
+            is_other_node: self.node != Some(node),
+            ..self.clone()
         };
         Node::all(self.nodes).map(on).collect()
     }
@@ -223,6 +229,7 @@ impl Settings {
             self.cluster.clone().map(OsString::from),
             (self.nodes > 0).then(|| self.nodes.to_string().into()),
             self.node.map(|node| node.to_string().into()),
+            self.shared.clone().map(OsString::from),
             self.executable.clone().map(OsString::from),
         ];
         Self::VARIABLES
@@ -270,7 +277,8 @@ impl Settings {
             cluster: get(CLUSTER).map(PathBuf::from),
             nodes: parse(NODES, get(NODES), parse_number)?.unwrap_or(0),
             node: parse(NODE, get(NODE), str::parse)?,
-            agent: None,
+            is_other_node: false,
+            shared: get(SHARED).map(PathBuf::from),
             executable: get(EXECUTABLE).map(PathBuf::from),
         })
     }
@@ -431,7 +439,8 @@ mod tests {
             cluster: Some("/tmp/e".into()),
             nodes: 3,
             node: Some(Node::FIRST),
-            agent: None,
+            is_other_node: false,
+            shared: Some("/tmp/f".into()),
             executable: Some("/opt/soft verbs".into()),
         };
         assert_eq!(read(&settings.to_env()).unwrap(), settings);

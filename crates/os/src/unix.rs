@@ -82,8 +82,9 @@ pub fn connect(name: &str) -> io::Result<Option<OwnedFd>> {
     }
 }
 
-/// Goes through a descriptor of `folder`, whose own path may be too long for an address.
-fn in_folder<T>(
+/// Goes through a descriptor of `folder`. Its own path may be too long for an address, and anybody
+/// can read addresses in `/proc/net/unix`.
+pub fn in_folder<T>(
     folder: &Path,
     name: &str,
     call: impl FnOnce(&SocketAddrUnix) -> Result<T, Errno>,
@@ -92,10 +93,12 @@ fn in_folder<T>(
     call(&SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))?)
 }
 
-/// Listens on a file, which other network namespaces can reach too. It replaces any earlier one.
+/// Listens on a file, which only our user may connect to, from any network namespace. It replaces
+/// any earlier one.
 pub fn listen_in(folder: &Path, name: &str) -> io::Result<OwnedFd> {
     let (socket, _) = (socket()?, std::fs::remove_file(folder.join(name)));
     in_folder(folder, name, |address| net::bind(&socket, address))?;
+    rustix::fs::chmod(folder.join(name), Mode::RUSR | Mode::WUSR)?;
     net::listen(&socket, libc::SOMAXCONN)?;
     Ok(socket)
 }
@@ -105,7 +108,7 @@ pub fn connect_in(folder: &Path, name: &str) -> io::Result<Option<OwnedFd>> {
     let socket = socket()?;
     match in_folder(folder, name, |address| net::connect(&socket, address)) {
         Ok(()) => Ok(Some(socket)),
-        Err(Errno::CONNREFUSED) => Ok(None),
+        Err(Errno::CONNREFUSED | Errno::NOENT) => Ok(None),
         Err(error) => Err(error.into()),
     }
 }

@@ -16,6 +16,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::on::Job;
 use super::{READY, explain_refusal, files, network};
+use crate::entrance::Entrance;
 
 /// Runs `work`, and tells the run of its error. Nobody reads our standard error.
 pub fn reporting_to_run(work: impl FnOnce(&File) -> Result<()>) -> Result<()> {
@@ -45,12 +46,14 @@ pub fn serve(mut run: &File, nics: u8) -> Result<()> {
 
     let (_published, signals) = (Published::new(&settings)?, Signals::capture()?);
     let listener = Agent { cluster, node }.listen()?;
+    let (entrance, user) = (Entrance::open(&settings)?, process::geteuid().as_raw());
     // The nodes start their brokers side by side. The run would wait for each in turn.
-    let _broker = BrokerConnection::open(&settings)?;
+    let _broker = BrokerConnection::open(&settings, user)?;
     run.write_all(READY.as_bytes())?;
 
     let mut server = Server { settings, signals, callers: Vec::new(), buffer: Buffer::default() };
-    while server.wait(run.as_fd(), listener.as_fd())? {
+    while server.wait(run.as_fd(), [listener.as_fd(), entrance.as_fd()])? {
+        entrance.serve();
         // Without a descriptor to spare, the caller waits until a command has ended.
         while let Ok(Some(socket)) = os::unix::accept(&listener) {
             server.callers.push(Caller { connection: Connection::new(socket), command: None });
@@ -83,9 +86,9 @@ impl Drop for Caller {
 
 impl Server {
     /// Returns false once the node is to end.
-    fn wait(&self, run: BorrowedFd, listener: BorrowedFd) -> Result<bool> {
+    fn wait(&self, run: BorrowedFd, listeners: [BorrowedFd; 2]) -> Result<bool> {
         let callers = self.callers.iter().map(|it| it.connection.as_fd());
-        let all = [run, listener, self.signals.as_fd()].into_iter().chain(callers);
+        let all = [run, self.signals.as_fd()].into_iter().chain(listeners).chain(callers);
         let mut watched: Vec<_> =
             all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
@@ -102,7 +105,6 @@ impl Server {
     fn hear(&mut self, caller: &mut Caller) -> io::Result<()> {
         while let Some(Envelope { message, fds }) = caller.connection.receive(&mut self.buffer)? {
             let done = match message {
-                ToAgent::Broker => self.pass_broker(&mut caller.connection),
                 ToAgent::Run => self.start(fds).map(|pid| caller.command = Some(pid)),
                 ToAgent::Signal { number, to_group } => {
                     // It fails only if the command has become another user's.
@@ -117,11 +119,6 @@ impl Server {
             }
         }
         Ok(())
-    }
-
-    fn pass_broker(&self, caller: &mut Connection) -> io::Result<()> {
-        let broker = BrokerConnection::open(&self.settings).map_err(io::Error::other)?;
-        caller.send(&FromAgent::Broker, &[broker.as_fd()], Delivery::Reliable)
     }
 
     fn start(&self, fds: Option<Vec<OwnedFd>>) -> io::Result<Pid> {

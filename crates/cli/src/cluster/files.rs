@@ -3,7 +3,7 @@
 //! They are in a tmpfs that only the cluster's processes see, so they go when the last of those does.
 
 use std::ffi::{CStr, OsString};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
@@ -41,7 +41,8 @@ pub fn prepare_cluster(folder: &Path, nodes: u8) -> Result<()> {
     let private = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
     mount::mount_change("/", private).map_err(|errno| explain_refusal(errno.into()))?;
     fs::create_dir_all(folder)?;
-    mount_new("tmpfs", folder, c"mode=700")?;
+    // Only the cluster sees it, so its processes of any user may use it.
+    mount_new("tmpfs", folder, c"mode=1777")?;
 
     fs::create_dir(folder.join("bin"))?;
     for name in ["ssh", "softverbs"] {
@@ -66,6 +67,10 @@ pub fn search_path(folder: &Path) -> Result<OsString> {
     Ok(env::join_paths([folder.join("bin")].into_iter().chain(env::split_paths(&inherited)))?)
 }
 
+pub fn of_node(cluster: &Path, node: Node) -> PathBuf {
+    cluster.join(format!("files-{node}"))
+}
+
 /// Programs name their files in /tmp by their pid, and all nodes of all clusters share that folder.
 fn start_pids_at_random() -> Result<()> {
     let most: u32 = fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse()?;
@@ -76,7 +81,7 @@ fn start_pids_at_random() -> Result<()> {
 
 /// Changes all that makes middleware take two processes for neighbours.
 pub fn prepare_node(cluster: &Path, node: Node) -> Result<()> {
-    let folder = &cluster.join(format!("files-{node}"));
+    let folder = &of_node(cluster, node);
     fs::create_dir_all(folder.join("sys"))?;
     rustix::system::sethostname(node.to_string().as_bytes())?;
     mount_new("proc", Path::new("/proc"), c"")?;

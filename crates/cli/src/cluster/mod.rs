@@ -97,6 +97,7 @@ impl Cluster {
         settings.local &= nodes == 1;
         (settings.cluster, settings.nodes, settings.node) = (Some(folder.clone()), nodes, None);
         settings.outer_runs.clear();
+        settings.shared = process::geteuid().is_root().then(|| folder.clone());
         Ok(Some(Self { shape, folder, switches, running: BTreeMap::new() }))
     }
 
@@ -120,7 +121,8 @@ impl Cluster {
 
     fn try_to_start(&mut self, nodes: &[Node], session: &Session, signals: &Signals) -> Result<()> {
         for &node in nodes {
-            let sysfs = Some(self.folder.join(format!("sys-{node}")));
+            // Inside the node's own folder, which no other user can have made first.
+            let sysfs = Some(files::of_node(&self.folder, node).join("devices"));
             let settings = Settings { node: Some(node), sysfs, ..session.settings.clone() };
             let (ours, theirs) = UnixStream::pair()?;
             let mut command = session.own_command(&settings)?;

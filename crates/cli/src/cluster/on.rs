@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use control::agent::{Agent, FromAgent, ToAgent};
 use control::connection::{Buffer, Connection, Delivery};
@@ -74,6 +74,10 @@ impl Job {
 pub fn run(settings: &Settings, node: &str, words: Vec<OsString>) -> Result<ExitCode> {
     let node = Node::find(node, settings.nodes).map_err(|cause| anyhow!(cause))?;
     let cluster = settings.cluster.clone().context("this is not a `run --nodes`")?;
+    ensure!(
+        settings.as_other_user().is_none(),
+        "in root's cluster, only root can run commands on a node"
+    );
     let mut agent = Agent { cluster: cluster.clone(), node }.connect()?;
     let signals = Signals::capture()?;
     let folder = env::current_dir().context("cannot find the current folder")?.into();

@@ -33,8 +33,9 @@ use self::nodes::Nodes;
 use self::pcap::Capture;
 use self::trace::Trace;
 use crate::cluster::{Cluster, Shape};
+use crate::entrance::Entrance;
 use crate::session::{self, NO_DEVICES, Session};
-use crate::{complain, fault, stand_in};
+use crate::{complain, fault, libraries, stand_in};
 
 // The exit codes of `timeout` and its kind.
 pub const TIMED_OUT: u8 = 124;
@@ -80,9 +81,14 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     settings.trace = trace.as_ref().map(Trace::events_path).or(settings.trace);
     let mut audit = Audit::begin(options, settings.quiet)?;
     settings.audited |= audit.is_some();
+    // A cluster has a folder for this already, and an entrance on each node.
+    let is_shared = rustix::process::geteuid().is_root() && settings.cluster.is_none();
+    let shared = is_shared.then(libraries::shared_folder).transpose()?;
+    settings.shared = shared.as_ref().map(|it| it.path().to_owned()).or(settings.shared);
     let (session, signals) = (Session::without_broker(settings)?, Signals::capture()?);
     let mut nodes = cluster.map(|it| Nodes::start(it, &session, &signals)).transpose()?;
     let mut monitors = Monitors::start(&session.settings, audit.is_some())?;
+    let entrance = is_shared.then(|| Entrance::open(&session.settings)).transpose()?;
     check_devices(&session.settings)?;
 
     capture.as_mut().map(Capture::start).transpose()?;
@@ -103,9 +109,11 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
             (limit.and_then(|it| started.checked_add(it)), nodes.as_ref().map(|it| &it.requests));
         let sources =
             monitors.descriptors().chain([signals.as_fd()]).chain(requests.map(AsFd::as_fd));
+        let sources = sources.chain(entrance.as_ref().map(AsFd::as_fd));
         wait_for_news(sources, end.into_iter().chain(requests.and_then(|it| it.next_due())).min())?;
         let mut hear = |event| audit.as_mut().map_or((), |audit| audit.hear(event));
         monitors.receive(&mut hear);
+        entrance.iter().for_each(Entrance::serve);
         if let Some(nodes) = &mut nodes {
             nodes.serve(&mut monitors, hear)?;
         }
@@ -131,7 +139,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     });
     // A signal may end us next.
     drop((monitors, nodes));
-    drop(session);
+    drop((session, shared));
     if let Some(diagnosis) = diagnosis {
         verdict.err().into_iter().for_each(|error| complain(format_args!("{error:#}")));
         diagnosis.into_iter().for_each(complain);

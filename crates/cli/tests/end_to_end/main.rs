@@ -31,4 +31,5 @@ mod run;
 mod soak;
 mod software;
 mod trace;
+mod users;
 mod wire;

@@ -19,6 +19,8 @@ const RECEIVE_BATCH: usize = 64;
 /// What the broker tells a process unasked.
 #[derive(Debug)]
 pub enum Notice {
+    /// We share no memory with the process in this slot, so only packets reach it.
+    PeerOfOtherUser(Slot),
     /// The interfaces or their GID tables may have changed.
     Host(Host),
     /// An introduction to the process in `slot`. `first` is true on exactly one of the two sides.
@@ -160,14 +162,17 @@ impl Client {
             }
             FromBroker::Cm { datagram, listener } => Some(Notice::Cm { datagram, listener }),
             FromBroker::Wire => {
-                let [socket, parking @ ..] = <[_; 3]>::try_from(envelope.fds?).ok()?;
-                state.attachment.as_mut()?.parking = Some(Parking::from_fds(parking));
+                let mut fds = envelope.fds?.into_iter();
+                let socket = fds.next()?;
+                let parking = fds.collect::<Vec<_>>().try_into().ok();
+                state.attachment.as_mut()?.parking = parking.map(Parking::from_fds);
                 Some(Notice::Wire(socket))
             }
             FromBroker::GroupsChanged => {
                 state.known_groups.outdate();
                 None
             }
+            FromBroker::PeerOfOtherUser(slot) => Some(Notice::PeerOfOtherUser(slot)),
             FromBroker::PeerLeft(slot) => Some(Notice::PeerLeft(slot)),
             FromBroker::Survivors(slots) => Some(Notice::Survivors(slots)),
             FromBroker::Fault(injection) => {

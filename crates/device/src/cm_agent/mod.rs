@@ -15,6 +15,7 @@ use control::{CmAction, PortHolder};
 use os::tokens::Tokens;
 use wire::Slot;
 use wire::cm::{CommId, Datagram};
+use wire::cm::{Message, RejectReason};
 
 pub use self::locate::Location;
 pub(crate) use self::locate::locate;
@@ -62,6 +63,11 @@ impl Agent {
             return;
         }
         let local = services.host.get().owner(datagram.source).is_some();
+        if local
+            && matches!(&datagram.mad.message, Message::Rej(it) if it.reason == RejectReason::INVALID_SERVICE)
+        {
+            mention_other_users(services);
+        }
         let arrival = Arrival { datagram, listener: listener.map(|holder| IdKey(holder.0)), local };
         // A local requester's scope is its own interface, which need not be the listener's.
         let unscoped = |address: SocketAddr| SocketAddr::new(address.ip(), 0);
@@ -147,5 +153,16 @@ impl cm::World<Location> for World<'_> {
 
     fn report(&self, message: fmt::Arguments<'_>) {
         say(message);
+    }
+}
+
+/// For a connect that has found no listener on this host.
+#[cold]
+fn mention_other_users(services: &Services) {
+    if let Some(user) = services.settings.users_of_other_brokers().first() {
+        say(format_args!(
+            "the connect has found no listener; user {user} has programs on softverbs here too, but \
+             the runs of different users cannot talk, so start both in one run as root"
+        ));
     }
 }

@@ -107,7 +107,10 @@ fn attach(
     files: [OwnedFd; 2],
     thread: Tid,
 ) -> Result<Background> {
-    let settings = Settings::of_program()?.clone();
+    let mut settings = Settings::of_program()?.clone();
+    if settings.as_other_user().is_some() {
+        settings.link = LinkChoice::Udp;
+    }
     let client = Client::connect(&settings)?;
     let own_peer_info = peer_info(endpoint.peer_info(thread), &settings, &files)?;
     let welcome = client.attach(peer_info(endpoint.peer_info(thread), &settings, &files)?)?;

@@ -202,7 +202,9 @@ impl Background {
                 }
             }
             // Its socket tells us too, unless a child of that process has kept it open.
+            Notice::PeerOfOtherUser(slot) => engine.links.shm.set_other_user(slot, true),
             Notice::PeerLeft(slot) => {
+                engine.links.shm.set_other_user(slot, false);
                 self.peers.remove_if(engine, |it| it.peer_slot() == slot && !it.peer_is_alive())
             }
             Notice::MissedPeer { slot } => engine.links.shm.note_missed(slot),

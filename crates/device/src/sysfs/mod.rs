@@ -34,7 +34,7 @@ pub fn needs_loopback() -> bool {
 /// Where an absolute `path` under one of our prefixes really is. `None` if it is to stay.
 pub fn locate(path: &[u8]) -> Result<Option<PathBuf>> {
     let settings = Settings::of_program()?;
-    let Some(folder) = &settings.sysfs else { return Ok(None) };
+    let Some(folder) = &settings.sysfs_folder()? else { return Ok(None) };
     let (root, path) = (current_tree(folder)?, Path::new(OsStr::from_bytes(&path[1..])));
     let is_counters =
         |folder: &Path| folder.ends_with("counters") || folder.ends_with("hw_counters");

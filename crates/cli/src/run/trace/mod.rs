@@ -24,6 +24,7 @@ impl Trace {
         let file = File::create(&path).with_context(|| cannot_write(&path))?;
         let trace = Self { path, file, folder: crate::libraries::scratch_folder()? };
         File::create(trace.events_path()).context("cannot make a file for the trace's events")?;
+        crate::libraries::open_to_run(&trace.events_path())?;
         Ok(trace)
     }
 

@@ -82,7 +82,14 @@ impl ShmLink {
         connection.relink(qp, link.filter(|_| is_up));
     }
 
-    /// Whether the process that we have a link to in `slot` runs with `--link udp`.
+    /// Says whether the process in `slot`, if we have no link to it, is one that only packets reach.
+    pub fn set_other_user(&self, slot: Slot, is_other_user: bool) {
+        if self.peers.with_link(slot, |_| ()).is_none() {
+            self.peers.set(slot, None, is_other_user);
+        }
+    }
+
+    /// Whether the process that we have met in `slot` runs with `--link udp`, or as another user.
     #[inline]
     pub fn peer_wants_packets(&self, slot: Slot) -> bool {
         self.peers.wants_packets(slot)
