@@ -88,12 +88,12 @@ def scale(test: str, count: int, figure: str, *options: str, program: str = "sca
     return Program(f"{count:,} of them", [], client, None, read)
 
 
-def start_up() -> Program:
+def start_up(options: str = "", runs: int = 20) -> Program:
     """The milliseconds of a run that has to start a broker."""
-    runs = 20
-    loop = f"for i in $(seq {runs}); do SOFTVERBS_INSTANCE=$$-$i softverbs run -- true; done"
+    run = f"SOFTVERBS_INSTANCE=$$-$i softverbs run {options} -- true"
+    loop = f"for i in $(seq {runs}); do {run}; done"
     client = ["bash", "-ec", f"TIMEFORMAT=%R; time {loop}"]
-    return Program("run", [], client, None, lambda output: float(output) * 1000 / runs)
+    return Program(options or "run", [], client, None, lambda output: float(output) * 1000 / runs)
 
 
 def mpi(name: str, *options: str) -> Program:

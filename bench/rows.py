@@ -34,6 +34,7 @@ class Unit:
     lower_is_better: bool = False
 
 
+MILLISECONDS = Unit("ms", lower_is_better=True)
 MICROSECONDS = Unit("us", lower_is_better=True)
 KIBIBYTES = Unit("KiB", lower_is_better=True)
 
@@ -231,5 +232,7 @@ ROWS = [
     ),
     Row("crowd", scale("crowd", 8, "trip"), None, MICROSECONDS, 200),
     Row("idle", scale("idle", 2, "time"), None, Unit("%", lower_is_better=True), 0.1),
-    Row("start-up", start_up(), None, Unit("ms", lower_is_better=True), 20),
+    Row("start-up", start_up(), None, MILLISECONDS, 20),
+    Row("nodes-4", start_up("--nodes 4"), None, MILLISECONDS, 300),
+    Row("nodes-64", start_up("--nodes 64", 3), start_up("--nodes 4"), MILLISECONDS, 20),
 ]

@@ -106,6 +106,13 @@ impl Request {
             Ok(spec) => spec,
             Err(mistake) => return Ok(Err(mistake)),
         };
+        if spec.fault.is_of_power() {
+            if let Err(mistake) = check_aim(&spec, settings.nodes, &[]) {
+                return Ok(Err(mistake));
+            }
+            return power::ask(settings.cluster.as_ref().context("there is no cluster")?, spec)
+                .map(Ok);
+        }
         let hosts = match (self.pid, settings.run) {
             (Some(pid), _) => hosts::of_pid(settings, pid)?,
             (None, Some(run)) if !self.all => hosts::all(settings, Scope::Run(run))?,
@@ -118,9 +125,6 @@ impl Request {
         }
         match check_aim(&spec, settings.nodes, &devices) {
             Err(mistake) => Ok(Err(mistake)),
-            Ok(()) if spec.fault.is_of_power() => {
-                power::ask(settings.cluster.as_ref().context("there is no cluster")?, spec).map(Ok)
-            }
             Ok(()) => self.inject(spec, settings, &hosts).map(Ok),
         }
     }
@@ -143,7 +147,10 @@ impl Request {
         let seed = self.seed.or(settings.seed).or_else(|| spec.fault.is_random().then(take_seed));
         let (mut reached, mut late) = (0, Vec::new());
         for host in hosts.iter().filter(|host| spec.aim.includes_node(host.node)) {
-            let effect = host.client.inject(host.scope, spec, seed.unwrap_or_default())?;
+            let effect = match host.client.inject(host.scope, spec, seed.unwrap_or_default()) {
+                Err(control::Error::NodeDown(_)) if spec.aim.node.is_none() => continue,
+                effect => effect?,
+            };
             reached += effect.reached;
             late.extend(effect.late.iter().map(ToString::to_string));
         }

@@ -40,17 +40,15 @@ impl Session {
         Ok(Self { settings, libraries, _monitor: None, _published })
     }
 
-    /// The `softverbs` command, with these `settings` and no others.
-    pub fn own_command(&self, settings: &Settings) -> Result<Command> {
-        let mut command = Command::new(env::current_exe()?);
-        Settings::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
-        command.envs(environment(settings, &self.libraries)?);
-        Ok(command)
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        self.command_with(program, &self.settings)
     }
 
-    pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+    /// It inherits no other settings.
+    pub fn command_with(&self, program: impl AsRef<OsStr>, settings: &Settings) -> Result<Command> {
         let mut command = Command::new(program);
-        command.envs(environment(&self.settings, &self.libraries)?);
+        Settings::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        command.envs(environment(settings, &self.libraries)?);
         Ok(command)
     }
 }

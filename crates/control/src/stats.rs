@@ -57,6 +57,7 @@ pub struct QpStats {
     /// Whether it is pausing after an RNR NAK.
     pub awaits_receive: bool,
     pub port_up: bool,
+    pub partitioned: bool,
     pub counters: Counters,
 }
 

@@ -1,11 +1,12 @@
 //! The host's interfaces and GID tables, as the broker last told them and the faults leave them.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use control::{Aim, DeviceName, Fault, FaultSpec, Host, Interface, Settings};
-use wire::{Gid, Mtu};
+use wire::{Gid, Mtu, Qpn};
 
 use crate::lock;
 
@@ -15,6 +16,9 @@ pub(crate) struct HostView {
     unplugged: AtomicBool,
     /// Lets the data path skip the lock.
     has_partitions: AtomicBool,
+    /// The address that the CM has connected a QP to, if that is on loopback. The QP has only the
+    /// device's GID, which all such addresses share.
+    loopback_peers: Mutex<BTreeMap<Qpn, Gid>>,
 }
 
 /// It changes as a whole.
@@ -36,6 +40,10 @@ impl View {
     /// The same for an address of ours. One that no interface has, such as a group's, has index 0.
     pub fn is_hit_at(&self, aim: &Aim, own: Gid, peer: Gid) -> bool {
         self.is_hit(aim, self.host.owner(own).map_or(0, |it| it.index), peer)
+    }
+
+    pub fn is_partitioned_at(&self, own: Gid, peer: Gid) -> bool {
+        self.partitions.iter().any(|aim| self.is_hit_at(aim, own, peer))
     }
 }
 
@@ -61,6 +69,19 @@ impl HostView {
         self.unplugged.store(is_for_all(Fault::Remove), Relaxed);
         self.has_partitions.store(!new.partitions.is_empty(), Relaxed);
         old.partitions != new.partitions
+    }
+
+    pub fn set_loopback_peer(&self, qpn: Qpn, peer: Option<Gid>) {
+        let mut peers = lock(&self.loopback_peers);
+        match peer {
+            Some(peer) => peers.insert(qpn, peer),
+            None => peers.remove(&qpn),
+        };
+    }
+
+    /// The address by which a fault names the peer of a QP whose path leads to `gid`.
+    pub fn peer_of(&self, qpn: Qpn, gid: Gid) -> Gid {
+        lock(&self.loopback_peers).get(&qpn).copied().unwrap_or(gid)
     }
 
     pub fn devices(&self, settings: &Settings) -> Vec<DeviceName> {
@@ -91,7 +112,7 @@ impl HostView {
     pub fn is_cut_off(&self, own: Gid, peer: Gid) -> bool {
         let view = self.aim_view();
         view.are_all_ports_down
-            || view.partitions.iter().any(|aim| view.is_hit_at(aim, own, peer))
+            || view.is_partitioned_at(own, peer)
             || view.host.owner(own).is_some_and(|it| !it.up && !it.loopback)
     }
 }

@@ -81,9 +81,10 @@ impl Signals {
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
         let Self { inherited_mask, inherited_child_action, .. } = *self;
         let parent = rustix::process::getpid();
+        // The first process of a pid namespace cannot see its parent.
         let restore = move || {
             rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if rustix::process::getppid() != Some(parent) {
+            if rustix::process::getppid().is_some_and(|it| it != parent) {
                 return Err(io::ErrorKind::Interrupted.into());
             }
             let on_pipe =
@@ -135,6 +136,20 @@ impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
+}
+
+/// Whether we have inherited that `signal` is ignored, as under `nohup`.
+pub fn is_ignored(signal: Signal) -> bool {
+    match signal.as_raw() {
+        libc::SIGPIPE => WAS_PIPE_IGNORED.load(Relaxed),
+        number => crate::memory::current_action(number).sa_sigaction == libc::SIG_IGN,
+    }
+}
+
+/// Has a child lead a session of its own, which no terminal signals.
+pub fn in_new_session(command: &mut Command) {
+    // SAFETY: the closure only makes a system call, which is safe between `fork` and `exec`.
+    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
 }
 
 /// Sends any signal by its number, to a process or to the group that it leads. Errors are ignored.

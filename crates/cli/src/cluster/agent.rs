@@ -11,6 +11,7 @@ use control::connection::{Buffer, Connection, Delivery, Envelope};
 use control::{Published, Settings};
 use os::signals::Signals;
 use rustix::event::{PollFd, PollFlags};
+use rustix::fs::Mode;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
@@ -26,11 +27,11 @@ pub fn reporting_to_run(work: impl FnOnce(&File) -> Result<()>) -> Result<()> {
 
 /// Only a child can be in a new pid namespace, so the keeper makes one and waits for the agent.
 pub fn keep(nics: u8) -> Result<()> {
-    // Signals for the run's terminal or process group must not end the nodes before the run ends.
-    process::setsid()?;
+    // We are in the run's process group, whose signals must not end the nodes before the run ends.
+    let signals = Signals::capture()?;
     let mut agent = Command::new(std::env::current_exe()?);
     os::namespaces::enter_new_host().map_err(explain_refusal)?;
-    agent.args(["node-agent", &nics.to_string()]).status()?;
+    signals.spawn(agent.args(["node-agent", &nics.to_string()]))?.wait()?;
     Ok(())
 }
 
@@ -56,7 +57,11 @@ pub fn serve(mut run: &File, nics: u8) -> Result<()> {
         entrance.serve();
         // Without a descriptor to spare, the caller waits until a command has ended.
         while let Ok(Some(socket)) = os::unix::accept(&listener) {
-            server.callers.push(Caller { connection: Connection::new(socket), command: None });
+            server.callers.push(Caller {
+                connection: Connection::new(socket),
+                command: None,
+                leads_group: false,
+            });
         }
         server.hear_callers();
         server.reap()?;
@@ -73,14 +78,24 @@ struct Server {
 
 struct Caller {
     connection: Connection,
-    /// It leads a process group, and has not been reaped.
+    /// It has not been reaped.
     command: Option<Pid>,
+    /// Unlike the run's own command, it leads a process group.
+    leads_group: bool,
+}
+
+impl Caller {
+    fn signal(&self, number: i32, to_group: bool) {
+        self.command
+            .iter()
+            .for_each(|pid| os::signals::send(*pid, number, to_group && self.leads_group));
+    }
 }
 
 /// A command does not outlive the `softverbs on` that stands for it.
 impl Drop for Caller {
     fn drop(&mut self) {
-        self.command.iter().for_each(|pid| _ = process::kill_process_group(*pid, Signal::KILL));
+        self.signal(Signal::KILL.as_raw(), true);
     }
 }
 
@@ -105,10 +120,9 @@ impl Server {
     fn hear(&mut self, caller: &mut Caller) -> io::Result<()> {
         while let Some(Envelope { message, fds }) = caller.connection.receive(&mut self.buffer)? {
             let done = match message {
-                ToAgent::Run => self.start(fds).map(|pid| caller.command = Some(pid)),
+                ToAgent::Run => self.start(fds, caller),
                 ToAgent::Signal { number, to_group } => {
-                    // It fails only if the command has become another user's.
-                    caller.command.iter().for_each(|pid| os::signals::send(*pid, number, to_group));
+                    caller.signal(number, to_group);
                     Ok(())
                 }
             };
@@ -121,13 +135,17 @@ impl Server {
         Ok(())
     }
 
-    fn start(&self, fds: Option<Vec<OwnedFd>>) -> io::Result<Pid> {
+    fn start(&self, fds: Option<Vec<OwnedFd>>, caller: &mut Caller) -> io::Result<()> {
         let fds = fds.and_then(|fds| fds.try_into().ok()).ok_or(Errno::MFILE)?;
         let [job, input, output, errors]: [OwnedFd; 4] = fds;
         let job: Job = serde_json::from_reader(BufReader::new(File::from(job)))?;
         let mut command = job.command(&self.settings)?;
         command.stdin(input).stdout(output).stderr(errors);
-        Ok(Pid::from_child(&self.signals.spawn(&mut command)?))
+        // The child inherits it, and each command sets its own.
+        process::umask(Mode::from_raw_mode(job.umask));
+        caller.command = Some(Pid::from_child(&self.signals.spawn(&mut command)?));
+        caller.leads_group = !job.is_runs_own;
+        Ok(())
     }
 
     /// Collects the commands that have ended, and the node's orphans.

@@ -12,6 +12,7 @@ pub mod power;
 pub mod ssh;
 
 use std::collections::BTreeMap;
+use std::env;
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
@@ -79,7 +80,7 @@ impl Cluster {
     /// Moves this process, which must have one thread, to the switches' namespaces. No node runs yet.
     pub fn enter(shape: Shape, settings: &mut Settings) -> Result<Option<Self>> {
         let Some(nodes) = shape.nodes else { return Ok(None) };
-        ensure!(settings.cluster.is_none(), "a cluster cannot be started inside another");
+        ensure!(settings.node.is_none(), "a cluster cannot be started inside another");
         ensure!(
             !settings.audited,
             "the run around this one could not hear a cluster's findings; \
@@ -103,7 +104,7 @@ impl Cluster {
 
     /// What starts `program` on the first node.
     pub fn command(&self, session: &Session, program: &OsStr) -> Result<Command> {
-        let mut command = session.own_command(&session.settings)?;
+        let mut command = session.command(env::current_exe()?)?;
         command.args(["on", &Node::FIRST.to_string(), "--"]).arg(program);
         command.env("PATH", files::search_path(&self.folder)?);
         Ok(command)
@@ -125,7 +126,7 @@ impl Cluster {
             let sysfs = Some(files::of_node(&self.folder, node).join("devices"));
             let settings = Settings { node: Some(node), sysfs, ..session.settings.clone() };
             let (ours, theirs) = UnixStream::pair()?;
-            let mut command = session.own_command(&settings)?;
+            let mut command = session.command_with(env::current_exe()?, &settings)?;
             command.args(["node-keeper", &self.shape.nics.to_string()]);
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
             let keeper =

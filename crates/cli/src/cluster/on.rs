@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -15,7 +15,7 @@ use control::connection::{Buffer, Connection, Delivery};
 use control::{Node, Settings};
 use os::signals::{Received, Signals};
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::MemfdFlags;
+use rustix::fs::{MemfdFlags, Mode};
 use rustix::io::retry_on_intr;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,10 @@ use crate::stand_in::{self, STOP_SIGNALS};
 
 /// As `ssh` has for a host that it cannot reach.
 pub const OWN_FAILURE: u8 = 255;
+
+/// They go to the command's children too, which a shell would otherwise leave running.
+const FOR_WHOLE_JOB: [Signal; 5] =
+    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::CONT];
 
 #[derive(Args)]
 pub struct Request {
@@ -51,6 +55,9 @@ pub struct Job {
     words: Vec<OsString>,
     environment: Vec<(OsString, OsString)>,
     folder: OsString,
+    pub umask: u32,
+    /// The command of `run` stays in that process group, and so in the terminal's job.
+    pub is_runs_own: bool,
 }
 
 impl Job {
@@ -58,7 +65,10 @@ impl Job {
     pub fn command(&self, settings: &Settings) -> io::Result<Command> {
         let (program, arguments) = self.words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(&self.folder).process_group(0).env_clear();
+        command.args(arguments).current_dir(&self.folder).env_clear();
+        if !self.is_runs_own {
+            os::signals::in_new_session(&mut command);
+        }
         // A caller that has cleared its environment still starts the command on softverbs.
         command
             .envs(settings.to_env())
@@ -72,6 +82,10 @@ impl Job {
 }
 
 pub fn run(settings: &Settings, node: &str, words: Vec<OsString>) -> Result<ExitCode> {
+    ensure!(
+        settings.node.is_none() || settings.cluster.is_some(),
+        "a --strict or --report inside a cluster covers only its own node; give it to the run that has --nodes"
+    );
     let node = Node::find(node, settings.nodes).map_err(|cause| anyhow!(cause))?;
     let cluster = settings.cluster.clone().context("this is not a `run --nodes`")?;
     ensure!(
@@ -81,7 +95,9 @@ pub fn run(settings: &Settings, node: &str, words: Vec<OsString>) -> Result<Exit
     let mut agent = Agent { cluster: cluster.clone(), node }.connect()?;
     let signals = Signals::capture()?;
     let folder = env::current_dir().context("cannot find the current folder")?.into();
-    let job = Job { words, environment: env::vars_os().collect(), folder };
+    let (umask, is_runs_own) =
+        (rustix::process::umask(Mode::empty()).as_raw_mode(), settings.node.is_none());
+    let job = Job { words, environment: env::vars_os().collect(), folder, umask, is_runs_own };
     // An environment can be longer than any message.
     let mut file = File::from(rustix::fs::memfd_create("softverbs-job", MemfdFlags::CLOEXEC)?);
     file.write_all(&serde_json::to_vec(&job)?)?;
@@ -117,18 +133,29 @@ fn await_end(job: &Job, agent: &mut Connection, signals: &Signals) -> io::Result
             Some(FromAgent::Broker) | None => {}
         }
         while let Some(received) = signals.take()? {
-            relay(received, agent, signals)?;
+            relay(received, job, agent, signals)?;
         }
     }
 }
 
-/// The command is in another session, so we pass on what a terminal sends to our whole group too.
-fn relay(received: Received, agent: &mut Connection, signals: &Signals) -> io::Result<()> {
+fn relay(
+    received: Received,
+    job: &Job,
+    agent: &mut Connection,
+    signals: &Signals,
+) -> io::Result<()> {
     let Received { signal, from_kernel, .. } = received;
+    if os::signals::is_ignored(signal) {
+        return Ok(());
+    }
     let stops = STOP_SIGNALS.contains(&signal);
-    let to_group = from_kernel || stops || signal == Signal::CONT;
-    let message = ToAgent::Signal { number: signal.as_raw(), to_group };
-    agent.send(&message, &[], Delivery::Reliable)?;
+    // The run's own command has had what a terminal sends. Any other is in a session of its own,
+    // where the kernel discards a terminal's stop signals.
+    if !(job.is_runs_own && from_kernel) {
+        let number = if stops && !job.is_runs_own { Signal::STOP } else { signal }.as_raw();
+        let to_group = from_kernel || stops || FOR_WHOLE_JOB.contains(&signal);
+        agent.send(&ToAgent::Signal { number, to_group }, &[], Delivery::Reliable)?;
+    }
     if stops {
         signals.act_by_default(signal.as_raw());
     }

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use control::connection::{Connection, Delivery};
 use control::{FaultSpec, When, agent};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::retry_on_intr;
 
 const SOCKET: &str = "power";
 
@@ -14,6 +16,8 @@ const SOCKET: &str = "power";
 pub fn ask(cluster: &Path, spec: FaultSpec) -> Result<()> {
     let mut run = agent::connect_in(cluster, SOCKET)?.context("the cluster has ended")?;
     run.send(&spec, &[], Delivery::Reliable)?;
+    // The run may first wait for a broker that is stopped.
+    retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(&run, PollFlags::IN)], None))?;
     let outcome: Result<(), String> = agent::await_message(&run)?.message;
     outcome.map_err(|cause| anyhow!(cause))
 }
@@ -32,9 +36,11 @@ impl Requests {
     /// With the `faults` that the run starts with.
     pub fn listen(cluster: &Path, faults: &[FaultSpec]) -> Result<Self> {
         let listener = os::unix::listen_in(cluster, SOCKET)?;
-        let ours = faults.iter().filter(|spec| spec.fault.is_of_power());
         let now = Instant::now();
-        Ok(Self { listener, waiting: ours.map(|spec| (now + wait_of(spec), *spec)).collect() })
+        Ok(Self {
+            listener,
+            waiting: faults.iter().map(|spec| (now + wait_of(spec), *spec)).collect(),
+        })
     }
 
     pub fn next_due(&self) -> Option<Instant> {

@@ -185,6 +185,9 @@ impl Case<'_> {
 
     /// What keeps a QP's oldest request from finishing.
     fn obstacle(&self, qp: &QpDetail, before: &QpStats, now: &QpStats) -> String {
+        if now.partitioned {
+            return "a partition was injected".into();
+        }
         let Some(peer) = qp.peer.filter(|_| now.port_up) else {
             return if now.port_up { "its receiver is not reading" } else { "its port is down" }
                 .into();
@@ -214,6 +217,7 @@ impl Case<'_> {
             }
             _ if is_refused => "has no receive posted".into(),
             (_, _, Some(stats)) if !stats.port_up => "has its port down".into(),
+            (_, _, Some(stats)) if stats.partitioned => "is behind an injected partition".into(),
             (_, Some(back), _) if self.process.qp(back.qpn.into()) != Some(qp) => {
                 format!("is connected to qp {} instead", back.qpn)
             }

@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use control::{LinkChoice, Settings};
 use os::signals::Signals;
@@ -81,12 +81,23 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     settings.trace = trace.as_ref().map(Trace::events_path).or(settings.trace);
     let mut audit = Audit::begin(options, settings.quiet)?;
     settings.audited |= audit.is_some();
+    if audit.is_some() && cluster.is_none() {
+        // Only the cluster's own run knows when another node crashes or starts.
+        (settings.cluster, settings.nodes) = (None, 0);
+    }
+    let of_power: Vec<_> = settings.faults.extract_if(.., |it| it.fault.is_of_power()).collect();
+    for spec in &of_power {
+        ensure!(cluster.is_some(), "--fault {spec} is only for a run that has --nodes");
+        fault::check_aim(spec, settings.nodes, &[]).map_err(|cause| anyhow!(cause))?;
+    }
     // A cluster has a folder for this already, and an entrance on each node.
-    let is_shared = rustix::process::geteuid().is_root() && settings.cluster.is_none();
+    let is_shared =
+        rustix::process::geteuid().is_root() && cluster.is_none() && settings.node.is_none();
     let shared = is_shared.then(libraries::shared_folder).transpose()?;
     settings.shared = shared.as_ref().map(|it| it.path().to_owned()).or(settings.shared);
     let (session, signals) = (Session::without_broker(settings)?, Signals::capture()?);
-    let mut nodes = cluster.map(|it| Nodes::start(it, &session, &signals)).transpose()?;
+    let mut nodes =
+        cluster.map(|it| Nodes::start(it, &of_power, &session, &signals)).transpose()?;
     let mut monitors = Monitors::start(&session.settings, audit.is_some())?;
     let entrance = is_shared.then(|| Entrance::open(&session.settings)).transpose()?;
     check_devices(&session.settings)?;
@@ -124,7 +135,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
             break status;
         }
         if let Some(limit) = limit.filter(|limit| started.elapsed() >= *limit) {
-            diagnosis = Some(timeout::expire(&session.settings, child.pid, limit));
+            diagnosis = Some(timeout::expire(&session.settings, child.pid, nodes.is_some(), limit));
             audit.iter_mut().for_each(Audit::stop_printing);
         }
         child.mirror_stop(&signals);

@@ -76,8 +76,12 @@ impl Monitors {
     /// For a node that is about to crash. What its processes hold then is no leak.
     pub fn leave(&mut self, node: Node, hear: impl FnMut(RunEvent)) -> Result<()> {
         let host = self.on(node)?;
-        host.flush(hear)?;
-        (host.counted, host.monitor, host.is_down) = (host.counters()?, None, true);
+        // A node that is frozen must crash all the same.
+        match host.flush(hear).and_then(|()| host.counters()) {
+            Ok(counted) => host.counted = counted,
+            Err(error) => complain(format_args!("{node} crashes unexamined: {error:#}")),
+        }
+        (host.monitor, host.is_down) = (None, true);
         Ok(())
     }
 

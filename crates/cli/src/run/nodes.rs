@@ -1,7 +1,7 @@
 //! The cluster of a run with `--nodes`, whose nodes crash and start as the run is asked.
 
 use anyhow::{Context, Result};
-use control::{Fault, Node, RunEvent};
+use control::{Fault, FaultSpec, Node, RunEvent};
 use os::signals::Signals;
 
 use super::monitors::Monitors;
@@ -18,16 +18,16 @@ pub struct Nodes<'a> {
 }
 
 impl<'a> Nodes<'a> {
-    pub fn start(mut cluster: Cluster, session: &'a Session, signals: &'a Signals) -> Result<Self> {
+    pub fn start(
+        mut cluster: Cluster,
+        of_power: &[FaultSpec],
+        session: &'a Session,
+        signals: &'a Signals,
+    ) -> Result<Self> {
         let settings = &session.settings;
         cluster.start(&Node::all(settings.nodes).collect::<Vec<_>>(), session, signals)?;
         let folder = settings.cluster.as_ref().context("there is no cluster")?;
-        Ok(Self {
-            cluster,
-            requests: Requests::listen(folder, &settings.faults)?,
-            session,
-            signals,
-        })
+        Ok(Self { cluster, requests: Requests::listen(folder, of_power)?, session, signals })
     }
 
     /// Does what is due. A node that is already as it is asked to be is left alone.
@@ -36,7 +36,10 @@ impl<'a> Nodes<'a> {
         requests.serve(|spec| {
             let node = spec.aim.node.context("the fault names no node")?;
             match (spec.fault, cluster.is_running(node)) {
-                (Fault::Crash, true) => monitors.leave(node, &mut hear).and(cluster.crash(node)),
+                (Fault::Crash, true) => {
+                    monitors.leave(node, &mut hear)?;
+                    cluster.crash(node)
+                }
                 (Fault::Start, false) => {
                     cluster.start(&[node], session, signals).and_then(|()| monitors.rejoin(node))
                 }

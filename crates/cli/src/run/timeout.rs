@@ -14,7 +14,7 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// `child` has not been reaped. Returns the lines that say what was stuck, which are to be printed
 /// last: the processes have more to say as they end, and people read a log from the bottom.
-pub fn expire(settings: &Settings, child: Pid, limit: Duration) -> Vec<String> {
+pub fn expire(settings: &Settings, child: Pid, has_nodes: bool, limit: Duration) -> Vec<String> {
     let mut victims = Vec::new();
     // The run must end even if the broker does not answer.
     let mut diagnosis = explain_and_list(settings, &mut victims)
@@ -22,7 +22,8 @@ pub fn expire(settings: &Settings, child: Pid, limit: Duration) -> Vec<String> {
     let limit = humantime::format_duration(limit);
     diagnosis.insert(0, format!("the run has timed out after {limit}"));
     for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
-        victims.extend(family(child).into_iter().filter_map(Victim::open));
+        let pids = if has_nodes { on_nodes() } else { family(child) };
+        victims.extend(pids.into_iter().filter_map(Victim::open));
         for signal in signals {
             let _ = process::kill_process(child, *signal);
             victims.iter().for_each(|victim| victim.signal(*signal));
@@ -46,6 +47,14 @@ fn explain_and_list(settings: &Settings, victims: &mut Vec<Victim>) -> Result<Ve
         })?;
     }
     why::explain(settings, &hosts)
+}
+
+/// The processes of our cluster, but for its keepers, agents and brokers.
+fn on_nodes() -> Vec<Pid> {
+    let program = |pid: Pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok();
+    let mut pids = family(process::getpid());
+    pids.retain(|pid| program(*pid) != program(process::getpid()));
+    pids
 }
 
 /// A process and its descendants.

@@ -64,6 +64,47 @@ fn on_passes_streams_signals_and_the_exit_status() {
 }
 
 #[test]
+fn a_signal_that_ends_a_command_reaches_its_children_unless_it_is_ignored() {
+    let rig = Rig::new(HOST);
+    let script = r#"mkfifo ready ended; umask 027
+        child='trap "echo child >ended; exit" TERM; echo >ready; while sleep 0.01; do :; done'
+        softverbs on node2 sh -c 'sh -c "$0"; :' "$child" 2>/dev/null &
+        cat ready; kill $!; cat ended
+        nohup softverbs on node2 sh -c 'echo >ready; cat ended; umask' &
+        cat ready; kill -HUP $!; sleep 0.1; echo survived >ended; wait $!"#;
+    let ended = rig.cluster("--nodes 2", script).finish().success();
+    assert_eq!(ended.stdout, "\nchild\n\nsurvived\n0027\n");
+    let script = r#"sh -c 'trap "echo cleaned up; exit" TERM; sleep 100 & wait'; :"#;
+    rig.cluster("--nodes 1 --timeout 2s", script).finish().exits_with(124).prints("cleaned up");
+}
+
+#[test]
+fn the_runs_own_command_has_its_terminal() {
+    let rig = Rig::new(HOST);
+    let inside = "softverbs run --nodes 1 -- sh -c 'echo mine >/dev/tty'";
+    let mut script = rig.in_user_namespaces("script --quiet --return /dev/null --command");
+    script.arg(inside).finish().success().prints("mine");
+}
+
+#[test]
+fn a_peer_on_loopback_can_be_cut_off_while_it_is_connected() {
+    for (options, fault) in [("", "partition"), ("--link udp", "loss=100%")] {
+        let script = format!(
+            "{LISTENS}; rping -s -a 127.0.0.2 & server=$!; listens; rping -c -I 127.0.0.3 -a 127.0.0.2 &
+             count() {{ softverbs stat | grep -o 'rdma_recvs [0-9]*'; }}
+             while [ \"$(count)\" = 'rdma_recvs 0' ]; do sleep 0.02; done
+             softverbs fault {fault},peer=127.0.0.9
+             before=$(count); while [ \"$(count)\" = \"$before\" ]; do sleep 0.02; done
+             softverbs fault {fault},peer=127.0.0.3
+             until [ \"$(count)\" = \"$before\" ]; do before=$(count); sleep 1; done
+             kill -9 $server $!; :"
+        );
+        let rig = Rig::new(HOST);
+        rig.run_on(Host::Client, options, "sh -c").arg(script).finish().success();
+    }
+}
+
+#[test]
 fn nothing_is_left_even_after_sigkill() {
     let rig = Rig::new(HOST);
     let ours = || {
@@ -107,6 +148,12 @@ fn what_cannot_be_had_is_refused_before_the_command_starts() {
         ("--nodes 2 --fault partition,peer=node3", 125, "the nodes are node1 to node2"),
         ("--nodes 2 --nics 2 --fault remove,device=eth1", 125, "devices are: sv_eth0, sv_eth1"),
         ("--fault partition,node=node1", 125, "not a `run --nodes`"),
+        (
+            "--nodes 2 -- softverbs run --fault crash,node=node2",
+            125,
+            "only for a run that has --nodes",
+        ),
+        ("--nodes 2 -- softverbs run --strict -- softverbs on node2", 255, "only its own node"),
         ("--nodes 1 -- softverbs run --nodes 1", 125, "inside another"),
         ("--strict -- softverbs run --nodes 2", 125, "give --strict or --report to the run"),
     ] {
@@ -174,12 +221,14 @@ fn why_names_the_far_end_and_a_crash_is_silent() {
          softverbs res cm_id; softverbs fault start,node=node2
          ssh node2 ib_write_bw -D 60 >/dev/null & until ib_write_bw -D 60 -u 22 node2; do :; done >/dev/null &
          until softverbs stat | grep -q 'node1.*send_bytes [0-9]\\{{8\\}}'; do sleep 0.02; done
+         softverbs fault partition,node=node2,peer=node1; softverbs why; softverbs fault clear
          softverbs fault port-down,node=node2; softverbs why
          softverbs fault crash,node=node2; softverbs why"
     );
     let ended = rig.cluster("--nodes 2", &script).finish().success().prints("TCP 124");
     ended
         .prints("state CONNECT")
+        .prints("(ib_write_bw) on node2, is behind an injected partition")
         .prints("(ib_write_bw) on node2, has its port down")
         .prints("is on node2, which is down");
 }

@@ -1,4 +1,4 @@
-//! Several users in one run that root has started. The names say "another_user", as all that need root do.
+//! Several users in one run that root has started.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -82,7 +82,9 @@ fn another_user_outside_the_run_cannot_find_its_way_in_and_is_told_so() {
     let look = "ls softverbs-0; cat /proc/net/unix /proc/*/cmdline /proc/*/environ /proc/*/mounts";
     let seen =
         rig.command("sh -c").arg(look).finish().complains("'softverbs-0': Permission denied");
-    assert!(!seen.stdout.contains(&secret) && !seen.stdout.contains("softverbs-0/"));
+    // The capture's folder has a secret name too.
+    let folders = rig.path("softverbs-0/").display().to_string();
+    assert!(!seen.stdout.contains(&secret) && !seen.stdout.contains(&folders));
     let refused = rig.run("rping -c -a 10.99.0.1 -C 1").finish();
     refused.complains("user 0 has programs on softverbs here too");
 }

@@ -117,7 +117,11 @@ impl Id {
         let (mut source, route) = find_way(&engine.services.host.get(), chosen, peer)?;
         source.set_port(wanted.port());
         let ends = locate(&engine.services, source).and_then(|mut port| {
-            if engine.services.host.is_cut_off(source.ip().into(), peer.ip().into()) {
+            let (host, own, far) = (&engine.services.host, source.ip().into(), peer.ip().into());
+            if host.aim_view().is_partitioned_at(own, far) {
+                return Err(Refusal::Partitioned(peer.ip()).into());
+            }
+            if host.is_cut_off(own, far) {
                 return Err(Refusal::PortDown(source.ip()).into());
             }
             if let Some(Route { mtu, hop_limit, .. }) = route {
@@ -143,7 +147,9 @@ impl Id {
         };
         say(format_args!("rdma_resolve_addr: {error}"));
         let failure = match error {
-            Error::Cm(Refusal::NoLink(_) | Refusal::PortDown(_)) => AddrFailure::NoLink,
+            Error::Cm(Refusal::NoLink(_) | Refusal::PortDown(_) | Refusal::Partitioned(_)) => {
+                AddrFailure::NoLink
+            }
             _ => AddrFailure::NoDevice,
         };
         self.service.with(|state| Ok(state.manager.fail_addr(self.key, failure)?))

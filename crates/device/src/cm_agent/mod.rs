@@ -118,7 +118,7 @@ impl cm::World<Location> for World<'_> {
     }
 
     fn review(&self, manager: &mut Manager<Location>) {
-        lock(&self.agent.records).follow(&self.services.reporter, manager);
+        lock(&self.agent.records).follow(self.services, manager);
     }
 
     fn submit(&self, outputs: impl Iterator<Item = Output>) {

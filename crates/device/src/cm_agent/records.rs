@@ -8,6 +8,7 @@ use cm::{ConnectionState, IdKey, Manager, QpType};
 use control::GidEntry;
 use control::records::{CmIdDetail, Detail, Label, Origin};
 use control::stats::{Handshake, PendingEvents};
+use wire::Qpn;
 
 use super::{Agent, Location};
 use crate::diag::{GidRef, Record, Reporter, for_library, say};
@@ -21,13 +22,18 @@ pub(super) struct Records(HashMap<IdKey, Tracked>);
 struct Tracked {
     source: Option<GidRef>,
     record: Record,
+    /// Its QP, if that has a peer on loopback.
+    loopback_qp: Option<Qpn>,
 }
 
 impl Records {
-    pub fn follow(&mut self, reporter: &Reporter, manager: &mut Manager<Location>) {
+    pub fn follow(&mut self, services: &Services, manager: &mut Manager<Location>) {
         while let Some((key, id)) = manager.next_change() {
-            match id.map(|id| self.update(reporter, key, id)) {
-                None => drop(self.0.remove(&key)),
+            match id.map(|id| self.update(services, key, id)) {
+                None => {
+                    let qp = self.0.remove(&key).and_then(|tracked| tracked.loopback_qp);
+                    qp.into_iter().for_each(|qpn| services.host.set_loopback_peer(qpn, None));
+                }
                 Some(Ok(())) => {}
                 Some(Err(error)) => {
                     say(format_args!("a CM id is destroyed, as it can have no record: {error}"));
@@ -43,15 +49,22 @@ impl Records {
         record.trace(reporter)
     }
 
-    fn update(&mut self, reporter: &Reporter, key: IdKey, id: &cm::Id<Location>) -> Result<()> {
-        let label = Label { kind: Kind::CmId, id: key.0 };
+    fn update(&mut self, services: &Services, key: IdKey, id: &cm::Id<Location>) -> Result<()> {
+        let (label, reporter) = (Label { kind: Kind::CmId, id: key.0 }, &*services.reporter);
         let tracked = match self.0.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let record = for_library(|| Record::new(reporter, label, None, None))?;
-                entry.insert(Tracked { source: None, record })
+                entry.insert(Tracked { source: None, record, loopback_qp: None })
             }
         };
+        let peer = id.peer.map(|it| it.ip().to_canonical()).filter(|it| it.is_loopback());
+        let qp = id.qpn.filter(|_| peer.is_some() && id.qp_type == QpType::Rc);
+        if tracked.loopback_qp != qp {
+            tracked.loopback_qp.iter().for_each(|qpn| services.host.set_loopback_peer(*qpn, None));
+            qp.iter().for_each(|qpn| services.host.set_loopback_peer(*qpn, peer.map(Into::into)));
+            tracked.loopback_qp = qp;
+        }
         let mut device = None;
         if let Some(port) = &id.port {
             let Location { device: place, gid_index: index } = &port.device;

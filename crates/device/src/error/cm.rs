@@ -16,6 +16,8 @@ pub enum Refusal {
     NoLink(IpAddr),
     #[error("the port that has {0} is down")]
     PortDown(IpAddr),
+    #[error("an injected partition cuts off {0}")]
+    Partitioned(IpAddr),
     #[error("{address} is on {interface}, which is not one of this process's devices")]
     NoDevice { address: IpAddr, interface: Box<str> },
     #[error("the link-local address {0} needs a scope id")]

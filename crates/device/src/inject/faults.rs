@@ -68,7 +68,7 @@ pub(crate) fn start(settings: &Settings, ordinal: u32, of_run: &ActiveFaults) {
 
 pub(crate) fn hear(mut injection: Injection) {
     let (faults, spec) = (&mut *lock(FAULTS.get()), injection.spec);
-    if spec.aim.includes_node(faults.node) && !spec.fault.is_of_power() {
+    if spec.aim.includes_node(faults.node) {
         // Or the first processes of two nodes would lose the same packets.
         injection.seed ^= faults.node.map_or(0, |node| u64::from(node.number()) << 40);
         faults.plan.hear(injection, faults.ordinal.unwrap_or_default(), Instant::now());

@@ -13,6 +13,7 @@ use os::clock;
 use os::udp::Received;
 use transport::roce::DropCause;
 use wire::cm::Datagram;
+use wire::packet;
 
 use super::faults;
 use crate::diag::{Capture, count_drop};
@@ -87,7 +88,14 @@ impl Netem {
             }
         };
         let view = host.aim_view();
-        let is_hit = |aim: &Aim| view.is_hit_at(aim, destination, source.into());
+        let qpn = match &arrival {
+            Arrival::Packet(_, bytes) => {
+                packet::decode(bytes).ok().map(|(header, _)| header.destination)
+            }
+            Arrival::Cm(..) => None,
+        };
+        let peer = qpn.map_or(source.into(), |qpn| host.peer_of(qpn, source.into()));
+        let is_hit = |aim: &Aim| view.is_hit_at(aim, destination, peer);
         let [lost, corrupt, doubled, overtaken] =
             [PacketFault::Loss, PacketFault::Corrupt, PacketFault::Duplicate, PacketFault::Reorder]
                 .map(|fault| faults::should_inject(fault, is_hit));

@@ -55,6 +55,8 @@ pub(crate) struct QpPort {
     pub link_mtu: u32,
     /// While it is down, all that the QP sends or is sent is lost. Retries bridge a short gap.
     pub is_up: bool,
+    /// Whether an injected partition cuts the QP off, which makes `is_up` false.
+    pub is_partitioned: bool,
 }
 
 impl QpPort {

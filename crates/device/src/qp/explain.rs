@@ -111,14 +111,7 @@ impl Explainer<'_> {
                 let (len, iova, key) = (send.len, remote.iova, remote.key);
                 format!("{len} bytes at {iova:#x} with rkey {key}: {cause}")
             }
-            Cause::AckTimeout(_)
-                if self.services.host.is_partitioned(
-                    self.port.interface,
-                    self.qp.attributes().vector.destination,
-                ) =>
-            {
-                "a partition was injected".into()
-            }
+            Cause::AckTimeout(_) if self.port.is_partitioned => "a partition was injected".into(),
             Cause::AckTimeout(_) if !self.port.is_up => "the port is down".into(),
             Cause::AckTimeout(AckTimeout { psns: None, .. })
                 if !self.port.carries(mtu, send.len) =>

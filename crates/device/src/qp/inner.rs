@@ -80,7 +80,8 @@ impl QpInner {
                 len: send.len,
             }),
             awaits_receive: self.route.as_mut().is_some_and(|it| it.transport().0.awaits_receive()),
-            port_up: self.port.is_up,
+            port_up: self.is_port_active,
+            partitioned: self.port.is_partitioned,
             counters: counters(&self.qp),
         }
     }
@@ -162,9 +163,11 @@ impl QpInner {
 
     /// Returns whether `is_up` has changed. Without a peer, only a partition from all counts.
     fn follow_partitions(&mut self, links: &Links) -> bool {
-        let peer = self.qp.attributes().vector.destination;
-        let is_up =
-            self.is_port_active && !links.services.host.is_partitioned(self.port.interface, peer);
+        let host = &links.services.host;
+        let peer = || host.peer_of(self.qp.qpn(), self.qp.attributes().vector.destination);
+        self.port.is_partitioned =
+            host.has_partitions() && host.is_partitioned(self.port.interface, peer());
+        let is_up = self.is_port_active && !self.port.is_partitioned;
         std::mem::replace(&mut self.port.is_up, is_up) != is_up
     }
 

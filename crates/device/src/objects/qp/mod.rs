@@ -115,7 +115,13 @@ impl Qp {
         let counts = Counts::new(&device.services().reporter, device.name())?;
         number.check_headroom()?;
         let Port { mtu, link_mtu, .. } = device.port()?;
-        let port = QpPort { interface: device.interface(), mtu, link_mtu, is_up: true };
+        let port = QpPort {
+            interface: device.interface(),
+            mtu,
+            link_mtu,
+            is_up: true,
+            is_partitioned: false,
+        };
         let record = QpRecord::new(number.record.clone(), device.name().into());
         let inner = QpInner::new(qp, port, Results { producers, counts, events, cookie }, record);
         let cell = number.engine.qps.cell(qpn).clone();
