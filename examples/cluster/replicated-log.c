@@ -2,7 +2,7 @@
  * A small replicated log. failover.sh takes it through a cut link and a crashed node.
  *
  *   replicated-log follow FILE       keeps a copy in FILE, which the leader reads and writes
- *   replicated-log lead NODE...      appends each line of its input, and says when most nodes have it
+ *   replicated-log lead NODE...      appends each line of its input, once most nodes have it
  *   replicated-log show FILE         prints a copy
  */
 #include <err.h>

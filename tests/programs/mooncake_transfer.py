@@ -1,4 +1,4 @@
-"""mooncake_transfer.py ADDRESS [PEER BUFFER [FAULT]]: offers a buffer, or writes and reads a peer's.
+"""mooncake_transfer.py ADDRESS [PEER BUFFER [FAULT]]: offers a buffer, or uses a peer's.
 
 With a fault, it gives that to its run after some transfers, and then makes more.
 """
