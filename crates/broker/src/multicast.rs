@@ -1,11 +1,15 @@
 //! Which processes are in which multicast groups. The datagrams do not pass through here.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use control::connection::Delivery;
 use control::protocol::FromBroker;
 use control::{MulticastGroup, Reception};
+use os::multicast::Subscription;
+use rustix::process::geteuid;
 use wire::Slot;
+use wire::packet::PORT;
 
 use crate::clients::{ClientId, Clients};
 
@@ -14,6 +18,8 @@ pub struct Memberships {
     groups: HashMap<MulticastGroup, BTreeMap<Slot, Reception>>,
     /// Those who have asked since the last change. Nobody else is woken for the next.
     informed: HashSet<ClientId>,
+    /// Only root can subscribe beside root's sockets, so its broker does for the run's other users.
+    subscriptions: HashMap<MulticastGroup, Subscription>,
 }
 
 impl Memberships {
@@ -34,6 +40,16 @@ impl Memberships {
             Some(reception) => members.insert(slot, reception),
             None => members.remove(&slot),
         };
+        let takes_packets = members.values().any(|it| *it == Reception::BothLinks);
+        if !takes_packets {
+            self.subscriptions.remove(&group);
+        } else if geteuid().is_root()
+            && group.gid.ip().is_ipv4()
+            && let Entry::Vacant(entry) = self.subscriptions.entry(group)
+            && let Ok(subscription) = Subscription::new(group.gid.ip(), PORT, group.interface)
+        {
+            entry.insert(subscription);
+        }
         if members.is_empty() {
             self.groups.remove(&group);
         }

@@ -31,7 +31,7 @@ impl Clients {
         let may_inspect = |key: &MemberKey| self.may_inspect(id, (*key).into());
         let is_own = |client| self.other_user(client).is_some_and(|it| it.uid == uid);
         match message {
-            ToBroker::OnBehalfOf { .. } | ToBroker::Parked => false,
+            ToBroker::OnBehalfOf { .. } => false,
             ToBroker::Call(_, Call::Counters(scope) | Call::Inject(scope, ..)) => match scope {
                 Scope::Process(key) => {
                     // It may have ended just now.

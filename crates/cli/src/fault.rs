@@ -110,6 +110,10 @@ impl Request {
             if let Err(mistake) = check_aim(&spec, settings.nodes, &[]) {
                 return Ok(Err(mistake));
             }
+            ensure!(
+                settings.as_other_user().is_none(),
+                "in root's cluster, only root can crash or start a node"
+            );
             return power::ask(settings.cluster.as_ref().context("there is no cluster")?, spec)
                 .map(Ok);
         }

@@ -104,9 +104,14 @@ fn places() -> impl Iterator<Item = PathBuf> {
     let cache = named("XDG_CACHE_HOME");
     let home = named("HOME")
         .map(|home| if home.join(".cache").is_dir() { home.join(".cache") } else { home });
-    [named("TMPDIR"), Some("/tmp".into()), named("XDG_RUNTIME_DIR"), cache, home]
-        .into_iter()
-        .flatten()
+    let all = [named("TMPDIR"), Some("/tmp".into()), named("XDG_RUNTIME_DIR"), cache, home];
+    let mut all: Vec<_> = all.into_iter().flatten().collect();
+    // A process of root's run may change user, and must still reach the libraries.
+    if rustix::process::geteuid().is_root() {
+        let is_closed = |folder: &Path| fs::metadata(folder).is_ok_and(|it| it.mode() & 0o001 == 0);
+        all.sort_by_key(|place| place.ancestors().any(is_closed));
+    }
+    all.into_iter()
 }
 
 /// Whoever can rename a folder above ours can put another in its place.

@@ -3,7 +3,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::atomic::AtomicBool;
@@ -161,6 +161,23 @@ pub fn send(pid: Pid, number: i32, to_group: bool) {
 pub fn leads_session() -> bool {
     // SAFETY: these take no pointers. rustix's forms reject the 0 that means another pid namespace.
     unsafe { libc::getsid(0) == libc::getpid() }
+}
+
+pub fn is_foreground(terminal: impl AsFd) -> bool {
+    // SAFETY: as in `leads_session`.
+    unsafe { libc::tcgetpgrp(terminal.as_fd().as_raw_fd()) == libc::getpgid(0) }
+}
+
+/// Makes our group the foreground one, if that has no process left. SIGTTOU must be blocked.
+pub fn take_abandoned_terminal(terminal: impl AsFd) {
+    let fd = terminal.as_fd().as_raw_fd();
+    // SAFETY: these take no pointers, and signal 0 is only a question.
+    unsafe {
+        let group = libc::tcgetpgrp(fd);
+        if group > 1 && libc::kill(-group, 0) != 0 {
+            libc::tcsetpgrp(fd, libc::getpgid(0));
+        }
+    }
 }
 
 pub fn shares_our_group(pid: Pid) -> bool {

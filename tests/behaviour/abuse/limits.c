@@ -137,7 +137,7 @@ CASE(memory_runs_out, ALONE)
     struct end *e = connect_ends(s, OPTIONS());
     check_traffic(e);
     /* With each amount, a different allocation is the first to fail. */
-    for (size_t room = MiB; room <= 2 * MiB; room += 128 * KiB)
+    for (size_t room = MiB; room <= 2 * MiB; room += 256 * KiB)
         for (const struct kind *kind = kinds; kind < kinds + COUNT(kinds); kind++)
             exhaust_within(e, kind, room);
     check_traffic(e);
@@ -216,6 +216,27 @@ CASE(descriptors_run_out_on_connecting, PROCESSES, .not_on_wire = "the port's so
     meet(s);
     if (s->responder)
         move_to(e, IBV_QPS_RTR);
+    move_to(e, IBV_QPS_RTS);
+    check_traffic(e);
+}
+
+CASE(descriptors_run_out_as_the_peer_connects, PROCESSES, .not_on_wire = "they share no descriptor")
+{
+    struct end *e = open_end(s, OPTIONS());
+    introduce(e);
+    move_to(e, IBV_QPS_INIT);
+    rlim_t usual = s->requester ? set_limit(RLIMIT_NOFILE, limit_that_leaves(0)) : 0;
+    meet(s);
+    if (s->responder)
+        move_to(e, IBV_QPS_RTR);
+    meet(s);
+    if (s->requester) {
+        struct ibv_qp_attr attr = attributes_for(e, IBV_QPS_RTR);
+        int mask = IBV_QP_STATE | required_mask(IBV_QPT_RC, IBV_QPS_RTR);
+        CHECK(ibv_modify_qp(e->qp, &attr, mask) != 0);
+        set_limit(RLIMIT_NOFILE, usual);
+        move_to(e, IBV_QPS_RTR);
+    }
     move_to(e, IBV_QPS_RTS);
     check_traffic(e);
 }

@@ -3,6 +3,8 @@
 //! They are in a tmpfs that only the cluster's processes see, so they go when the last of those does.
 
 use std::ffi::{CStr, OsString};
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -34,6 +36,7 @@ fn cover(place: &str, source: &Path) -> Result<()> {
 fn cover_with_text(place: &str, text: &str, folder: &Path) -> Result<()> {
     let source = folder.join(place.replace('/', "-"));
     fs::write(&source, text)?;
+    fs::set_permissions(&source, Permissions::from_mode(0o644))?;
     cover(place, &source)
 }
 
@@ -45,6 +48,7 @@ pub fn prepare_cluster(folder: &Path, nodes: u8) -> Result<()> {
     mount_new("tmpfs", folder, c"mode=1777")?;
 
     fs::create_dir(folder.join("bin"))?;
+    fs::set_permissions(folder.join("bin"), Permissions::from_mode(0o755))?;
     for name in ["ssh", "softverbs"] {
         std::os::unix::fs::symlink(env::current_exe()?, folder.join("bin").join(name))?;
     }

@@ -81,7 +81,8 @@ fn a_signal_that_ends_a_command_reaches_its_children_unless_it_is_ignored() {
 #[test]
 fn the_runs_own_command_has_its_terminal() {
     let rig = Rig::new(HOST);
-    let inside = "softverbs run --nodes 1 -- sh -c 'echo mine >/dev/tty'";
+    // The interactive shell takes the foreground, which the outer one needs back for `stty`.
+    let inside = "softverbs run --nodes 1 -- bash --norc -ic 'echo mine >/dev/tty; :'; stty sane";
     let mut script = rig.in_user_namespaces("script --quiet --return /dev/null --command");
     script.arg(inside).finish().success().prints("mine");
 }

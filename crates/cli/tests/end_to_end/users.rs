@@ -3,7 +3,9 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use crate::rig::{HOST, Rig, Start, repository};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::rig::{HOST, Rig, Start, repository, wait_until};
 
 const FUNCTIONS: &str = "
     as() { id=$1; shift; setpriv --reuid=$id --regid=$id --clear-groups \"$@\"; }
@@ -87,4 +89,44 @@ fn another_user_outside_the_run_cannot_find_its_way_in_and_is_told_so() {
     assert!(!seen.stdout.contains(&secret) && !seen.stdout.contains(&folders));
     let refused = rig.run("rping -c -a 10.99.0.1 -C 1").finish();
     refused.complains("user 0 has programs on softverbs here too");
+}
+
+#[test]
+fn another_user_joins_groups_and_finds_nodes_whatever_roots_umask_and_tmpdir() {
+    let rig = Rig::new(HOST);
+    let inner = "setpriv --reuid=1001 stdbuf -oL mckey -m 239.77.0.1 -b node1 >joined &
+                 until grep -qs joined joined; do sleep 0.02; done
+                 ssh node2 setpriv --reuid=1002 mckey -m 239.77.0.1 -b node2 -s; wait $!; cat joined";
+    let outer =
+        r#"umask 077; mkdir private; TMPDIR=$PWD/private softverbs run --nodes 2 -- sh -ec "$0""#;
+    let ended = rig.privileged("sh -ec").args([outer, inner]).finish().success();
+    assert_eq!(ended.stdout.matches("data transfers complete").count(), 2);
+}
+
+#[test]
+fn another_user_that_listened_as_root_outlives_the_broker() {
+    const SERVER: &str = r#"
+        #include <rdma/rdma_cma.h>
+        #include <stdio.h>
+        #include <unistd.h>
+        int main(void) {
+            struct rdma_cm_id *id;
+            struct sockaddr_in any = {AF_INET, htons(7174)};
+            if (rdma_create_id(0, &id, 0, RDMA_PS_TCP) || rdma_bind_addr(id, (void *)&any) ||
+                rdma_listen(id, 1) || setuid(1001))
+                return 1;
+            fputs("ready", stderr);
+            getchar();
+            return rdma_destroy_id(id);
+        }"#;
+    let rig = Rig::new(HOST);
+    rig.compile_text("server", SERVER, &["-lrdmacm"]);
+    let mut run = run_as_root(&rig, "--strict", "server").start_with_input(Stdio::piped());
+    run.wait_for_output("ready");
+    let (broker, _) = rig.processes().into_iter().find(|it| it.1.ends_with(" broker")).unwrap();
+    kill_process(Pid::from_raw(broker).unwrap(), Signal::KILL).unwrap();
+    run.wait_for_output("the broker was killed");
+    let listed = || rig.privileged("softverbs res cm_id").finish().stdout;
+    wait_until("the listener is back", || listed().contains("LISTEN"));
+    run.finish().success();
 }

@@ -1,6 +1,6 @@
 //! The sockets on which local peers wake the background thread, and which end when they do.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -42,12 +42,15 @@ pub(super) struct PeerWatch {
     /// By their epoll tokens, which are never used twice.
     links: HashMap<u64, Watched>,
     next_token: u64,
+    /// The peers that have closed their link and live on, because they had no room for its descriptors.
+    unlinked: HashSet<Slot>,
 }
 
 impl PeerWatch {
     /// Begins with the process's link to itself.
     pub fn new(engine: &Engine, peer_info: PeerInfo, first_token: u64) -> Result<Self> {
-        let mut this = Self { links: HashMap::new(), next_token: first_token };
+        let mut this =
+            Self { links: HashMap::new(), next_token: first_token, unlinked: HashSet::new() };
         let (socket, loop_end) = os::unix::pair()?;
         let (_, shared) = Mapping::create("softverbs-link", Link::SHARED_LEN, Sharing::Writable)?;
         let own = NewPeer { slot: engine.numbers.slot, first: true, peer_info, socket, shared };
@@ -75,6 +78,9 @@ impl PeerWatch {
         let token = EventData::new_u64(self.next_token);
         epoll::add(&engine.services.epoll, watched.socket(), token, EventFlags::IN)?;
         engine.links.shm.add_peer(watched.link.clone(), wants_packets);
+        if self.unlinked.remove(&peer_slot) {
+            engine.links.shm.relink_all(&engine.dispatcher(), &watched.link);
+        }
         self.links.insert(self.next_token, watched);
         self.next_token += 1;
         Ok(())
@@ -101,6 +107,9 @@ impl PeerWatch {
         let Some(watched) = self.links.remove(&token) else { return };
         // A child that has yet to call `exec` holds the socket too, so closing would not end the watch.
         let _ = epoll::delete(&engine.services.epoll, watched.socket());
+        if watched.link.peer_is_alive() {
+            self.unlinked.insert(watched.link.peer_slot());
+        }
         engine.links.shm.remove_peer(&engine.dispatcher(), &watched.link);
     }
 }

@@ -97,6 +97,11 @@ impl Connection {
         self.relink(qp, None);
     }
 
+    pub(super) fn on_peer_returned(&mut self, qp: &QueuePair, link: Option<Arc<Link>>) {
+        self.peer_has_ended = false;
+        self.relink(qp, link);
+    }
+
     /// Returns false if the request is not for this QP as it is, and is left unanswered.
     #[inline(always)]
     pub(super) fn on_request(

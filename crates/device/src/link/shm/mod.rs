@@ -23,7 +23,7 @@ use wire::{Qpn, Slot};
 use self::peers::{Peers, RxRing};
 use self::receive::{Turn, TurnKind};
 use super::groups::Groups;
-use super::interface::{Qps, Then};
+use super::interface::{LockedQp, Qps, Then};
 use crate::services::Services;
 use crate::{Error, Result, lock};
 
@@ -72,6 +72,12 @@ impl ShmLink {
     }
 
     pub fn connect(&self, qp: &QueuePair, path: &Path, link: Way) -> Connection {
+        // The peer may have been introduced again since `reach`.
+        let current = |old: Arc<Link>| match old.peer_has_ended() && old.peer_is_alive() {
+            true => self.peers.with_link(old.peer_slot(), Arc::clone).unwrap_or(old),
+            false => old,
+        };
+        let link = link.map(current);
         let epoch = Epoch::new(self.epochs.fetch_add(1, Relaxed));
         Connection::new(self.endpoint.clone(), qp, path, link, epoch)
     }
@@ -231,6 +237,20 @@ impl ShmLink {
         self.share_memory();
         // The peer may have sent, and been dismissed as unknown, before this.
         self.endpoint.doorbell().ring(slot, || {});
+    }
+
+    /// For a peer that has been introduced again. The QPs to it have lost their earlier link.
+    pub fn relink_all(&self, qps: &impl Qps<Connection>, link: &Arc<Link>) {
+        qps.for_each(|LockedQp { qp, connection, port, .. }| match connection {
+            Some(connection)
+                if qp.attributes().destination.slot() == link.peer_slot()
+                    && !connection.uses(link) =>
+            {
+                connection.on_peer_returned(qp, port.is_up.then(|| link.clone()));
+                Then::Transmit
+            }
+            _ => Then::Nothing,
+        });
     }
 
     fn share_memory(&self) {

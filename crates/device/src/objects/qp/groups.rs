@@ -70,7 +70,11 @@ impl Membership {
         links.groups.attach(group, qpn, || {
             let (mut subscription, mut reception) = (None, Reception::SharedMemory);
             if hears_packets {
-                subscription = Some(Subscription::new(group.gid.ip(), PORT, group.interface)?);
+                let address = group.gid.ip();
+                // Otherwise the broker subscribes, since the port is not our user's.
+                if address.is_ipv6() || engine.services.settings.as_other_user().is_none() {
+                    subscription = Some(Subscription::new(address, PORT, group.interface)?);
+                }
                 links.udp.rx.overhear_multicast(true)?;
                 reception = Reception::BothLinks;
             }
