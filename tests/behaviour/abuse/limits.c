@@ -72,13 +72,18 @@ static int stated_limit(struct end *e, const struct kind *kind)
     return *(int *)((char *)&limits + kind->limit);
 }
 
-CASE(every_count_can_be_reached, ALONE)
+static void reach_counts(struct side *s, size_t first, size_t end)
 {
     struct end *e = connect_ends(s, OPTIONS());
-    for (const struct kind *kind = kinds; kind < kinds + COUNT(kinds); kind++)
+    for (const struct kind *kind = kinds + first; kind < kinds + end; kind++)
         CHECK_EQ(exhaust(e, kind) + kind->in_end, stated_limit(e, kind));
     check_traffic(e);
 }
+
+CASE(count_of_pds_cqs_and_qps_can_be_reached, ALONE) { reach_counts(s, 0, 3); }
+CASE(count_of_mrs_can_be_reached, ALONE) { reach_counts(s, 3, 4); }
+CASE(count_of_mws_and_srqs_can_be_reached, ALONE) { reach_counts(s, 4, 6); }
+CASE(count_of_ahs_can_be_reached, ALONE) { reach_counts(s, 6, COUNT(kinds)); }
 
 CASE(the_deepest_queues_can_be_filled, ALONE)
 {

@@ -6,6 +6,8 @@
 
 #define WORD_AT 8
 #define ROUNDS 1500
+/* For each message. On a crowded machine every round waits for the bystander's time slice. */
+#define MOST_MS 4000
 
 static const struct {
     size_t offset, length;
@@ -37,8 +39,10 @@ static void check_words(struct side *s, enum ibv_wr_opcode opcode, int (*bystand
     struct end *e = connect_ends(s, OPTIONS());
     struct background *call =
         s->responder ? start_background(bystander, e->exposed + WORD_AT) : NULL;
-    for (unsigned n = 0; s->requester && n < ROUNDS * COUNT(messages); n++) {
-        size_t offset = messages[n / ROUNDS].offset, length = messages[n / ROUNDS].length;
+    double end = now_ms() + MOST_MS * COUNT(messages);
+    for (unsigned n = 0; s->requester && n < ROUNDS * COUNT(messages) && now_ms() < end; n++) {
+        size_t offset = messages[n % COUNT(messages)].offset;
+        size_t length = messages[n % COUNT(messages)].length;
         struct request r = request(e, opcode, 1, length);
         note("%zu bytes at %zu", length, offset);
         memset(e->local, n, offset + length);

@@ -13,7 +13,10 @@ fn passes(setting: Setting, cases: &str) -> Finished {
 
 #[test]
 fn limits_hold() {
-    passes(HOST, "limits.*");
+    // Each has a deadline of its own.
+    for cases in ["limits.count*", "limits.memory*", "limits.[!cm]*"] {
+        passes(HOST, cases);
+    }
 }
 
 #[test]

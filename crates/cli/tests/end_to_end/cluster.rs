@@ -241,7 +241,7 @@ fn a_fault_hits_only_the_node_device_or_peer_that_it_aims_at() {
     let check = |fault: &str, expected: &str| {
         let script = format!(
             r#"try() {{
-                   line="timeout 5 ib_write_lat -d $2 -n 20 -u 1 -p $3"
+                   line="ib_write_bw -d $2 -s 8 -n 20 -u 17 -p $3"
                    ssh $1 $line >/dev/null 2>&1 &
                    until ssh $1 ss -Hltn sport $3 | grep -q .; do sleep 0.02; done
                    if $line $1 >/dev/null 2>&1; then echo works; else echo fails; fi >result$3
