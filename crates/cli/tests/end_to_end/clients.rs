@@ -129,7 +129,8 @@ on_each_ipv4_link! {
     ib_atomic_bw_cm => |rig| perftest(rig, "ib_atomic_bw -R", [8]);
 }
 
-on_one_host_and_two! {
+in_settings! {
+    [host: HOST, two_hosts: TWO_HOSTS]
     memberships_outlive_the_broker => |rig| mckey::<2>(rig, kill_brokers);
 }
 

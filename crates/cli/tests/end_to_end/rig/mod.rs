@@ -173,6 +173,9 @@ impl Rig {
 
     /// `softverbs run` around a shell script.
     pub fn run_script(&self, script: &str) -> Command {
+        if self.setting.has_nodes() {
+            return self.cluster(self.setting.options, script);
+        }
         let mut command = self.run("sh -c");
         command.arg(script);
         command
@@ -191,7 +194,7 @@ impl Rig {
     }
 
     /// A library that makes a program print `[listening]`.
-    fn listening_shim(&self) -> PathBuf {
+    pub fn listening_shim(&self) -> PathBuf {
         const SHIM: &str = "announce-listen";
 
         if !self.path(SHIM).exists() {

@@ -36,6 +36,10 @@ impl Setting {
         self.two_hosts || self.options == LINK_UDP.options
     }
 
+    pub fn has_nodes(&self) -> bool {
+        self.options.starts_with("--nodes")
+    }
+
     pub fn gid_index(&self) -> u8 {
         if self.ipv6 { 2 } else { 1 }
     }
@@ -49,6 +53,7 @@ impl Setting {
         match (self.two_hosts, self.ipv6) {
             (true, false) => "10.99.0.2",
             (true, true) => "fd99::2",
+            (false, _) if self.has_nodes() => "10.77.0.1",
             (false, _) => self.server_address(),
         }
     }
@@ -100,6 +105,9 @@ pub const LINK_UDP: Setting = Setting { options: "--link udp", ..HOST };
 
 pub const TWO_HOSTS: Setting = Setting { network: "ip link set lo up", two_hosts: true, ..HOST };
 
+/// For tests that are a single script, which starts its server on `node2`.
+pub const TWO_NODES: Setting = Setting { options: "--nodes 2", address: "10.77.0.2", ..HOST };
+
 pub const TWO_HOSTS_IPV6: Setting = Setting { ipv6: true, ..TWO_HOSTS };
 
 /// Makes a test `name::setting` of each `name => |rig| ...`, for each setting in brackets.
@@ -148,6 +156,6 @@ macro_rules! on_each_link {
 
 macro_rules! on_one_host_and_two {
     ($($tests:tt)+) => {
-        in_settings! { [host: HOST, two_hosts: TWO_HOSTS] $($tests)+ }
+        in_settings! { [host: HOST, two_nodes: TWO_NODES] $($tests)+ }
     };
 }

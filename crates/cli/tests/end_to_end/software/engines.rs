@@ -1,7 +1,7 @@
 //! libfabric, and storage and inference engines.
 
-use super::{bytes_of_each_port, check_moved, client, counted, pair};
-use crate::rig::{CONTAINER, HOST, Rig, Start, repository, tool};
+use super::{COUNT, bytes_of_each_port, check_moved, client, pair};
+use crate::rig::{CONTAINER, HOST, Rig, Start, TWO_NODES, repository, tool};
 
 fn fi_pingpong(rig: &Rig, endpoint: &str, size: u64) {
     let line = format!("fi_pingpong -p verbs -e {endpoint} -c -I 50 -S {size}");
@@ -15,15 +15,16 @@ fn fio(rig: &Rig, verb: &str) {
     pair(rig, &server, &client, 4 << 20).prints("err= 0").prints("io=4096KiB");
 }
 
-fn mooncake(rig: &Rig) {
+/// `fault` comes in the middle of the transfers.
+fn mooncake(rig: &Rig, fault: &str) {
     rig.install(repository().join("tests/programs/mooncake_transfer.py"));
-    let (program, server) =
-        (format!("{} mooncake_transfer.py", tool("python/bin/python")), rig.setting.address);
-    let mut target = rig.serve(&format!("{program} {server}"));
-    target.wait_for_output("at ");
-    let place = target.stdout().split_once("at ").unwrap().1.to_owned();
-    client(rig, &format!("{program} {} {place}", rig.setting.client_address()), 2 << 20)
-        .prints("verified");
+    let program = format!("{} mooncake_transfer.py", tool("python/bin/python"));
+    let line = format!(
+        "until grep -q '^at ' server; do sleep 0.1; done
+         {program} {} $(sed -n 's/^at //p' server) {fault}",
+        rig.setting.client_address()
+    );
+    client(rig, &format!("{program} {}", rig.setting.address), &line, 2 << 20).prints("verified");
 }
 
 fn nixl(options: &str, start_target: &str, least_bytes: u64) {
@@ -32,11 +33,10 @@ fn nixl(options: &str, start_target: &str, least_bytes: u64) {
     let program = format!("{} nixl_transfer.py", tool("python/bin/python"));
     let script = format!(
         "{start_target} {program} target >target & until grep -qs ready target; do sleep 0.1; done
-         {}; status=$?; kill $!; exit $status",
-        counted(&format!("{program} initiator"), "counters")
+         {program} initiator && {COUNT}; status=$?; kill $!; exit $status"
     );
     rig.cluster(options, &script).finish().success().prints("verified");
-    check_moved(&rig, &["counters"], least_bytes);
+    check_moved(&rig, least_bytes);
 }
 
 #[test]
@@ -52,16 +52,9 @@ fn nixl_writes_and_reads_between_nodes() {
 
 #[test]
 fn mooncake_carries_on_when_one_of_two_nics_goes_down() {
-    let rig = Rig::new(HOST);
-    rig.install(repository().join("tests/programs/mooncake_transfer.py"));
-    let program = format!("{} mooncake_transfer.py", tool("python/bin/python"));
-    let script = format!(
-        "ssh node2 {program} 10.77.0.2 >target & until grep -qs 'at ' target; do sleep 0.1; done
-         {program} 10.77.0.1 $(sed -n 's/.*at //p' target) port-down,node=node1,device=sv_eth1 &&
-             softverbs stat --json >counters"
-    );
-    rig.cluster("--nodes 2 --nics 2", &script).finish().success().prints("verified");
-    let [surviving, failed, ..] = bytes_of_each_port(&rig, "counters")[..] else { panic!() };
+    let rig = Rig::new(TWO_NODES.with_options("--nodes 2 --nics 2"));
+    mooncake(&rig, "port-down,node=node1,device=sv_eth1");
+    let [surviving, failed, ..] = bytes_of_each_port(&rig)[..] else { panic!() };
     assert!(failed > 0 && surviving > 20 << 20, "{surviving} and {failed} bytes");
 }
 
@@ -72,7 +65,7 @@ on_one_host_and_two! {
     fio_write => |rig| fio(rig, "write");
     fio_read => |rig| fio(rig, "read");
     fio_send => |rig| fio(rig, "send");
-    mooncake_writes_and_reads => mooncake;
+    mooncake_writes_and_reads => |rig| mooncake(rig, "");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Open MPI and MPICH, started by their own `mpirun`, with no device name and the fewest flags.
 
-use super::{check_moved, counted};
+use super::{COUNT, check_moved};
 use crate::rig::{HOST, Rig, Start, tool};
 
 const RANKS: usize = 4;
@@ -51,14 +51,14 @@ impl Mpi {
         let (launcher, flags) = (&self.launcher, self.between_hosts);
         let line =
             format!("{launcher} -n {RANKS} --host node1,node2,node3,node4 {flags} mpi-checks");
-        let ended = rig.cluster("--nodes 4", &counted(&line, "counters")).finish().success();
+        let ended = rig.cluster("--nodes 4", &format!("{line} && {COUNT}")).finish().success();
         for node in 1..=RANKS {
             assert_eq!(ended.stdout.matches(&format!("verified on node{node}")).count(), 1);
         }
         // MPICH 4.3 can destroy a QP while its peer still flushes it, which UCX tolerates.
         let mut messages = ended.stderr.lines().filter(|line| line.starts_with("softverbs:"));
         assert!(messages.all(|line| line.contains("WRITE: RETRY_EXC_ERR")));
-        check_moved(&rig, &["counters"], RANKS as u64 * LEAST_BYTES);
+        check_moved(&rig, RANKS as u64 * LEAST_BYTES);
     }
 }
 

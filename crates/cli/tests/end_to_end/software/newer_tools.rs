@@ -1,6 +1,6 @@
 //! Programs on the newer parts of the API, and on the newest ABI.
 
-use super::{client, pair};
+use super::pair;
 use crate::rig::{Finished, Rig, tool};
 
 fn symmetric(rig: &Rig, line: &str, least_bytes: u64) -> Finished {
@@ -48,8 +48,7 @@ on_one_host_and_two! {
 
     sideway => |rig| {
         let (program, address) = (tool("sideway/debug/sideway-transfer"), rig.setting.address);
-        let server = rig.serve(&format!("{program} server {address}"));
-        client(rig, &format!("{program} client {address}"), 300_000);
-        server.finish().success().prints("verified");
+        let [server, client] = ["server", "client"].map(|it| format!("{program} {it} {address}"));
+        pair(rig, &server, &client, 300_000).complains("verified");
     };
 }

@@ -11,9 +11,8 @@ const OTHER_TESTS: &str = "uc_bi_bw uc_bw uc_lat uc_rdma_write_bw uc_rdma_write_
                            uc_rdma_write_poll_lat ud_bi_bw ud_bw ud_lat";
 
 fn qperf(rig: &Rig, options: &str, tests: &str) {
-    let _server = rig.serve("qperf");
-    let line = format!("qperf {} {options} -t 1 {tests}", rig.setting.address);
-    client(rig, &line, 1 << 20).measured(tests);
+    let line = format!("qperf {} {options} -t 1 {}", rig.setting.address, tests.replace('\n', ""));
+    client(rig, "qperf", &line, 1 << 20).measured(tests);
 }
 
 on_one_host_and_two! {

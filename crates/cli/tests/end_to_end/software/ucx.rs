@@ -1,6 +1,6 @@
 //! Debian's UCX and conda-forge's.
 
-use super::{client, pair};
+use super::{beside, client, pair};
 use crate::rig::{Rig, Start, tool};
 
 const ITERATIONS: u64 = 100;
@@ -33,17 +33,15 @@ fn io_demo(rig: &Rig, folder: &str) {
         "env UCX_SOCKADDR_TLS_PRIORITY=rdmacm {}/io_demo -q -d 65536:65536",
         on("rc_verbs", folder)
     );
-    let _server = rig.serve(&program);
     let line = format!("{program} -o read,write -i {ITERATIONS} -c 1 {}", rig.setting.address);
-    client(rig, &line, 65536 * ITERATIONS).prints("Client exit with status 'OK'");
+    client(rig, &program, &line, 65536 * ITERATIONS).prints("Client exit with status 'OK'");
 }
 
 /// The other tests here have the setting that the message names.
 fn bad_fence(rig: &Rig) {
     let program = format!("env UCX_TLS=rc_verbs,ud_verbs {}/ucx_perftest", condas());
-    let _server = rig.serve(&program);
     let line = format!("{program} {} -t ucp_put_bw -s 20000 -n 100 -w 1", rig.setting.address);
-    rig.run(&line).start().wait_for_output("set UCX_FENCE_MODE=ep_based");
+    beside(rig, &program, &line).start().wait_for_output("set UCX_FENCE_MODE=ep_based");
 }
 
 fn condas() -> String {
