@@ -82,7 +82,11 @@ impl Sweep<'_> {
         let (all, seed) = (failure.kinds, failure.seed);
         // One kind is usually enough, and a run that passes is quicker than one that hangs.
         for kind in all.iter() {
-            if let Some(narrower) = self.fails(ChaosKinds::NONE.with(kind), seed)? {
+            let alone = ChaosKinds::NONE.with(kind);
+            // A program with a race of its own fails now and then under any kind.
+            if self.fails(alone, seed)?.is_some()
+                && let Some(narrower) = self.fails(alone, seed)?
+            {
                 return Ok(narrower);
             }
         }

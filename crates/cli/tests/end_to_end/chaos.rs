@@ -65,6 +65,21 @@ fn a_sweep_names_the_kind_and_the_rule_and_its_command_fails_again() {
         .prints("rule: buffer-ownership");
 }
 
+/// The example's message overtakes `ESTABLISHED` with no chaos at all, if it is sent at once.
+#[test]
+fn a_sweep_names_the_rule_of_a_race_that_needs_no_chaos() {
+    let rig = Rig::new(HOST);
+    let source = std::fs::read_to_string(repository().join("examples/chaos/cm-timing.c")).unwrap();
+    let hasty = source.replace("usleep(500);", "");
+    assert_ne!(hasty, source);
+    let headers = format!("-I{}/examples/chaos", repository().display());
+    rig.compile_text("hasty", &hasty, &[&headers, "-libverbs", "-lrdmacm"]);
+    let script = "for i in $(seq 20); do hasty || exit; done";
+    rig.run_on(Host::Client, "--chaos=no-cm-timing", "sh -c").arg(script).finish().success();
+    let mut sweep = rig.command("softverbs sweep --chaos=poison,cm-timing -- sh -c");
+    sweep.arg(script).finish().exits_with(99).prints("rule: cm-order: ");
+}
+
 #[test]
 fn a_run_prints_the_seed_that_it_has_taken() {
     let rig = Rig::new(HOST);

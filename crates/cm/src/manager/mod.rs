@@ -264,14 +264,15 @@ impl<D> Manager<D> {
         id: CommId,
         input: impl FnOnce(&mut Connection) -> Result<Step>,
     ) -> Result<()> {
-        let apply = |connection: &mut Connection| (input(connection), connection.owner);
-        let (step, owner) =
+        let apply = |it: &mut Connection| (input(it), it.owner, it.state());
+        let (step, owner, state) =
             self.connections.update(id, &mut self.outputs, apply).ok_or(Error::NoSuchId)?;
         let Step { send, event, private_data } = step?;
         self.outputs.extend(send.map(Output::Send));
-        if let (Some(id), Some(kind)) = (owner, event)
-            && self.id_mut(id)?.admit(kind)
-        {
+        let Some(id) = owner else { return Ok(()) };
+        let owner = self.id_mut(id)?;
+        owner.is_accepting = state == ConnectionState::RepSent;
+        if let Some(kind) = event.filter(|kind| owner.admit(*kind)) {
             self.enqueue(Event { id, listener: None, kind, private_data });
         }
         Ok(())

@@ -13,10 +13,14 @@ use wire::Qpn;
 use super::{Agent, Location};
 use crate::diag::{GidRef, Record, Reporter, for_library, say};
 use crate::services::Services;
-use crate::{Kind, Result};
+use crate::{Kind, Result, lock};
 
 #[derive(Default)]
-pub(super) struct Records(HashMap<IdKey, Tracked>);
+pub(super) struct Records {
+    by_id: HashMap<IdKey, Tracked>,
+    /// The QP of each id that has accepted, and is not established yet.
+    pub accepting: HashMap<IdKey, Qpn>,
+}
 
 /// The id alone holds its GID. Its events, read or not, have none to lose.
 struct Tracked {
@@ -29,9 +33,13 @@ struct Tracked {
 impl Records {
     pub fn follow(&mut self, services: &Services, manager: &mut Manager<Location>) {
         while let Some((key, id)) = manager.next_change() {
+            match id.and_then(|id| id.qpn.filter(|_| id.is_accepting)) {
+                Some(qpn) => self.accepting.insert(key, qpn),
+                None => self.accepting.remove(&key),
+            };
             match id.map(|id| self.update(services, key, id)) {
                 None => {
-                    let qp = self.0.remove(&key).and_then(|tracked| tracked.loopback_qp);
+                    let qp = self.by_id.remove(&key).and_then(|tracked| tracked.loopback_qp);
                     qp.into_iter().for_each(|qpn| services.host.set_loopback_peer(qpn, None));
                 }
                 Some(Ok(())) => {}
@@ -44,14 +52,14 @@ impl Records {
     }
 
     pub fn hand_over(&self, reporter: &Reporter, key: IdKey) -> Result<()> {
-        let Some(Tracked { record, .. }) = self.0.get(&key) else { return Ok(()) };
+        let Some(Tracked { record, .. }) = self.by_id.get(&key) else { return Ok(()) };
         record.amend(|object| object.origin = Origin::Application);
         record.trace(reporter)
     }
 
     fn update(&mut self, services: &Services, key: IdKey, id: &cm::Id<Location>) -> Result<()> {
         let (label, reporter) = (Label { kind: Kind::CmId, id: key.0 }, &*services.reporter);
-        let tracked = match self.0.entry(key) {
+        let tracked = match self.by_id.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let record = for_library(|| Record::new(reporter, label, None, None))?;
@@ -92,6 +100,16 @@ impl Records {
 }
 
 impl Agent {
+    /// Whether `qpn` is of an id that has accepted, and is not established yet.
+    pub fn is_accepting(&self, qpn: Qpn) -> bool {
+        lock(&self.records).accepting.values().any(|it| *it == qpn)
+    }
+
+    /// Makes [`Self::is_accepting`] false, for a QP whose peer is slow to send its RTU.
+    pub fn forget_accept(&self, qpn: Qpn) {
+        lock(&self.records).accepting.retain(|_, it| *it != qpn);
+    }
+
     pub fn handshakes(&self, services: &Services) -> BTreeMap<u64, Handshake> {
         use ConnectionState::*;
         let handshake = |(IdKey(id), state)| match state {

@@ -1,10 +1,12 @@
 //! Polling, arming and posting receives while the monitors are on.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use control::ChaosKind;
 use control::trace::Track;
+use control::{ChaosKind, ChaosKinds};
 use queue::{Arm, Completion, Sge};
+use wire::Qpn;
 
 use crate::completions::SharedCq;
 use crate::engine::{Engine, stand_still};
@@ -35,7 +37,10 @@ pub(super) fn poll(
         && let Some((completion, timestamp)) = cq.change(|queue| queue.pop())
     {
         match completion.opcode.is_receive() {
-            true => memory.fill_receive(&completion),
+            true => {
+                await_established(engine, completion.qpn);
+                memory.fill_receive(&completion)
+            }
             false => has_sends = true,
         }
         if completion.origin.is_some() {
@@ -51,6 +56,23 @@ pub(super) fn poll(
     }
     cq.discards.on_poll(cq, count > 0);
     count
+}
+
+/// Data can overtake the RTU here as on a NIC. Under chaos only `cm-timing` lets the application
+/// see that, so that a sweep can tell who relies on the order.
+fn await_established(engine: &Engine, qpn: Qpn) {
+    const STEP: Duration = Duration::from_millis(1);
+    const MOST_STEPS: usize = 200;
+
+    let is_kept_in_order = |kinds: ChaosKinds| !kinds.contains(ChaosKind::CmTiming);
+    if engine.services.settings.chaos.is_some_and(is_kept_in_order) && engine.cm.is_accepting(qpn) {
+        for _ in (0..MOST_STEPS).take_while(|_| engine.cm.is_accepting(qpn)) {
+            stand_still(engine, STEP);
+        }
+        engine.cm.forget_accept(qpn);
+        // Another thread of the application may have to fetch the event.
+        stand_still(engine, STEP);
+    }
 }
 
 /// What comes just before arming need raise no event. What comes just after raises one, though the
