@@ -1,7 +1,7 @@
 //! The nodes of a private cluster: their names and addresses.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -38,11 +38,18 @@ impl Node {
         [2, 0, a, b, c, d]
     }
 
+    /// What Linux makes of [`Self::mac`]. It is the device's GID 0.
+    pub fn link_local(self, nic: u8) -> Ipv6Addr {
+        let [a, b, c, d] = self.address(nic).octets();
+        [0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 0, a, 0xff, 0xfe, b, c, d].into()
+    }
+
     /// The node that would have this address, in a cluster that is large enough.
     pub fn at(address: IpAddr) -> Option<Self> {
-        let IpAddr::V4(address) = address.to_canonical() else { return None };
-        let [a, b, nic, number] = address.octets();
-        ([a, b] == NETWORKS && nic < Self::MOST_NICS).then(|| Self::numbered(number))?
+        let address = address.to_canonical();
+        let [.., nic, number] = wire::Gid::from(address).0;
+        let is_its = |node: &Self| address == node.address(nic) || address == node.link_local(nic);
+        Self::numbered(number).filter(is_its).filter(|_| nic < Self::MOST_NICS)
     }
 
     fn numbered(number: u8) -> Option<Self> {

@@ -1,9 +1,12 @@
-//! Waiting on an epoll descriptor.
+//! Waiting on descriptors.
 
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, ptr};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::retry_on_intr;
 
 const BATCH: usize = 64;
 
@@ -37,4 +40,17 @@ pub fn wait(
         error => Err(error),
     })?;
     Ok(events.into_iter().take(ready).map(|event| event.u64))
+}
+
+/// Waits until one of `sources` can be read or has closed, or `until` has passed. Returns the
+/// place of the first such source.
+pub fn await_input<'a>(
+    sources: impl IntoIterator<Item = BorrowedFd<'a>>,
+    until: Option<Instant>,
+) -> io::Result<Option<usize>> {
+    let mut watched: Vec<_> =
+        sources.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    let left = || until?.saturating_duration_since(Instant::now()).try_into().ok();
+    retry_on_intr(|| rustix::event::poll(&mut watched, left().as_ref()))?;
+    Ok(watched.iter().position(|it| !it.revents().is_empty()))
 }

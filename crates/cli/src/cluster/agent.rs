@@ -10,9 +10,8 @@ use control::agent::{Agent, BrokerConnection, FromAgent, ToAgent};
 use control::connection::{Buffer, Connection, Delivery, Envelope};
 use control::{Published, Settings};
 use os::signals::Signals;
-use rustix::event::{PollFd, PollFlags};
 use rustix::fs::Mode;
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::on::Job;
@@ -39,10 +38,11 @@ pub fn serve(mut run: &File, nics: u8) -> Result<()> {
     let settings = Settings::from_env()?;
     let (cluster, node) = settings.cluster.clone().zip(settings.node).context("this is no node")?;
     files::prepare_node(&cluster, node)?;
-    network::keep_ipv6_silent();
+    let has_ipv6 = network::prepare_ipv6();
     run.write_all(READY.as_bytes())?;
     run.read_exact(&mut [0; READY.len()])?;
-    network::configure_node(node, settings.nodes, nics).context("cannot set up the network")?;
+    network::configure_node(node, settings.nodes, nics, has_ipv6)
+        .context("cannot set up the network")?;
     os::namespaces::drop_lent_capabilities()?;
 
     let (_published, signals) = (Published::new(&settings)?, Signals::capture()?);
@@ -104,10 +104,7 @@ impl Server {
     fn wait(&self, run: BorrowedFd, listeners: [BorrowedFd; 2]) -> Result<bool> {
         let callers = self.callers.iter().map(|it| it.connection.as_fd());
         let all = [run, self.signals.as_fd()].into_iter().chain(listeners).chain(callers);
-        let mut watched: Vec<_> =
-            all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
-        Ok(watched[0].revents().is_empty())
+        Ok(os::poller::await_input(all, None)? != Some(0))
     }
 
     fn hear_callers(&mut self) {

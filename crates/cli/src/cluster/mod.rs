@@ -34,17 +34,20 @@ use crate::session::Session;
 /// What a node's agent says when a step of its start has worked. Anything else is an error.
 const READY: &str = "ready\n";
 
+const USUAL_NICS: u8 = 1;
+const USUAL_MTU: u32 = 9000;
+
 #[derive(Args, Clone, Copy)]
 pub struct Shape {
     /// Start the command on node1 of a private cluster with this many nodes, at most 128
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(Node::MOST)))]
     pub nodes: Option<u8>,
     /// Give each node this many devices, on separate networks, at most 8
-    #[arg(long, value_name = "N", requires = "nodes", default_value = "1",
+    #[arg(long, value_name = "N", requires = "nodes", default_value_t = USUAL_NICS,
         value_parser = value_parser!(u8).range(1..=i64::from(Node::MOST_NICS)))]
     nics: u8,
     /// The MTU of the cluster's networks
-    #[arg(long, value_name = "BYTES", requires = "nodes", default_value = "9000",
+    #[arg(long, value_name = "BYTES", requires = "nodes", default_value_t = USUAL_MTU,
         value_parser = value_parser!(u32).range(576..=65_535))]
     mtu: u32,
 }
@@ -55,8 +58,8 @@ impl Shape {
         let Self { nodes, nics, mtu } = self;
         let options = [
             nodes.map(|nodes| format!("--nodes={nodes}")),
-            (nics != 1).then(|| format!("--nics={nics}")),
-            (mtu != 9000).then(|| format!("--mtu={mtu}")),
+            (nics != USUAL_NICS).then(|| format!("--nics={nics}")),
+            (mtu != USUAL_MTU).then(|| format!("--mtu={mtu}")),
         ];
         options.into_iter().flatten().collect()
     }

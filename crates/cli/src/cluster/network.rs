@@ -22,7 +22,8 @@ pub struct Switches {
 
 impl Switches {
     pub fn new(shape: Shape) -> Result<Self> {
-        keep_ipv6_silent();
+        // The switches' own interfaces would announce themselves to every node.
+        set_for_later_interfaces("disable_ipv6", 1);
         let (netlink, last_index) = (Configurator::open()?, FIRST_BRIDGE + u32::from(shape.nics));
         let added = (FIRST_BRIDGE..last_index).try_for_each(|index| netlink.add_bridge(index));
         added.map_err(explain_refusal).context("cannot make a bridge")?;
@@ -51,14 +52,20 @@ fn interface_name(nic: u8) -> String {
     format!("eth{nic}")
 }
 
-/// For the interfaces that are made later. Each would announce itself to all the others.
-pub fn keep_ipv6_silent() {
-    // The file is missing where there is no IPv6.
-    let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+/// Returns false where there is no IPv6.
+fn set_for_later_interfaces(name: &str, value: u8) -> bool {
+    fs::write(format!("/proc/sys/net/ipv6/conf/default/{name}"), value.to_string()).is_ok()
+}
+
+/// For a node, before it has its interfaces. The kernel would take a second to give them their
+/// link-local addresses, and then keep asking for a router. Returns whether there is IPv6.
+pub fn prepare_ipv6() -> bool {
+    let settings = [("disable_ipv6", 0), ("addr_gen_mode", 1), ("router_solicitations", 0)];
+    settings.into_iter().all(|(name, value)| set_for_later_interfaces(name, value))
 }
 
 /// Sets up the interfaces of the calling process's node, in a cluster of `nodes`.
-pub fn configure_node(node: Node, nodes: u8, nics: u8) -> Result<()> {
+pub fn configure_node(node: Node, nodes: u8, nics: u8, has_ipv6: bool) -> Result<()> {
     let (netlink, links) = (Configurator::open()?, os::netlink::links()?);
     netlink.set_up(LOOPBACK)?;
     for nic in 0..nics {
@@ -66,9 +73,15 @@ pub fn configure_node(node: Node, nodes: u8, nics: u8) -> Result<()> {
         let index = link.context("an interface is missing")?.index;
         netlink.add_address(index, node.address(nic), Node::PREFIX_LEN)?;
         netlink.set_up(index)?;
+        if has_ipv6 {
+            netlink.add_link_local(index, node.link_local(nic))?;
+        }
         // ARP would overflow the kernel's table of 1,024 entries, which all namespaces share.
         for other in Node::all(nodes).filter(|other| *other != node) {
-            netlink.add_neighbour(index, other.address(nic), other.mac(nic))?;
+            netlink.add_neighbour(index, other.address(nic).into(), other.mac(nic))?;
+            if has_ipv6 {
+                netlink.add_neighbour(index, other.link_local(nic).into(), other.mac(nic))?;
+            }
         }
         // Programs look for their own address by asking for a route to the internet.
         if nic == 0 {

@@ -14,9 +14,7 @@ use control::agent::{Agent, FromAgent, ToAgent};
 use control::connection::{Buffer, Connection, Delivery};
 use control::{Node, Settings};
 use os::signals::{Received, Signals};
-use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{MemfdFlags, Mode};
-use rustix::io::retry_on_intr;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -119,9 +117,7 @@ pub fn run(settings: &Settings, node: &str, words: Vec<OsString>) -> Result<Exit
 fn await_end(job: &Job, agent: &mut Connection, signals: &Signals) -> io::Result<ExitCode> {
     let mut buffer = Buffer::default();
     loop {
-        let sources = [agent.as_fd(), signals.as_fd()];
-        let mut watched = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
+        os::poller::await_input([agent.as_fd(), signals.as_fd()], None)?;
         match agent.receive(&mut buffer)?.map(|it| it.message) {
             Some(FromAgent::Ended(status)) => {
                 return Ok(stand_in::end_like(ExitStatus::from_raw(status), signals));

@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use control::connection::{Connection, Delivery};
 use control::{FaultSpec, When, agent};
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::retry_on_intr;
 
 const SOCKET: &str = "power";
 
@@ -17,7 +15,7 @@ pub fn ask(cluster: &Path, spec: FaultSpec) -> Result<()> {
     let mut run = agent::connect_in(cluster, SOCKET)?.context("the cluster has ended")?;
     run.send(&spec, &[], Delivery::Reliable)?;
     // The run may first wait for a broker that is stopped.
-    retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(&run, PollFlags::IN)], None))?;
+    os::poller::await_input([run.as_fd()], None)?;
     let outcome: Result<(), String> = agent::await_message(&run)?.message;
     outcome.map_err(|cause| anyhow!(cause))
 }

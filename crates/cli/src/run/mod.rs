@@ -12,7 +12,7 @@ mod traffic;
 mod victim;
 
 use std::ffi::OsString;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -20,9 +20,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use control::{LinkChoice, Settings};
+use os::poller::await_input;
 use os::signals::Signals;
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::retry_on_intr;
 use rustix::process::Pid;
 
 use self::audit::Audit;
@@ -81,6 +80,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     settings.trace = trace.as_ref().map(Trace::events_path).or(settings.trace);
     let mut audit = Audit::begin(options, settings.quiet)?;
     settings.audited |= audit.is_some();
+    let node_count = settings.nodes;
     if audit.is_some() && cluster.is_none() {
         // Only the cluster's own run knows when another node crashes or starts.
         (settings.cluster, settings.nodes) = (None, 0);
@@ -100,7 +100,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         cluster.map(|it| Nodes::start(it, &of_power, &session, &signals)).transpose()?;
     let mut monitors = Monitors::start(&session.settings, audit.is_some())?;
     let entrance = is_shared.then(|| Entrance::open(&session.settings)).transpose()?;
-    check_devices(&session.settings)?;
+    check_devices(&session.settings, node_count)?;
 
     capture.as_mut().map(Capture::start).transpose()?;
     let mut command = match &nodes {
@@ -121,7 +121,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         let sources =
             monitors.descriptors().chain([signals.as_fd()]).chain(requests.map(AsFd::as_fd));
         let sources = sources.chain(entrance.as_ref().map(AsFd::as_fd));
-        wait_for_news(sources, end.into_iter().chain(requests.and_then(|it| it.next_due())).min())?;
+        await_input(sources, end.into_iter().chain(requests.and_then(|it| it.next_due())).min())?;
         let mut hear = |event| audit.as_mut().map_or((), |audit| audit.hear(event));
         monitors.receive(&mut hear);
         entrance.iter().for_each(Entrance::serve);
@@ -160,14 +160,14 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
 }
 
 /// Refuses a device or a fault's aim that does not exist. The nodes of a cluster are all alike.
-fn check_devices(settings: &Settings) -> Result<()> {
+fn check_devices(settings: &Settings, nodes: u8) -> Result<()> {
     let first = settings.of_each_host().into_iter().next().filter(|_| settings.node.is_none());
     let devices = session::host(first.as_ref().unwrap_or(settings))?.devices(settings)?;
     if devices.is_empty() && !settings.quiet {
         complain(NO_DEVICES);
     }
     let names: Vec<_> = devices.iter().map(|device| control::Name::from(&*device.name)).collect();
-    let check = |spec| fault::check_aim(spec, settings.nodes, &names);
+    let check = |spec| fault::check_aim(spec, nodes, &names);
     settings.faults.iter().try_for_each(check).map_err(|cause| anyhow!(cause))
 }
 
@@ -175,15 +175,4 @@ fn check_devices(settings: &Settings) -> Result<()> {
 fn conclude(mut audit: Audit, monitors: &mut Monitors, succeeded: bool) -> Result<bool> {
     monitors.flush(|event| audit.hear(event))?;
     Ok(!audit.conclude(succeeded)?)
-}
-
-fn wait_for_news<'a>(
-    sources: impl Iterator<Item = BorrowedFd<'a>>,
-    until: Option<Instant>,
-) -> Result<()> {
-    let mut watched: Vec<_> =
-        sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-    let limit = until.and_then(|it| it.saturating_duration_since(Instant::now()).try_into().ok());
-    retry_on_intr(|| rustix::event::poll(&mut watched, limit.as_ref()))?;
-    Ok(())
 }

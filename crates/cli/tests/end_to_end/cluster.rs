@@ -164,6 +164,23 @@ fn what_cannot_be_had_is_refused_before_the_command_starts() {
 }
 
 #[test]
+fn gid_0_joins_nodes_until_a_partition_cuts_it() {
+    let rig = Rig::new(HOST);
+    let script = "ssh node2 ibv_rc_pingpong -g 0 -n 10 >/dev/null &
+                  until ssh node2 ss -Hltn | grep -q 18515; do sleep 0.01; done
+                  ibv_rc_pingpong -g 0 -n 10 node2";
+    rig.cluster("--nodes 2", script).finish().success().prints("10 iters in");
+    let mut cut = rig.cluster("--nodes 2 --fault partition,peer=node2", script);
+    cut.finish().exits_with(1).complains("a partition was injected");
+}
+
+#[test]
+fn a_strict_run_on_a_node_takes_the_clusters_faults() {
+    let options = "--nodes 2 --fault partition,node=node1 -- softverbs run --strict";
+    Rig::new(HOST).cluster(options, "echo ran").finish().success().prints("ran");
+}
+
+#[test]
 fn without_namespaces_the_remedy_is_named() {
     let rig = Rig::new(HOST);
     rig.compile("withhold", &[]);

@@ -1,7 +1,7 @@
 //! Building a network in a namespace of our own.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::OwnedFd;
 
 use libc::{IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO};
@@ -16,6 +16,7 @@ use super::{NETLINK_HEADER, open, word};
 
 const VETH_INFO_PEER: u16 = 1;
 const INET: u8 = libc::AF_INET as u8;
+const INET6: u8 = libc::AF_INET6 as u8;
 
 /// The end of a veth that is made in another namespace.
 pub struct FarEnd<'a> {
@@ -72,13 +73,22 @@ impl Configurator {
         self.ask(libc::RTM_NEWADDR, &[header, local, broadcast])
     }
 
+    /// It can be used at once, with no check for duplicates.
+    pub fn add_link_local(&self, index: u32, address: Ipv6Addr) -> io::Result<()> {
+        let kind = [INET6, 64, libc::IFA_F_NODAD as u8, libc::RT_SCOPE_LINK];
+        let header = [kind, index.to_ne_bytes()].concat();
+        self.ask(libc::RTM_NEWADDR, &[header, attribute(libc::IFA_LOCAL, address.octets())])
+    }
+
     /// It never expires, and so does not count towards the kernel's one limit for all namespaces.
-    pub fn add_neighbour(&self, index: u32, address: Ipv4Addr, mac: [u8; 6]) -> io::Result<()> {
+    pub fn add_neighbour(&self, index: u32, address: IpAddr, mac: [u8; 6]) -> io::Result<()> {
+        let (family, address) = match address {
+            IpAddr::V4(it) => (INET, attribute(libc::NDA_DST, it.octets())),
+            IpAddr::V6(it) => (INET6, attribute(libc::NDA_DST, it.octets())),
+        };
         let state = libc::NUD_PERMANENT.to_ne_bytes();
-        let header = [&[INET, 0, 0, 0][..], &index.to_ne_bytes(), &state, &[0, 0]].concat();
-        let [address, mac] =
-            [attribute(libc::NDA_DST, address.octets()), attribute(libc::NDA_LLADDR, mac)];
-        self.ask(libc::RTM_NEWNEIGH, &[header, address, mac])
+        let header = [&[family, 0, 0, 0][..], &index.to_ne_bytes(), &state, &[0, 0]].concat();
+        self.ask(libc::RTM_NEWNEIGH, &[header, address, attribute(libc::NDA_LLADDR, mac)])
     }
 
     pub fn add_default_route(&self, index: u32) -> io::Result<()> {
