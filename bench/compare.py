@@ -114,7 +114,7 @@ def summarise(values: list[float]) -> str:
 
 
 def print_line(*cells: str) -> None:
-    widths = (18, 5, 20, 16, 20, 6, 7, 0)
+    widths = (22, 5, 20, 16, 20, 6, 7, 0)
     line = " ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
     print(line.rstrip(), flush=True)
 
@@ -140,8 +140,10 @@ def compare(row: Row, rounds: int, cores: list[int]) -> float:
 
     ratio = statistics.median(ours) / statistics.median(theirs or [1])
     peer = (row.theirs.name, summarise(theirs), f"{ratio:.2f}") if row.theirs else ("", "", "")
-    target = f"{'<=' if row.unit.lower_is_better else '>='} {row.target:g}"
-    verdict = "met" if row.is_met(ratio) else "MISSED"
+    target = verdict = ""
+    if row.target is not None:
+        target = f"{'<=' if row.unit.lower_is_better else '>='} {row.target:g}"
+        verdict = "met" if row.is_met(ratio) else "MISSED"
     stolen_after, all_after = cpu_ticks()
     stolen = (stolen_after - stolen_before) / max(all_after - all_before, 1)
     if stolen > MOST_STOLEN:

@@ -77,8 +77,9 @@ static void connect_qp(int index, int peers_index, struct plan plan, int receive
 static void pair_up(int count, int depth, enum ibv_wr_opcode opcode, uint32_t size)
 {
     create_qps(count, depth);
+    int receives = opcode == IBV_WR_RDMA_WRITE ? 0 : RECEIVES;
     for (int i = 0; i < count; i++)
-        connect_qp(i, i, (struct plan){opcode, size, !rank}, opcode == IBV_WR_SEND ? RECEIVES : 0);
+        connect_qp(i, i, (struct plan){opcode, size, !rank}, receives);
     meet();
 }
 
@@ -242,6 +243,64 @@ static void one_stream(int depth, double *figures)
         figures[RATE] = stream(1, depth, 4 * STREAM_MICROSECONDS);
 }
 
+static void with_immediate(int size, double *figures)
+{
+    keep_to_own_core();
+    memset(base.mr->addr, 1, size);
+    pair_up(1, STREAM_DEPTH, IBV_WR_RDMA_WRITE_WITH_IMM, size);
+    if (rank)
+        figures[RATE] = stream(1, STREAM_DEPTH, STREAM_MICROSECONDS);
+    serve(1);
+}
+
+struct writer {
+    pthread_t thread;
+    struct end end;
+    int index;
+    double rate;
+};
+
+static void *write_pages(void *argument)
+{
+    struct writer *writer = argument;
+    struct ibv_sge target = shared->buffers[0], page = sge_of(&base, 4 * KiB);
+    /* Far enough apart to be in different page tables, which the kernel locks. */
+    long offset = writer->index * 4096L * KiB, count = 0;
+    struct ibv_send_wr wr = {.opcode = IBV_WR_RDMA_WRITE,
+                             .wr.rdma = {target.addr + offset, target.lkey}};
+    memset((void *)(page.addr += offset), 1, page.length);
+    keep_to_core(writer->index);
+    double start = now();
+    for (; now() < start + STREAM_MICROSECONDS; count += STREAM_DEPTH) {
+        for (int i = 0; i < STREAM_DEPTH; i++)
+            NEED(!post(&writer->end, wr, page));
+        for (int left = STREAM_DEPTH; left;) {
+            struct ibv_wc wcs[STREAM_DEPTH];
+            for (int i = ibv_poll_cq(writer->end.cq, left, wcs); i-- > 0; left--)
+                NEED(wcs[i].status == IBV_WC_SUCCESS);
+        }
+    }
+    writer->rate = count * page.length / (now() - start) * 1e6;
+    return NULL;
+}
+
+/* Each thread has its own QP, CQ and core. The target does nothing. */
+static void threads(int count, double *figures)
+{
+    struct writer writers[count];
+    for (int i = 0; i < count; i++) {
+        NEED(base.cq = ibv_create_cq(base.mr->context, STREAM_DEPTH, NULL, NULL, 0));
+        pair_up(1, STREAM_DEPTH, IBV_WR_RDMA_WRITE, 4 * KiB);
+        writers[i] = (struct writer){.end = base, .index = i};
+    }
+    for (int i = 0; rank && i < count; i++)
+        NEED(!pthread_create(&writers[i].thread, NULL, write_pages, &writers[i]));
+    for (int i = 0; rank && i < count; i++) {
+        pthread_join(writers[i].thread, NULL);
+        figures[RATE] += writers[i].rate;
+    }
+}
+
 static int by_value(const void *a, const void *b)
 {
     return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
@@ -352,12 +411,20 @@ static void all_to_all(int count, double *figures)
 int main(int argc, char **argv)
 {
     const struct test tests[] = {
-        {"busy-qps", busy_qps, 2},         {"incast", incast, 17},
-        {"paused-peer", paused_peer, 2},   {"slow-poller", slow_poller, 2},
-        {"leaving-peer", leaving_peer, 2}, {"beside-silent", beside_silent, 2},
-        {"one-stream", one_stream, 2},     {"beside-starved", beside_starved, 2},
-        {"beside-bulk", beside_bulk, 2},   {"beside-floods", beside_floods, 2},
-        {"all-to-all", all_to_all},        {0},
+        {"busy-qps", busy_qps, 2},
+        {"incast", incast, 17},
+        {"paused-peer", paused_peer, 2},
+        {"slow-poller", slow_poller, 2},
+        {"leaving-peer", leaving_peer, 2},
+        {"beside-silent", beside_silent, 2},
+        {"one-stream", one_stream, 2},
+        {"beside-starved", beside_starved, 2},
+        {"beside-bulk", beside_bulk, 2},
+        {"beside-floods", beside_floods, 2},
+        {"with-immediate", with_immediate, 2},
+        {"threads", threads, 2},
+        {"all-to-all", all_to_all},
+        {0},
     };
     run_ranks(argc, argv, tests, prepare);
     double least = shared->figures[1][RATE];

@@ -78,14 +78,15 @@ def in_guest(program: Program, on_rxe: bool) -> Program:
     return replace(program, name="rxe (emulated)", server=[], client=client, in_guest=True)
 
 
+def named_figure(name: str) -> Callable[[str], float]:
+    """Reads a line NAME=VALUE."""
+    return lambda output: float(re.findall(f"^{name}=(.*)", output, re.MULTILINE)[0])
+
+
 def scale(test: str, count: int, figure: str, *options: str, program: str = "scale") -> Program:
     """One figure of `scale.c` or `load.c`, with these options of `softverbs run`."""
-
-    def read(output: str) -> float:
-        return float(re.findall(f"^{figure}=(.*)", output, re.MULTILINE)[0])
-
     client = ["softverbs", "run", "-q", *options, "--", program, test, str(count)]
-    return Program(f"{count:,} of them", [], client, None, read)
+    return Program(f"{count:,} of them", [], client, None, named_figure(figure))
 
 
 def start_up(options: str = "", runs: int = 20) -> Program:
@@ -104,6 +105,31 @@ def mpi(name: str, *options: str) -> Program:
     loop = f"for seed in 1 2 3; do {run} >/dev/null; done"
     client = ["bash", "-ec", f"TIMEFORMAT=%R; time {loop}"]
     return Program(name, [], client, None, lambda output: float(output.split()[-1]) / 3)
+
+
+def all_to_all(size: int, over_tcp: bool) -> Program:
+    """Open MPI with two ranks on each of two nodes. They yield, as they outnumber the cores."""
+    launcher = "mpirun.openmpi --allow-run-as-root --bind-to none --host node1:2,node2:2"
+    transport = "--mca pml ob1 --mca btl tcp,vader,self" if over_tcp else "--mca pml ucx"
+    line = f"softverbs run -q --nodes 2 -- {launcher} --mca mpi_yield_when_idle 1 {transport}"
+    client = [*line.split(), str(which("all-to-all")), str(size)]
+    return Program("MPI over TCP", [], client, None, named_figure("time"))
+
+
+def mooncake(protocol: str) -> Program:
+    script = str(Path(__file__).with_name("mooncake_stream.py"))
+    client = ["softverbs", "run", "-q", "--", "mooncake-python", script, protocol]
+    return Program(f"Mooncake {protocol}", [], client, None, named_figure("rate"))
+
+
+def without_direct_copies(program: Program) -> Program:
+    """As under Yama's scope 2, or between containers. UCX has to be told."""
+    server, client = (
+        ["withhold", "direct-copies", *line] if line else []
+        for line in (program.server, program.client)
+    )
+    environment = {**program.environment, "UCX_TLS": "posix,sysv"}
+    return replace(program, server=server, client=client, environment=environment)
 
 
 def cmtime(connections: int) -> Program:
@@ -148,16 +174,17 @@ def ucx(
     return Program(f"UCX {test}", ["ucx_perftest"], client, 13337, read, environment, wire)
 
 
-def sockperf(seconds: int, wire: Wire) -> Program:
-    """A TCP ping-pong in which both sides poll, with sockperf's smallest message: 14 bytes."""
+def sockperf(seconds: int, wire: Wire | None, polls: bool = True) -> Program:
+    """A TCP ping-pong with sockperf's smallest message: 14 bytes."""
 
     def read(output: str) -> float:
         return float(re.findall(r"percentile 50\.000 = +([\d.]+)", output)[0])
 
-    options = ["-i", SERVER_ADDRESS, "--tcp", "--nonblocked"]
+    options = ["-i", server_address(wire), "--tcp", *(["--nonblocked"] if polls else [])]
     server = ["sockperf", "server", *options]
     client = ["sockperf", "ping-pong", *options, "-m", "14", "-t", str(seconds)]
-    return Program("polled TCP", server, client, 11111, read, wire=wire, server_exits=False)
+    name = "polled TCP" if polls else "blocking TCP"
+    return Program(name, server, client, 11111, read, wire=wire, server_exits=False)
 
 
 def iperf3(size: int, iterations: int, wire: Wire) -> Program:

@@ -52,16 +52,18 @@ static double memory_figure(const char *name)
     return atof(strstr(text, name) + strlen(name));
 }
 
-static void keep_to_own_core(void)
+static void keep_to_core(int index)
 {
     cpu_set_t cores, own;
     sched_getaffinity(0, sizeof cores, &cores);
     CPU_ZERO(&own);
     for (int core = 0, seen = 0; !CPU_COUNT(&own); core++)
-        if (CPU_ISSET(core, &cores) && seen++ == rank % CPU_COUNT(&cores))
+        if (CPU_ISSET(core, &cores) && seen++ == index % CPU_COUNT(&cores))
             CPU_SET(core, &own);
     NEED(!sched_setaffinity(0, sizeof own, &own));
 }
+
+static void keep_to_own_core(void) { keep_to_core(rank); }
 
 static double sum_of(int figure)
 {

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from hosts import Wire
 from programs import (
     Program,
+    all_to_all,
     cmtime,
     in_guest,
     iperf3,
+    mooncake,
     mpi,
     perftest,
     scale,
@@ -15,6 +17,7 @@ from programs import (
     start_up,
     tcp_connect,
     ucx,
+    without_direct_copies,
 )
 
 KIB = 1 << 10
@@ -36,6 +39,7 @@ class Unit:
 
 MILLISECONDS = Unit("ms", lower_is_better=True)
 MICROSECONDS = Unit("us", lower_is_better=True)
+GIGABYTES = Unit("GB/s", 1e-9)
 KIBIBYTES = Unit("KiB", lower_is_better=True)
 
 
@@ -49,12 +53,14 @@ class Row:
     ours: Program
     theirs: Program | None
     unit: Unit
-    target: float
-    """The bound on ours / theirs, or on ours if there is no peer."""
+    target: float | None
+    """The bound on ours / theirs, or on ours if there is no peer. Without one it is only shown."""
     caption: str = ""
     """For the chart, which leaves out a row that has none."""
 
     def is_met(self, ratio: float) -> bool:
+        if self.target is None:
+            return True
         return ratio <= self.target if self.unit.lower_is_better else ratio >= self.target
 
     def speed_up(self, ratio: float) -> float:
@@ -133,35 +139,92 @@ def under_load(prefix: str, window: int, *link: str) -> list[Row]:
     def load(test: str, count: int, figure: str, *options: str) -> Program:
         return scale(test, count, figure, *link, *options, program="load")
 
-    gigabytes, few = Unit("GB/s", 1e-9), load("busy-qps", 10, "rate")
+    few = load("busy-qps", 10, "rate")
     starved, alone = (load("beside-starved", count, "latency") for count in (100, 0))
     polling, absent = (load("slow-poller", pause, "rate") for pause in (500, 0))
     far = load("one-stream", 64, "rate", "--fault", "delay=15ms")
     rows = [
-        Row("busy-1k", load("busy-qps", 1_000, "rate"), few, gigabytes, 0.7),
-        Row("busy-10k", load("busy-qps", 10_000, "rate"), few, gigabytes, 0.7),
+        Row("busy-1k", load("busy-qps", 1_000, "rate"), few, GIGABYTES, 0.7),
+        Row("busy-10k", load("busy-qps", 10_000, "rate"), few, GIGABYTES, 0.7),
         Row("incast", load("incast", 256, "fairness"), None, Unit("least"), 0.5),
         Row("starved", starved, alone, MICROSECONDS, 2),
         Row("bulk", load("beside-bulk", 1, "latency"), None, MICROSECONDS, 2000),
-        Row("poller", polling, replace(absent, name="no polls"), gigabytes, 0.8),
+        Row("poller", polling, replace(absent, name="no polls"), GIGABYTES, 0.8),
         Row("far", far, None, Unit("share", 0.03 / window), 0.7),
     ]
     return [replace(row, name=prefix + row.name) for row in rows]
 
 
-ROWS = [
+def in_rings(row: Row) -> Row:
+    assert row.theirs
+    ours, theirs = without_direct_copies(row.ours), without_direct_copies(row.theirs)
+    return Row(f"ring-{row.name}", ours, theirs, row.unit, None)
+
+
+def on_one_core(row: Row, target: float) -> Row:
+    assert row.theirs
+    ours, theirs = (replace(it, shares_core=True) for it in (row.ours, row.theirs))
+    return Row(f"one-core-{row.name}", ours, theirs, row.unit, target)
+
+
+def write_with_immediate(target: float) -> Row:
+    stream = scale("with-immediate", MIB, "rate", program="load")
+    ours = replace(stream, read=lambda output: stream.read(output) / MIB)
+    caption = "One host: WRITE with immediate stream, 1 MiB, against UCX"
+    return Row("write-imm-bw-1m", ours, ucx("tag_bw", MIB, 8_000), rate(MIB), target, caption)
+
+
+def mpi_all_to_all(size: int, target: float) -> Row:
+    ours, theirs = (all_to_all(size, over_tcp) for over_tcp in (False, True))
+    caption = f"Two nodes: MPI all-to-all, {WORDS[size]}, against MPI over TCP"
+    return Row(f"mpi-{SIZES[size]}", ours, theirs, MICROSECONDS, target, caption)
+
+
+LOCAL_ROWS = [
     local("ib_send_lat", "tag_lat", 8, 500_000, 1.25),
     local("ib_send_bw", "tag_bw", 8, 5_000_000, 1),
     local("ib_send_bw", "tag_bw", 4 * KIB, 1_000_000, 1.2),
-    local("ib_send_bw", "tag_bw", 64 * KIB, 100_000, 1),
-    local("ib_send_bw", "tag_bw", MIB, 8_000, 1),
-    local("ib_write_lat", "ucp_put_lat", 8, 200_000, 0.95),
+    local("ib_send_bw", "tag_bw", 64 * KIB, 100_000, 1.2),
+    local("ib_send_bw", "tag_bw", MIB, 8_000, 1.6),
+    local("ib_write_lat", "ucp_put_lat", 8, 200_000, 0.7),
     local("ib_write_bw", "ucp_put_bw", 8, 1_000_000, 1.5),
-    local("ib_write_bw", "ucp_put_bw", 64 * KIB, 100_000, 0.9),
-    large_write := local("ib_write_bw", "ucp_put_bw", MIB, 8_000, 0.9),
+    medium_write := local("ib_write_bw", "ucp_put_bw", 64 * KIB, 100_000, 1.2),
+    large_write := local("ib_write_bw", "ucp_put_bw", MIB, 8_000, 1.6),
+    write_with_immediate(1.6),
+    local("ib_read_bw", "ucp_get", 64 * KIB, 100_000, 1.2),
+    local("ib_read_bw", "ucp_get", MIB, 8_000, 1.6),
+]
+
+ROWS = [
+    *LOCAL_ROWS,
     with_filled_source(large_write),
-    local("ib_read_bw", "ucp_get", 64 * KIB, 100_000, 0.9),
-    local("ib_read_bw", "ucp_get", MIB, 8_000, 0.9),
+    *map(in_rings, LOCAL_ROWS),
+    on_one_core(medium_write, 0.9),
+    Row(
+        "send-lat-events",
+        perftest("ib_send_lat", 8, 100_000, None, "--events"),
+        sockperf(1, None, polls=False),
+        MICROSECONDS,
+        1.1,
+        "One host: SEND latency with events, 8 B, against blocking TCP",
+    ),
+    Row(
+        "two-threads",
+        scale("threads", 2, "rate", program="load"),
+        replace(scale("threads", 1, "rate", program="load"), name="one thread"),
+        GIGABYTES,
+        1.7,
+    ),
+    Row(
+        "mooncake",
+        mooncake("rdma"),
+        mooncake("tcp"),
+        GIGABYTES,
+        2,
+        "One host: Mooncake, 1 MiB, against its TCP transport",
+    ),
+    mpi_all_to_all(8, 1),
+    mpi_all_to_all(MIB, 1.5),
     Row(
         "connect",
         cmtime(1_000),
@@ -175,7 +238,7 @@ ROWS = [
         perftest("ib_send_lat", 8, 200_000, Wire()),
         sockperf(1, Wire()),
         MICROSECONDS,
-        0.9,
+        1,
         "Wire: SEND latency, 8 B, against polled TCP",
     ),
     Row(

@@ -164,7 +164,8 @@ pub fn ring(input: &[u8]) {
                 }
             }
         }
-        let sender = &mut end.link.sender(&end.conn_header, memory);
+        let offered = &mut None;
+        let sender = &mut end.link.sender(&end.conn_header, memory, offered);
         end.transport.requester.transmit(&mut end.qp, sender, memory, &now);
     }
     let mut guards = memory.0[..WORDS].iter().chain(&memory.0[2 * WORDS..]);

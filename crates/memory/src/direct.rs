@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use arrayvec::ArrayVec;
 use os::thread::{Direction, IoVec, Tid};
-use queue::{Address, Fault, Memory, Piece, QueuePair, limits};
+use queue::{Address, Fault, Memory, Piece, QueuePair, Span, limits};
 
 use crate::start_of;
 
@@ -16,7 +16,7 @@ pub fn tail_len(start: u64, len: u64) -> u64 {
     len.min((start + len - 1) % WORD + 1)
 }
 
-/// Part of the buffer of a QP's oldest request.
+/// Part of the buffer of a QP's oldest request, or of what a peer's request reaches.
 pub struct LocalBuffer {
     /// With room for the head and the tail besides the entries.
     ranges: ArrayVec<IoVec, { limits::MAX_SGE as usize + 2 }>,
@@ -57,6 +57,13 @@ impl LocalBuffer {
         let last = *this.ranges.last()?;
         this.split(this.ranges.len() - 1, last.len - tail_len(last.address, last.len));
         Some(this)
+    }
+
+    /// For whole words in the middle of a message. `None` unless both ends begin on one.
+    pub fn of_words(bytes: Span, (direction, target): (Direction, Address)) -> Option<Self> {
+        let range = IoVec { address: bytes.start().0, len: bytes.size() };
+        ((range.address | range.len | target.0) % WORD == 0)
+            .then(|| Self { ranges: [range].into_iter().collect(), direction })
     }
 
     /// Makes two of the range at `index`, if `len` is more than none of it and less than all.

@@ -11,7 +11,7 @@ use os::mapping::{Mapping, Sharing, View};
 use queue::{Access, Address, Key, PdId, Region, Remote, Rights, Span};
 
 /// What the file has besides, for anything else that peers only read. That spares them a mapping.
-pub const SPARE_WORDS: usize = 3 << 14;
+pub const SPARE_WORDS: usize = (4 << 14) + 512;
 const REGION_WORDS: usize = 4;
 const WORDS: usize = Key::PLACES as usize * REGION_WORDS;
 const FILE_LEN: usize = 8 * (SPARE_WORDS + WORDS);

@@ -17,9 +17,13 @@ mod background;
 mod budget;
 mod poller;
 mod run_queue;
+mod sharing;
 pub mod tuning;
+mod waiter;
 
 pub use background::{Background, Observed, Plan, Rest};
 pub use budget::{Budget, Work};
 pub use poller::{Poller, Sample};
 pub use run_queue::RunQueue;
+pub use sharing::Sharing;
+pub use waiter::Waiter;

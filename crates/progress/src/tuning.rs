@@ -45,6 +45,15 @@ pub const GAP_OF_WORK: Duration = Duration::from_micros(10);
 /// A yield that takes longer than this has given the core to a thread that does not yield back.
 pub const COSTLY_YIELD: Duration = Duration::from_micros(200);
 
+// Waiting for events. Row: SEND latency with events.
+
+/// A thread whose last wait was shorter than this spins before it sleeps.
+pub const SHORT_WAIT_FOR_EVENT: Duration = Duration::from_micros(60);
+/// It spins at most this long, which covers a peer's waking up.
+pub const LONGEST_SPIN_FOR_EVENT: Duration = Duration::from_micros(100);
+/// After a spin in vain, so many waits sleep at once.
+pub const WAITS_BETWEEN_SPINS: RangeInclusive<u32> = 32..=1024;
+
 // The background thread
 
 /// How often it checks that the polls go on, while it leaves the work to them. Row: SEND latency.
@@ -64,6 +73,8 @@ pub const QUIET_PEER_CHECK: Duration = Duration::from_millis(50);
 
 /// Posts that follow each other within so many processor ticks are a stream. Row: WRITE stream, 8 B.
 pub const STREAM_GAP_TICKS: u64 = 2000;
+/// From this score on, the peer is offered half of a direct copy. Row: WRITE stream, 64 KiB.
+pub const STREAM_SHARES_COPIES: u16 = 4;
 /// From this score on, packets wait to leave together. Row: wire SEND stream, 8 B.
 pub const STREAM_GATHERS_PACKETS: u16 = 64;
 /// From this score on, short WRITEs take the ring. Row: WRITE stream, 8 B.
@@ -89,6 +100,25 @@ pub const WRITER_PREFETCH: u32 = 6;
 pub const SHORT_WRITE: u32 = 1 << 10;
 /// From this length on, a request waits until it can be copied directly. Row: WRITE stream, 64 KiB.
 pub const LONG_DIRECT_COPY: u32 = 16 << 10;
+/// From this length on, so does one that takes a receive. A ring could not hold it, so its sender has
+/// to wait for the receiver either way. Row: SEND stream, 1 MiB.
+pub const LONG_SEND: u32 = 512 << 10;
+/// In a stream, the peer is offered half of a direct copy this long. Row: WRITE stream, 64 KiB.
+pub const SHARED_IN_STREAM: u32 = 64 << 10;
+/// Otherwise it must be so long that the half takes longer than [`LINGER`]. Row: WRITE stream, 1 MiB.
+pub const SHARED_SINGLY: u32 = 768 << 10;
+/// A second system call, and perhaps a wake-up. Rows of this and the next two: WRITE stream, 64 KiB;
+/// 64 KiB on one core.
+pub const COST_OF_UNTAKEN_OFFER: Duration = Duration::from_micros(4);
+/// What offers may cost before one is taken. It covers the peer's waking up.
+pub const TRIAL_OF_OFFERS: Duration = Duration::from_micros(80);
+/// Offers outlast one time slice for which the peer has lost its core.
+pub const MOST_SAVED_BY_OFFERS: Duration = Duration::from_millis(5);
+/// A requester spins for the peer's half for so many ticks, and one more for each 8 bytes. Row:
+/// WRITE stream, 64 KiB.
+pub const TICKS_AWAITING_HALF: u64 = 15_000;
+/// After copying a half, the background thread spins so long for the next. The same row.
+pub const TICKS_AWAITING_OFFER: u64 = 10_000;
 
 /// The payload that a process has on its way, shared evenly among its links. Rows: SEND stream,
 /// 64 KiB; 64 processes all busy.

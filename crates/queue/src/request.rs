@@ -14,6 +14,17 @@ pub struct Sge {
 }
 
 impl Sge {
+    /// Where its `len` bytes from `offset` on are, if it has those.
+    pub fn part(self, offset: u32, len: u32) -> Option<Remote> {
+        (offset.checked_add(len)? <= self.len)
+            .then(|| Remote { iova: self.iova, key: self.key }.advanced(offset))
+    }
+
+    pub fn holds(self, start: Remote, len: u32) -> bool {
+        let offset = u32::try_from(start.iova.wrapping_sub(self.iova));
+        offset.is_ok_and(|offset| self.part(offset, len) == Some(start))
+    }
+
     #[inline]
     pub fn total(list: &[Self]) -> u64 {
         list.iter().map(|sge| u64::from(sge.len)).sum()

@@ -1,6 +1,6 @@
 //! Where peers announce their direct copies, so that the owner of the memory can call them off.
 //!
-//! A process has a copy descriptor for each slot, in the file of its doorbell. The second half of that file
+//! A process has a few copy descriptors for each slot, in the file of its doorbell. The second half of that file
 //! holds only the ranges that the kernel reads. The broker zeroes it when the process ends, so a
 //! copier that was stopped just before its system call cannot reach whoever has the thread id next.
 
@@ -18,10 +18,11 @@ use crate::doorbell::Doorbell;
 
 /// A cache line, so that peers do not slow each other.
 const LINE_WORDS: usize = 8;
-/// The doorbell, and then each copy descriptor's first line.
-const HALF_WORDS: usize = 2 * Slot::COUNT * LINE_WORDS;
-const FIRST_DESCRIPTOR: usize = HALF_WORDS / 2;
-const _: () = assert!(Doorbell::WORDS <= FIRST_DESCRIPTOR);
+/// So many threads of one peer can copy at once.
+pub(crate) const PER_PEER: usize = 4;
+/// The doorbell, and then each copy descriptor's first line. Slot 0 has no process.
+const HALF_WORDS: usize = Slot::COUNT * PER_PEER * LINE_WORDS;
+const _: () = assert!(Doorbell::WORDS <= PER_PEER * LINE_WORDS);
 
 /// Of the whole file.
 pub(crate) const WORDS: usize = 2 * HALF_WORDS;
@@ -60,9 +61,9 @@ pub(crate) struct CopyDescriptor<'a> {
 
 impl<'a> CopyDescriptor<'a> {
     #[inline]
-    pub fn new(words: &'a [AtomicU64; WORDS], copier: Slot) -> Self {
-        let [first, second] =
-            [FIRST_DESCRIPTOR, HALF_WORDS].map(|at| &words[at + copier.index() * LINE_WORDS..]);
+    pub fn new(words: &'a [AtomicU64; WORDS], copier: Slot, index: usize) -> Self {
+        let line = (copier.index() * PER_PEER + index) * LINE_WORDS;
+        let [first, second] = [0, HALF_WORDS].map(|half| &words[half + line..]);
         Self { range: &second.as_chunks().0[0], subject: &first[0], copier: &first[1] }
     }
 

@@ -115,7 +115,9 @@ impl Endpoint {
             Revoked::Region(_) | Revoked::Pages => os::memory::wait_for_accesses(),
         }
         for slot in (1..=self.highest_peer.load(Relaxed)).filter_map(Slot::new) {
-            CopyDescriptor::new(self.doorbell.words(), slot).quiesce(revoked);
+            for index in 0..descriptor::PER_PEER {
+                CopyDescriptor::new(self.doorbell.words(), slot, index).quiesce(revoked);
+            }
         }
     }
 }

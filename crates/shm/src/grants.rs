@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use memory::SPARE_WORDS;
 use os::liveness::{self, Liveness};
 use os::mapping::View;
-use queue::{Access, PdId, Rights};
-use wire::Qpn;
+use queue::{Access, Key, PdId, Rights, Sge};
+use wire::{Psn, Qpn};
 
 use crate::Epoch;
 
-const _: () = assert!(2 * Qpn::PER_SLOT + liveness::WORDS <= SPARE_WORDS);
+const _: () = assert!(4 * Qpn::PER_SLOT + liveness::WORDS <= SPARE_WORDS);
 
 /// Lets one connected requester copy directly. Its first request has shown that the two ends agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,10 @@ impl Grant {
     }
 }
 
-/// Two words for each QP, and at the end whether the owner lives.
+/// In the second word, above the depth and the PSN: the last two words are a receive's buffer.
+const HAS_RECEIVE: u64 = 1 << 32;
+
+/// Four words for each QP, and at the end whether the owner lives.
 #[derive(Clone)]
 pub struct Grants(pub(crate) View<SPARE_WORDS>);
 
@@ -57,12 +60,12 @@ impl Grants {
     }
 
     #[inline]
-    fn of(&self, qpn: Qpn) -> &[AtomicU64; 2] {
+    fn of(&self, qpn: Qpn) -> &[AtomicU64; 4] {
         &self.0.words().as_chunks().0[qpn.index()]
     }
 
     pub fn grant(&self, qpn: Qpn, grant: Grant) {
-        let [word, depth] = self.of(qpn);
+        let [word, depth, ..] = self.of(qpn);
         depth.store(grant.depth.into(), Relaxed);
         word.store(grant.pack(), Release);
     }
@@ -74,7 +77,25 @@ impl Grants {
 
     #[inline]
     pub(crate) fn granted(&self, qpn: Qpn) -> Grant {
-        let [word, depth] = self.of(qpn);
+        let [word, depth, ..] = self.of(qpn);
         Grant::unpack(word.load(Acquire), depth.load(Relaxed) as u8)
+    }
+
+    /// Adds the buffer, if it has only one, that a SEND has begun to fill. It goes on with `psn`.
+    /// The requester looks only once that fragment is acknowledged.
+    pub fn grant_receive(&self, qpn: Qpn, psn: Psn, buffer: Option<Sge>) {
+        let [_, depth, iova, rest] = self.of(qpn);
+        let sge = buffer.unwrap_or_default();
+        iova.store(sge.iova, Relaxed);
+        rest.store(u64::from(sge.len) | u64::from(sge.key.0) << 32, Relaxed);
+        let tag = HAS_RECEIVE | u64::from(psn.get()) << 8;
+        depth.store(depth.load(Relaxed) & 0xff | tag, Release);
+    }
+
+    pub(crate) fn granted_receive(&self, qpn: Qpn, psn: Psn) -> Option<Sge> {
+        let [_, depth, iova, rest] = self.of(qpn);
+        let is_meant = depth.load(Acquire) & !0xff == HAS_RECEIVE | u64::from(psn.get()) << 8;
+        let (iova, rest) = (iova.load(Relaxed), rest.load(Relaxed));
+        is_meant.then_some(Sge { iova, len: rest as u32, key: Key((rest >> 32) as u32) })
     }
 }

@@ -27,9 +27,11 @@ pub use self::{
     grants::{Grant, Grants},
     link::{Link, RING_SLOTS},
     message::{Acknowledged, ConnHeader, Epoch, PathTag, Payload, RequestResult, UdHeader},
+    offer::Offer,
     receiver::{Receiver, Responses, Urgency},
     record::{HeaderTemplate, Incoming},
     sender::Sender,
+    sharing::{Offered, TakenOffer},
 };
 
 #[cfg_attr(loom, allow(dead_code))]
@@ -48,12 +50,18 @@ mod link;
 mod message;
 #[cfg(all(loom, test))]
 mod model;
+#[cfg_attr(loom, allow(dead_code))]
+mod offer;
 #[cfg(not(loom))]
 mod receiver;
 #[cfg(not(loom))]
 mod record;
 #[cfg(not(loom))]
 mod sender;
+#[cfg(not(loom))]
+mod sharing;
+#[cfg(not(loom))]
+mod shortcut;
 #[cfg(loom)]
 #[path = "../../os/tests/models/stand_ins.rs"]
 mod stand_ins;

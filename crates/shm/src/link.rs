@@ -17,10 +17,12 @@ use rustix::net::{self, SendFlags};
 use wire::{Qpn, Slot};
 
 use crate::Grants;
-use crate::descriptor::{self, CopyDescriptor};
+use crate::descriptor;
 use crate::direct::Copier;
 use crate::doorbell::Doorbell;
+use crate::offer::OfferWords;
 use crate::ring::{Count, Producer};
+use crate::sharing::Offers;
 
 /// How many records a ring holds.
 pub const RING_SLOTS: u32 = 512;
@@ -34,16 +36,21 @@ const BULK: u32 = 512 << 10;
 pub(crate) struct Half<'a>(&'a [AtomicU64]);
 
 impl<'a> Half<'a> {
-    const WORDS: usize = 2 * Ring::WORDS;
+    const WORDS: usize = OfferWords::WORDS + 2 * Ring::WORDS;
+
+    #[inline]
+    pub fn offer(self) -> OfferWords<'a> {
+        OfferWords(&self.0.as_chunks().0[0])
+    }
 
     #[inline]
     pub fn requests(self) -> Ring<'a> {
-        Ring::new(self.0)
+        Ring::new(&self.0[OfferWords::WORDS..])
     }
 
     #[inline]
     pub fn responses(self) -> Ring<'a> {
-        Ring::new(&self.0[Ring::WORDS..])
+        Ring::new(&self.0[OfferWords::WORDS + Ring::WORDS..])
     }
 }
 
@@ -81,6 +88,7 @@ pub struct Link {
     peer_grants: Grants,
     socket: Private<OwnedFd>,
     pub(crate) copier: Option<Copier>,
+    pub(crate) offers: Lock<Offers>,
     pub(crate) tx: Lock<TxRing>,
     bulk_limit: AtomicU32,
     closed: AtomicBool,
@@ -107,15 +115,18 @@ impl Link {
         let shared = Arc::new(shared);
         let (ours, theirs) = (View::new(shared.clone(), ours), View::new(shared, theirs));
         let (socket, tx, closed) = (Private::new(socket), Lock::default(), false.into());
+        let (peer_doorbell, tables) =
+            (View::new(peer_doorbell, 0), (peer_regions, peer_grants.clone()));
+        let copier = peer_thread.map(|it| Copier::new(it, tables, peer_doorbell.clone(), own_slot));
         Self {
             own_slot,
             peer_slot,
             ours,
             theirs,
-            peer_doorbell: View::new(peer_doorbell, 0),
+            peer_doorbell,
             socket,
-            copier: peer_thread
-                .map(|thread| Copier::new(thread, peer_regions, peer_grants.clone())),
+            copier,
+            offers: Lock::default(),
             peer_grants,
             tx,
             bulk_limit: BULK.into(),
@@ -137,11 +148,6 @@ impl Link {
     #[inline]
     pub(crate) fn theirs(&self) -> Half<'_> {
         Half(self.theirs.words())
-    }
-
-    #[inline]
-    pub(crate) fn own_descriptor(&self) -> CopyDescriptor<'_> {
-        CopyDescriptor::new(self.peer_doorbell.words(), self.own_slot)
     }
 
     /// Keeps the memory that a process fills with payloads from growing with its peers.
@@ -234,7 +240,7 @@ impl Link {
         self.closed.store(true, Relaxed);
         let _ = net::shutdown(&self.socket, net::Shutdown::Both);
         drop(self.tx.lock());
-        self.copier.iter().for_each(Copier::finish_chunk);
+        self.copier.iter().for_each(Copier::finish_chunks);
     }
 
     /// Closes a link whose memory makes no sense, and believes nothing more of it.

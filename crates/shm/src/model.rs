@@ -8,11 +8,12 @@ use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 use os::thread::Tid;
-use queue::{Address, Key};
+use queue::{Address, Key, PdId, Remote};
 use wire::{Qpn, Slot};
 
 use crate::descriptor::{Chunk, CopyDescriptor, Revoked};
 use crate::doorbell::Doorbell;
+use crate::offer::{Offer, OfferWords, Outcome, Transfer};
 use crate::ring::{HEADER_WORDS, Position, Producer, Ring};
 use crate::stand_ins::explore;
 
@@ -196,5 +197,45 @@ fn no_direct_copy_lands_after_its_revocation() {
         memory.store(2, Relaxed);
         copier.join().unwrap();
         assert_eq!(memory.load(Relaxed), 2);
+    });
+}
+
+#[test]
+fn an_offered_half_is_copied_once_and_its_requester_hears_of_it() {
+    fn offer_in(words: &[AtomicU64]) -> OfferWords<'_> {
+        OfferWords(words.first_chunk().unwrap())
+    }
+    explore(|| {
+        let shared = Arc::new((words(OfferWords::WORDS), Process::new(), AtomicU64::new(0)));
+        let (words, place) = (offer_in(&shared.0), Remote { iova: 8, key: Key(7) });
+        let offer = Offer {
+            transfer: Transfer::Read,
+            requester: Qpn::new(2),
+            epoch: 3,
+            pd: PdId(4),
+            local: place,
+            responder: Qpn::new(5),
+            remote: place,
+            len: 6,
+        };
+        let theirs = shared.clone();
+        let peer = thread::spawn(move || {
+            let Some(taken) = offer_in(&theirs.0).take(1) else { return false };
+            assert_eq!(taken, offer);
+            theirs.2.store(1, Relaxed);
+            if offer_in(&theirs.0).finish(Outcome::Copied) {
+                theirs.1.ring();
+            }
+            true
+        });
+        words.open(&offer, 0);
+        let outcome = words.outcome_or_await().or_else(|| {
+            shared.1.sleep_until(|| words.has_news());
+            assert_eq!(words.take_news(), Some(offer.requester));
+            words.outcome()
+        });
+        let is_copied = outcome.unwrap() == Outcome::Copied;
+        assert_eq!(shared.2.load(Relaxed) == 1, is_copied);
+        assert_eq!(peer.join().unwrap(), is_copied);
     });
 }

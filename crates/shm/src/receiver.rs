@@ -50,7 +50,7 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// Whether there is a request or a result, or a QP that waited for room can go on.
+    /// Whether there is a request or a result, or an offer, or a QP that has waited can go on.
     #[inline(always)]
     pub fn has_work(&mut self, link: &Link, urgency: Urgency) -> bool {
         let (ours, answers) = (link.ours().requests(), link.ours().responses());
@@ -74,7 +74,10 @@ impl Receiver {
                 self.read_by_peer = self.read_by_peer.later(ours.read_count());
             }
         }
-        self.has_result(link) || ours.has_new_room()
+        self.has_result(link)
+            || ours.has_new_room()
+            || link.theirs().offer().is_open()
+            || link.ours().offer().has_news()
     }
 
     #[inline]
@@ -106,6 +109,10 @@ impl Receiver {
     /// How many requests the peer has ever written, and how many we have passed. Both wrap.
     pub fn request_counts(&self, link: &Link) -> (u32, u32) {
         (link.theirs().requests().written_count().0, self.requests.count().0)
+    }
+
+    pub fn has_request_or_result(&self, link: &Link) -> bool {
+        link.theirs().requests().has_record(self.requests) || self.has_result(link)
     }
 
     #[inline]

@@ -6,7 +6,7 @@
 //! | 1 | source QPN (24), path MTU (7), endless RNR retries (1), epoch (20), low half of the SRQ number (12) |
 //! | 2 | path tag (20) and high half of the SRQ number (12), or a datagram's interface; the immediate data or the rkey to invalidate, or else the length of a READ or the mode of a flush (24) and the READs and atomics in flight (8) |
 //! | 3 | remote address; for a SEND, how many requests its sender has read; the result of an atomic |
-//! | 4 | rkey, Q_Key, or the number of the request that a response is to (32), length of the message (32) |
+//! | 4 | rkey, Q_Key, or the number of the request that a response is to (32), length of the message, or of what a SEND has copied directly (32) |
 //!
 //! The payload of an atomic or atomic write is its operands; that of a datagram begins with its network header.
 
@@ -188,6 +188,7 @@ pub(crate) fn request_header(conn_header: &ConnHeader, request: &Request, read: 
     fields.kind = match request.op {
         RequestOp::Send { first, last_packet } => {
             (fields.flags, fields.address) = (flag(FIRST, first), read.0.into());
+            fields.len = request.copied;
             fields.set_last_packet(last_packet);
             SEND
         }
@@ -368,8 +369,13 @@ impl<'a> Incoming<'a> {
         let srq = fields.has(XRC).then_some(fields.path >> PathTag::BITS << SPARE | low);
         let in_flight =
             if fields.kind >= READ { (fields.immediate >> IN_FLIGHT_SHIFT) as u8 } else { 0 };
+        let copied = match fields.kind {
+            SEND => fields.len,
+            WRITE if fields.has(FIRST) && fields.has(LAST) => fields.len.saturating_sub(len),
+            _ => 0,
+        };
         (
-            Request { psn: fields.psn, packets: mtu.packets(span), op, srq, in_flight },
+            Request { psn: fields.psn, packets: mtu.packets(span), op, srq, in_flight, copied },
             Payload(payload, len),
         )
     }
@@ -451,7 +457,8 @@ pub struct HeaderTemplate([u64; 3]);
 impl HeaderTemplate {
     pub fn new(conn_header: &ConnHeader) -> Self {
         let op = RequestOp::Send { first: true, last_packet: Some(LastPacket::default()) };
-        let request = Request { psn: Psn::default(), packets: 1, op, srq: None, in_flight: 0 };
+        let request =
+            Request { psn: Psn::default(), packets: 1, op, srq: None, in_flight: 0, copied: 0 };
         let [first, second, third, ..] = request_header(conn_header, &request, Count(0));
         Self([first, second, third])
     }

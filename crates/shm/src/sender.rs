@@ -3,10 +3,14 @@
 use progress::Work;
 use progress::tuning::{FRAGMENT, LONG_DIRECT_COPY, SHORT_WRITE, WRITER_PREFETCH};
 use queue::{Fault, Memory, Piece, QueuePair, SendWqe};
-use transport::{Datagram, Outbound, Request, RequestLink, Shortcut, Unsent};
+use transport::{Datagram, Outbound, Place, Request, RequestLink, Shortcut, Unsent};
 use wire::{Grh, Qpn};
 
+use crate::Offered;
+use crate::direct::Copier;
+use crate::offer::Transfer;
 use crate::ring::{Header, Producer, Reservation};
+use crate::shortcut::{self, Job, Offering};
 use crate::{ConnHeader, Link, record};
 
 /// One QP's use of a link. Dropping it rings the peer's doorbell, if anything was sent.
@@ -14,26 +18,35 @@ pub struct Sender<'a, M> {
     link: &'a Link,
     conn_header: &'a ConnHeader,
     memory: &'a M,
+    offered: &'a mut Option<Offered>,
     work: Work,
     was_cut_short: bool,
     unannounced: bool,
     pub may_copy_directly: bool,
-    /// Whether more requests are likely to follow at once.
-    pub is_streaming: bool,
+    /// Whether more requests are likely to follow at once, and whether many are.
+    pub is_stream: bool,
+    pub is_long_stream: bool,
 }
 
 impl Link {
     #[inline]
-    pub fn sender<'a, M>(&'a self, conn_header: &'a ConnHeader, memory: &'a M) -> Sender<'a, M> {
+    pub fn sender<'a, M>(
+        &'a self,
+        conn_header: &'a ConnHeader,
+        memory: &'a M,
+        offered: &'a mut Option<Offered>,
+    ) -> Sender<'a, M> {
         Sender {
             link: self,
             conn_header,
             memory,
+            offered,
             work: Work::NONE,
             was_cut_short: false,
             unannounced: false,
             may_copy_directly: true,
-            is_streaming: false,
+            is_stream: false,
+            is_long_stream: false,
         }
     }
 
@@ -123,7 +136,7 @@ impl Link {
     }
 }
 
-impl<M> Sender<'_, M> {
+impl<'a, M> Sender<'a, M> {
     #[inline]
     pub fn work(&self) -> Work {
         self.work
@@ -133,6 +146,13 @@ impl<M> Sender<'_, M> {
     #[inline]
     pub fn was_cut_short(&self) -> bool {
         self.was_cut_short
+    }
+
+    #[inline]
+    fn copier_for(&self, send: &SendWqe) -> Option<(&'a Copier, Transfer)> {
+        let is_open =
+            |it: &&Copier| self.may_copy_directly && !it.is_refused() && !self.link.is_closed();
+        Transfer::of(send).and_then(|it| Some((self.link.copier.as_ref().filter(is_open)?, it)))
     }
 
     #[inline]
@@ -177,32 +197,46 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
     }
 
     #[inline]
-    fn awaits_shortcut(&self, send: &SendWqe) -> bool {
-        send.len >= LONG_DIRECT_COPY
-            && self.may_copy_directly
-            && !self.conn_header.xrc
-            && self.link.copier.as_ref().is_some_and(|copier| copier.serves(send).is_some())
+    fn shortcut_start(&self, send: &SendWqe) -> u32 {
+        shortcut::start_of(send)
     }
 
     #[inline]
-    fn take_shortcut(&mut self, qp: &QueuePair, offset: u32) -> Shortcut {
-        let is_short_write =
-            |send: &SendWqe| send.len <= SHORT_WRITE && !send.operation.is_rd_atomic();
-        let is_wanted = self.may_copy_directly
-            && !(self.is_streaming && qp.send(qp.oldest_send()).is_some_and(is_short_write))
-            && !self.link.is_closed();
-        let Some(copier) = self.link.copier.as_ref().filter(|_| is_wanted) else {
+    fn awaits_shortcut(&self, send: &SendWqe) -> bool {
+        send.len >= LONG_DIRECT_COPY && !self.conn_header.xrc && self.copier_for(send).is_some()
+    }
+
+    #[inline]
+    fn take_shortcut(&mut self, qp: &QueuePair, place: Place) -> Shortcut {
+        let (link, conn_header, memory) = (self.link, self.conn_header, self.memory);
+        let was_offered = self.offered.is_some();
+        if was_offered && let Some(settled) = link.settle(self.offered) {
+            return settled;
+        }
+        let Some(send) = qp.send(qp.oldest_send()) else { return Shortcut::None };
+        let prefers_ring =
+            self.is_long_stream && send.len <= SHORT_WRITE && !send.operation.is_rd_atomic();
+        let Some((copier, transfer)) = self.copier_for(send).filter(|_| !prefers_ring) else {
             return Shortcut::None;
         };
-        if self.ends_turn() {
+        let left = send.len - place.offset;
+        // The last word is not worth another turn.
+        if (left == send.len || left > 8) && self.ends_turn() {
             return Shortcut::Later;
         }
-        let copied =
-            copier.copy(self.link.own_descriptor(), (qp, offset), self.conn_header, self.memory);
-        copied.map_or(Shortcut::None, |len| {
+        let has_more = qp.next_send().since(qp.oldest_send()) > 1;
+        let job = Job { link, copier, conn_header, memory, qp, send, transfer, place };
+        // A half that has come back is not offered again.
+        let offers = match was_offered {
+            true => Offering::Never,
+            false if self.is_stream || has_more => Offering::InStream,
+            false => Offering::Singly,
+        };
+        let advanced = job.advance(offers, self.offered);
+        if let Shortcut::Copied(len) = advanced {
             self.work += Work::SYSTEM_CALL + Work::copy(len);
-            Shortcut::Copied(len)
-        })
+        }
+        advanced
     }
 }
 

@@ -15,7 +15,7 @@ pub mod roce;
 mod timing;
 
 pub use datagram::{Datagram, DatagramLink, send_datagrams};
-pub use link::{Outbound, RequestLink, ResponseLink, Shortcut, Unsent};
+pub use link::{Outbound, Place, RequestLink, ResponseLink, Shortcut, Unsent};
 pub use packet::{Nak, Reply, Request, RequestOp, Response};
 pub use requester::Requester;
 pub use responder::Responder;

@@ -2,6 +2,8 @@
 
 use queue::{Fault, Memory, Piece, QueuePair, ReadSource, ResponderError, SendWqe, SqIndex};
 
+use wire::Psn;
+
 use crate::{Request, Response};
 
 /// The payload of a fragment that is leaving.
@@ -82,6 +84,16 @@ pub enum Shortcut {
     /// As for [`Unsent::Full`].
     Later,
     Copied(u32),
+    /// The rest is one packet, which tells the responder of what was copied.
+    End,
+}
+
+/// How far the oldest request has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub offset: u32,
+    /// That of its next packet.
+    pub psn: Psn,
 }
 
 /// The way from one QP to its peer.
@@ -96,13 +108,18 @@ pub trait RequestLink {
 
     fn send(&mut self, request: &Request, payload: &impl Outbound) -> Result<(), Unsent>;
 
-    /// Whether it pays to hold `send` back until [`Self::take_shortcut`] may be tried.
+    /// The offset at which a shortcut can take `send` over. What is before it goes as packets.
+    fn shortcut_start(&self, _send: &SendWqe) -> u32 {
+        0
+    }
+
+    /// Whether it pays to hold `send` back there until [`Self::take_shortcut`] may be tried.
     fn awaits_shortcut(&self, _send: &SendWqe) -> bool {
         false
     }
 
-    /// Carries out some of the oldest request without packets, from `offset` on. Nothing is in flight.
-    fn take_shortcut(&mut self, _qp: &QueuePair, _offset: u32) -> Shortcut {
+    /// Carries out some of the oldest request without packets. Nothing is in flight.
+    fn take_shortcut(&mut self, _qp: &QueuePair, _from: Place) -> Shortcut {
         Shortcut::None
     }
 }

@@ -14,6 +14,8 @@ pub struct Request {
     pub srq: Option<u32>,
     /// For a READ or an atomic, how many of those are in flight with it. 0 if the link cannot tell.
     pub in_flight: u8,
+    /// For the last fragment of a SEND or WRITE, how many bytes before it have gone by a shortcut.
+    pub copied: u32,
 }
 
 /// A `last_packet` marks the last fragment of a message.

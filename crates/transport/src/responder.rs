@@ -158,7 +158,7 @@ impl Responder {
                 self.reply(link, request.psn, Reply::Done);
                 Ok(())
             }
-            op => place(qp, op, payload, memory).map(|()| self.ack_due = true),
+            _ => place(qp, request, payload, memory).map(|()| self.ack_due = true),
         }
     }
 
@@ -214,7 +214,7 @@ impl Responder {
         }
         self.expected = request.psn + request.packets;
         let placed = is_well_formed(qp, request, payload.size())
-            && place(qp, request.op, payload, memory).is_ok();
+            && place(qp, request, payload, memory).is_ok();
         if placed {
             qp.note(|qp| served(qp, request, payload.size()));
         } else {
@@ -287,25 +287,34 @@ fn is_well_formed(qp: &QueuePair, request: &Request, size: u32) -> bool {
 #[inline(always)]
 fn place(
     qp: &mut QueuePair,
-    op: RequestOp,
+    request: &Request,
     payload: &(impl Inbound + ?Sized),
     memory: &impl Memory,
 ) -> Result<(), Refusal> {
-    match op {
+    let last_packet = match request.op {
         RequestOp::Send { first, last_packet } => {
             if first {
                 qp.begin_send()?;
             }
-            qp.place(payload, last_packet, memory)
+            last_packet
         }
         RequestOp::Write { target, last_packet } => {
             if let Some((remote, len)) = target {
                 qp.begin_write(remote, len);
             }
-            qp.place(payload, last_packet, memory)
+            last_packet
         }
-        _ => Err(qp.refuse_malformed()),
+        _ => return Err(qp.refuse_malformed()),
+    };
+    if request.copied > 0 {
+        qp.pass_copied(request.copied);
     }
+    let placed = qp.place(payload, last_packet, memory);
+    // It is the whole of its message, and will come again as that.
+    if placed.is_err() && request.copied > 0 {
+        qp.abandon_message();
+    }
+    placed
 }
 
 fn read(

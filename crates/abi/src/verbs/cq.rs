@@ -149,6 +149,10 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
         Ok((object::get(channel)?, Output::new(cq, "cq")?, Output::new(cq_context, "cq_context")?))
     });
     let Ok((channel, cq, cq_context)) = checked.0 else { return -1 };
+    let _ = hot_call(NAME, || {
+        channel.await_briefly();
+        Ok(())
+    });
     while take_token(channel.fd()) {
         if let Ok(Some(cookie)) = hot_call(NAME, || Ok(channel.fetch())).0 {
             let source: *mut ibv_cq = object::from_cookie(cookie);

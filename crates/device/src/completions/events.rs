@@ -141,6 +141,15 @@ impl<T: Acknowledged> EventQueue<T> {
         self.tokens.add();
     }
 
+    pub fn has_unread(&self) -> bool {
+        !lock(&self.state).unread.is_empty()
+    }
+
+    /// Whether the application lets a read of [`Self::fd`] wait.
+    pub fn blocks(&self) -> bool {
+        self.tokens.blocks()
+    }
+
     pub fn has_ended(&self) -> bool {
         let state = lock(&self.state);
         state.ended && state.unread.is_empty()

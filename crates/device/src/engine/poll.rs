@@ -9,7 +9,7 @@ use rustix::thread::{sched_getcpu, sched_yield};
 
 use super::{Engine, holds};
 
-use crate::schedule::{POLLER, uptime};
+use crate::schedule::{POLLER, WAITER, uptime};
 
 /// What the application has done since the background thread last looked.
 #[derive(Default)]
@@ -90,6 +90,23 @@ impl Engine {
             self.links.shm.nudge();
             POLLER.with_borrow_mut(|poller| poller.return_to_application(uptime()));
         }
+    }
+
+    /// For a thread that is about to sleep until it `has_event`. If that is likely to be soon, it
+    /// serves the local peers itself meanwhile, and nobody has to be woken.
+    pub fn await_event(&self, has_event: impl Fn() -> bool, would_sleep: impl FnOnce() -> bool) {
+        let shm = &self.links.shm;
+        if has_event() || !self.services.has_fast_paths() || !shm.has_active_peers() {
+            return;
+        }
+        let Some(end) = WAITER.with_borrow_mut(|waiter| waiter.begin(uptime())) else { return };
+        shm.endpoint.doorbell().stay_awake();
+        if would_sleep() {
+            while !has_event() && uptime() < end {
+                shm.poll(&self.dispatcher(), 1);
+            }
+        }
+        shm.expect_no_polls(&self.dispatcher());
     }
 
     /// The application is about to wait for an event, so the background thread must take over.

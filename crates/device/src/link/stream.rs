@@ -3,7 +3,9 @@
 //! A system call for each request is quickest for that request, and slowest for a stream.
 
 use os::clock::Ticks;
-use progress::tuning::{STREAM_GAP_TICKS, STREAM_GATHERS_PACKETS, STREAM_PREFERS_RING};
+use progress::tuning::{
+    STREAM_GAP_TICKS, STREAM_GATHERS_PACKETS, STREAM_PREFERS_RING, STREAM_SHARES_COPIES,
+};
 use queue::QueuePair;
 
 const HIGHEST_SCORE: u16 = 2 * STREAM_PREFERS_RING;
@@ -26,6 +28,12 @@ impl Stream {
     #[inline]
     pub fn end_post(&mut self) {
         self.last_return = Ticks::now();
+    }
+
+    /// Whether the last few posts have followed each other without a pause.
+    #[inline]
+    pub fn has_begun(&self) -> bool {
+        self.score >= STREAM_SHARES_COPIES
     }
 
     /// Whether short WRITEs should go through the ring, instead of being copied directly.

@@ -18,6 +18,7 @@ use crate::diag::Misuse;
 use crate::engine::Inspect;
 use crate::inject::faults;
 use crate::monitor::SingleThread;
+use crate::schedule::{WAITER, uptime};
 use crate::{Context, Cookie, Kind, Limit, Pd, Result};
 
 /// Each clone counts as a user.
@@ -42,8 +43,15 @@ impl Channel {
         self.events().fd()
     }
 
+    /// Call it before that read, which it often spares a sleep.
+    pub fn await_briefly(&self) {
+        let events = self.events();
+        self.number().engine.await_event(|| events.has_unread(), || events.blocks());
+    }
+
     /// The CQ that has an event, or `None` if that has been destroyed since.
     pub fn fetch(&self) -> Option<Cookie> {
+        WAITER.with_borrow_mut(|waiter| waiter.end(uptime));
         self.events().fetch().map(|(cq, CqEvent)| cq)
     }
 

@@ -8,12 +8,13 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use os::clock;
-use progress::{Poller, Work};
+use progress::{Poller, Waiter, Work};
 pub(crate) use tasks::{Task, Tasks};
 pub(crate) use timers::{Alarm, Timers};
 
 thread_local! {
     pub(crate) static POLLER: RefCell<Poller> = const { RefCell::new(Poller::NEW) };
+    pub(crate) static WAITER: RefCell<Waiter> = const { RefCell::new(Waiter::NEW) };
 }
 
 /// Time that this thread spends posting does not count against its polls.

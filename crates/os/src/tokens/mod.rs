@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::OFlags;
 
 pub(crate) use self::withdrawal::can_read_without_waiting;
 pub use self::withdrawal::may_keep;
@@ -50,6 +51,10 @@ impl Tokens {
 
     pub fn fd(&self) -> RawFd {
         self.0.as_raw_fd()
+    }
+
+    pub fn blocks(&self) -> bool {
+        rustix::fs::fcntl_getfl(&self.0).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
     }
 
     pub fn add(&self) {

@@ -3,8 +3,8 @@
 use crate::region::Buffer;
 use crate::{
     Access, Atomic, Cause, Completion, Cqe, Destination, Error, Failure, Fault, ImmOrInv, Inbound,
-    Local, Memory, Operation, Piece, Purpose, QpState, QpType, QueuePair, SendFlags, SendRequest,
-    SendWqe, Sge, Side, SqIndex, Status, WindowError, WqeError, limits,
+    Local, Memory, Operation, Piece, Purpose, QpState, QpType, QueuePair, Remote, SendFlags,
+    SendRequest, SendWqe, Sge, Side, SqIndex, Status, WindowError, WqeError, limits,
 };
 
 impl QueuePair {
@@ -215,6 +215,19 @@ impl QueuePair {
             buffer.check(send.len, memory)?;
         }
         buffer.visit(offset, len, memory, |bytes| visitor(Piece::Memory(bytes)))
+    }
+
+    /// Where `len` bytes of the oldest request's buffer are, from `offset` on, if one entry has them all.
+    pub fn buffer_at(&self, mut offset: u32, len: u32) -> Option<Remote> {
+        let index = self.sends.oldest();
+        let send = self.sends.get(index).filter(|it| !it.flags.contains(SendFlags::INLINE))?;
+        for sge in self.sends.sges(index, send) {
+            match offset.checked_sub(sge.len) {
+                Some(further) => offset = further,
+                None => return sge.part(offset, len),
+            }
+        }
+        None
     }
 
     /// Places part of the response to the oldest request, a READ or an atomic.

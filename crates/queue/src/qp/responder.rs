@@ -7,8 +7,8 @@ use wire::Grh;
 use super::Receives;
 use crate::{
     Access, Completion, Event, Failure, Fault, ImmOrInv, Inbound, Key, Memory, NakReason, Note,
-    Opcode, Origin, Placement, Purpose, QpState, QpType, QueuePair, Remote, ResponderError, Status,
-    Stretch, WindowError, limits,
+    Opcode, Origin, Placement, Purpose, QpState, QpType, QueuePair, Remote, ResponderError, Sge,
+    Status, Stretch, WindowError, limits,
 };
 
 /// Why a request was not carried out. Except for `NoReceive`, a reliable QP is then in the error state.
@@ -48,6 +48,25 @@ impl QueuePair {
     #[inline]
     pub fn arriving_write(&self) -> Option<bool> {
         (self.arrival != Arrival::None).then_some(matches!(self.arrival, Arrival::Write { .. }))
+    }
+
+    /// The buffer that a partly placed SEND is filling, if that is one entry in the QP's own PD.
+    pub fn arriving_receive(&self) -> Option<Sge> {
+        let buffer = self.claim.buffer();
+        let is_own = self.arriving_write() == Some(false) && buffer.pd == self.config.pd;
+        <[Sge; 1]>::try_from(buffer.sges).ok().filter(|_| is_own).map(|[sge]| sge)
+    }
+
+    /// The requester has itself placed the next `len` bytes of the message.
+    #[cold]
+    pub fn pass_copied(&mut self, len: u32) {
+        match &mut self.arrival {
+            Arrival::None => {}
+            Arrival::Send { placed } => *placed = placed.saturating_add(len),
+            Arrival::Write { len: total, placed, .. } => {
+                *placed = placed.saturating_add(len).min(*total)
+            }
+        }
     }
 
     /// Gives up a partly placed message. Its receive is kept for the next one.

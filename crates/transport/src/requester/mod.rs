@@ -74,6 +74,8 @@ pub struct Requester {
     rd_atomic_ends: VecDeque<Psn>,
     /// How much of the oldest request has gone by a shortcut.
     copied: u32,
+    /// The latest request whose shortcut has ended in a packet, and how much it had copied.
+    ends_in_packet: Option<(SqIndex, u32)>,
     /// Timeouts and RNR NAKs since the last progress.
     retries: u8,
     rnr_retries: u8,

@@ -8,7 +8,7 @@ use wire::Psn;
 
 use super::{Requester, Timer};
 use crate::link::Fragment;
-use crate::{Clock, Request, RequestLink, RequestOp, Shortcut, Unsent};
+use crate::{Clock, Place, Request, RequestLink, RequestOp, Shortcut, Unsent};
 
 /// Leaves room below [`Psn::WINDOW`] for the fragment that crosses it.
 pub(super) const MOST_IN_FLIGHT: u32 = Psn::WINDOW / 2;
@@ -82,13 +82,7 @@ impl Requester {
     }
 
     #[inline]
-    fn must_wait(
-        &self,
-        qp: &QueuePair,
-        send: &SendWqe,
-        is_oldest: bool,
-        link: &impl RequestLink,
-    ) -> bool {
+    fn must_wait(&self, qp: &QueuePair, send: &SendWqe, link: &impl RequestLink) -> bool {
         if self.in_flight() == 0 {
             return false;
         }
@@ -104,7 +98,7 @@ impl Requester {
             || is_new
                 && (self.in_flight() >= MOST_IN_FLIGHT
                     || send.operation.is_rd_atomic() && self.rd_atomic_ends.len() >= depth
-                    || !is_oldest && self.next.offset == 0 && link.awaits_shortcut(send))
+                    || self.next.offset == link.shortcut_start(send) && link.awaits_shortcut(send))
     }
 
     /// `None` if the request must be sent as packets.
@@ -115,15 +109,22 @@ impl Requester {
         send: &SendWqe,
         link: &mut impl RequestLink,
     ) -> Option<Result<(), Stop>> {
-        if qp.config().qp_type != QpType::Rc || self.in_flight() > 0 || self.next.offset > 0 {
+        let start = link.shortcut_start(send);
+        if qp.config().qp_type != QpType::Rc || self.in_flight() > 0 || self.next.offset != start {
             return None;
         }
         let before = std::mem::take(&mut self.copied);
-        match link.take_shortcut(qp, before) {
+        match link.take_shortcut(qp, Place { offset: start + before, psn: self.next.psn }) {
             Shortcut::None => return None,
             Shortcut::Later => {
                 self.copied = before;
                 return Some(Err(Stop::Wait));
+            }
+            Shortcut::End => {
+                self.ends_in_packet = Some((self.next.index, before));
+                self.next.offset += before;
+                (self.unacked, self.max_sent) = (self.next, self.next);
+                return None;
             }
             Shortcut::Copied(len) if before + len == send.len => self.finish_without_packets(qp),
             Shortcut::Copied(len) => self.copied = before + len,
@@ -140,14 +141,13 @@ impl Requester {
         clock: &impl Clock,
     ) -> Result<(), Stop> {
         let send = *qp.send(self.next.index).ok_or(Stop::Wait)?;
-        let is_oldest = self.next.index == qp.oldest_send();
         let is_unbegun =
             self.next.offset == 0 && self.copied == 0 && self.next.psn == self.max_sent.psn;
         match send.wqe_error {
             _ if qp.state() == QpState::Sqd && is_unbegun => Err(Stop::Wait),
             Some(WqeError::Held) => Err(Stop::Wait),
             Some(wqe_error) => Err(Stop::WqeError(wqe_error)),
-            None if self.must_wait(qp, &send, is_oldest, link) => Err(Stop::Wait),
+            None if self.must_wait(qp, &send, link) => Err(Stop::Wait),
             None => match self.try_shortcut(qp, &send, link) {
                 Some(outcome) => outcome,
                 None => self.send_fragment(qp, &send, link, memory, clock),
@@ -174,9 +174,12 @@ impl Requester {
         let limit = earlier_end.map_or(most, |&end| (end - at.psn) * mtu.bytes());
         let len = limit.min(send.len - at.offset);
 
-        let (op, srq) = (op(send, at.offset, len)?, qp.srq_of(at.index));
+        let copied =
+            self.ends_in_packet.filter(|(index, _)| *index == at.index).map_or(0, |it| it.1);
+        let (op, srq) = (op(send, at.offset, len, copied)?, qp.srq_of(at.index));
         let in_flight = send.in_flight.min(qp.attributes().max_rd_atomic);
-        let request = Request { psn: at.psn, packets: mtu.packets(len), op, srq, in_flight };
+        let request =
+            Request { psn: at.psn, packets: mtu.packets(len), op, srq, in_flight, copied };
         let payload_len = if is_rd_atomic { 0 } else { len };
         let payload = Fragment { qp, index: at.index, offset: at.offset, len: payload_len, memory };
         let heard = match link.send(&request, &payload) {
@@ -211,8 +214,8 @@ impl Requester {
 }
 
 #[inline(always)]
-fn op(send: &SendWqe, offset: u32, len: u32) -> Result<RequestOp, Stop> {
-    let first = offset == 0;
+fn op(send: &SendWqe, offset: u32, len: u32, copied: u32) -> Result<RequestOp, Stop> {
+    let first = offset == copied;
     let solicited = send.flags.contains(SendFlags::SOLICITED);
     let last_packet =
         |imm_or_inv| (offset + len == send.len).then_some(LastPacket { imm_or_inv, solicited });

@@ -145,5 +145,8 @@ pub(super) fn parse(header: &Header, mtu: Mtu) -> Option<(Request, bool)> {
         | Body::AtomicAck { .. }
         | Body::Datagram { .. } => return None,
     };
-    Some((Request { psn: header.psn, packets, op, srq: header.srq, in_flight: 0 }, reliable))
+    Some((
+        Request { psn: header.psn, packets, op, srq: header.srq, in_flight: 0, copied: 0 },
+        reliable,
+    ))
 }

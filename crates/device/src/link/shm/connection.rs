@@ -13,10 +13,10 @@ use queue::{
 };
 use shm::ring::Count;
 use shm::{
-    Acknowledged, ConnHeader, Endpoint, Epoch, Grant, HeaderTemplate, Incoming, Link, PathTag,
-    Receiver, RequestResult, Revoked, WholeSend,
+    Acknowledged, ConnHeader, Endpoint, Epoch, Grant, HeaderTemplate, Incoming, Link, Offered,
+    PathTag, Receiver, RequestResult, Revoked, TakenOffer, WholeSend,
 };
-use transport::{Outbound, Reply, Request, RequestLink, Requester, Responder, Unsent};
+use transport::{Outbound, Reply, Request, RequestLink, RequestOp, Requester, Responder, Unsent};
 
 use crate::completions::Results;
 use crate::link::interface::{self, Connection as _, QpPort, Then};
@@ -43,6 +43,8 @@ pub(crate) struct Connection {
     first_request: Option<Count>,
     /// The peer's connection that may copy directly, and use the express lane.
     granted: Option<(Epoch, HeaderTemplate)>,
+    /// The half of our own direct copy that the peer may be making.
+    offered: Option<Offered>,
 }
 
 impl Connection {
@@ -76,6 +78,7 @@ impl Connection {
             own_sends: (qp_type == QpType::Rc).then(|| HeaderTemplate::new(&conn_header)),
             return_path: PathTag::new(theirs, ours),
             granted: None,
+            offered: None,
         }
     }
 
@@ -143,7 +146,26 @@ impl Connection {
             self.endpoint.grants.grant(qp.qpn(), grant);
             self.granted = Some((from.epoch, HeaderTemplate::new(from)));
         }
+        if matches!(request.op, RequestOp::Send { first: true, last_packet: None }) {
+            let next = self.responder.expected_psn();
+            self.endpoint.grants.grant_receive(qp.qpn(), next, qp.arriving_receive());
+        }
         true
+    }
+
+    /// Copies the half that the peer has offered, if it could have copied that itself.
+    pub(super) fn on_offer(
+        &self,
+        services: &Services,
+        qp: &QueuePair,
+        link: &Link,
+        taken: &mut TakenOffer,
+    ) {
+        let from = (taken.offer.requester, Some(Epoch::new(taken.offer.epoch)));
+        let is_granted = from == (self.conn_header.destination, self.granted.map(|it| it.0));
+        if is_granted && self.uses(link) && services.has_fast_paths() {
+            taken.copy(qp, &services.memory);
+        }
     }
 
     /// Why [`Self::on_request`] has left a request of the right QP unanswered.
@@ -272,9 +294,9 @@ impl interface::Connection for Connection {
             self.requester.transmit(qp, &mut NullLink, &services.memory, &SystemClock);
             return Work::NONE;
         };
-        let mut sender = link.sender(&self.conn_header, &services.memory);
-        (sender.may_copy_directly, sender.is_streaming) =
-            (services.has_fast_paths(), stream.prefers_ring());
+        let mut sender = link.sender(&self.conn_header, &services.memory, &mut self.offered);
+        sender.may_copy_directly = services.has_fast_paths();
+        (sender.is_stream, sender.is_long_stream) = (stream.has_begun(), stream.prefers_ring());
         self.requester.transmit(qp, &mut sender, &services.memory, &SystemClock);
         if sender.was_cut_short() {
             services.tasks.push(Task::Transmit(qp.qpn()), &services.timers);
@@ -297,7 +319,9 @@ impl interface::Connection for Connection {
     }
 
     fn revoke(&mut self) {
-        if self.granted.take().is_some() {
+        let offered = self.link.as_ref().zip(self.offered.take());
+        let has_cancelled = offered.map(|(link, offered)| link.cancel(offered)).is_some();
+        if self.granted.take().is_some() || has_cancelled {
             self.endpoint.grants.revoke_grant(self.conn_header.source);
             self.endpoint.quiesce(Revoked::Qp(self.conn_header.source));
         }

@@ -144,6 +144,10 @@ impl ShmLink {
         self.endpoint.doorbell().active(self.peers.highest())
     }
 
+    pub fn has_active_peers(&self) -> bool {
+        self.active_peers().next().is_some()
+    }
+
     /// Gives a turn to each peer that no other thread is serving.
     #[inline(always)]
     fn serve_unattended(&self, qps: &impl Qps<Connection>, kind: TurnKind) -> Work {
@@ -170,12 +174,19 @@ impl ShmLink {
     #[inline(always)]
     pub fn poll(&self, qps: &impl Qps<Connection>, receives: usize) -> Work {
         let budget = Budget { requests: REQUESTS_PER_POLL, receives };
-        self.serve_unattended(qps, TurnKind { budget, urgency: Urgency::Soon, may_wait: true })
+        self.serve_unattended(
+            qps,
+            TurnKind { budget, urgency: Urgency::Soon, ..TurnKind::WHOLE_RING },
+        )
     }
 
     /// One turn for each peer, on the background thread.
     pub fn drain(&self, qps: &impl Qps<Connection>) -> Work {
-        self.serve(qps, self.active_peers(), TurnKind::WHOLE_RING)
+        self.serve(
+            qps,
+            self.active_peers(),
+            TurnKind { awaits_offers: true, ..TurnKind::WHOLE_RING },
+        )
     }
 
     pub fn catch_up(&self, qps: &impl Qps<Connection>) {

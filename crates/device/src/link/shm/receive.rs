@@ -3,11 +3,13 @@
 use std::time::Instant;
 
 use control::{ChaosKind, DeviceProfile, Interface, MulticastGroup};
-use os::clock;
-use progress::tuning::{UNPOLLED_WHEN_BEHIND, WAIT_FOR_RECEIVE};
+use os::clock::{self, Ticks};
+use progress::tuning::{TICKS_AWAITING_OFFER, UNPOLLED_WHEN_BEHIND, WAIT_FOR_RECEIVE};
 use progress::{Budget, Work};
 use queue::{Memory, Network, QpState, QpType, QueuePair};
-use shm::{ConnHeader, Incoming, Link, RING_SLOTS, Receiver, UdHeader, Urgency, WholeSend};
+use shm::{
+    ConnHeader, Incoming, Link, RING_SLOTS, Receiver, TakenOffer, UdHeader, Urgency, WholeSend,
+};
 use wire::{Grh, Qpn};
 
 use super::Connection;
@@ -22,6 +24,7 @@ pub(super) struct TurnKind {
     pub urgency: Urgency,
     /// Whether a message may stay in the ring until there is a receive for it.
     pub may_wait: bool,
+    pub awaits_offers: bool,
 }
 
 impl TurnKind {
@@ -29,6 +32,7 @@ impl TurnKind {
         budget: Budget { requests: RING_SLOTS, receives: usize::MAX },
         urgency: Urgency::Now,
         may_wait: true,
+        awaits_offers: false,
     };
 }
 
@@ -91,6 +95,12 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
         if link.has_new_room(turn.has_freed_slots) {
             turn.use_room();
         }
+        if let Some(qpn) = link.take_offer_news() {
+            turn.work += qps.with(qpn, |_| Then::Transmit).unwrap_or_default();
+        }
+        if let Some(taken) = TakenOffer::take(link) {
+            turn.take_offers(taken);
+        }
         turn.work
     }
 
@@ -134,6 +144,31 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             self.work += Work::REQUEST + Work::copy(send.size());
         }
         received.is_some()
+    }
+
+    /// The background thread also waits a moment for each next one, since its other duties take
+    /// as long as a short copy.
+    #[inline(never)]
+    fn take_offers(&mut self, first: TakenOffer) {
+        let Self { services, link, qps, .. } = *self;
+        let mut next = Some(first);
+        while let Some(mut taken) = next.take() {
+            qps.with(taken.offer.responder, |LockedQp { qp, connection, .. }| {
+                connection.inspect(|it| it.on_offer(services, qp, link, &mut taken));
+                Then::Nothing
+            });
+            self.work += Work::SYSTEM_CALL + Work::copy(taken.offer.len);
+            drop(taken);
+            let start = Ticks::now();
+            while self.kind.awaits_offers
+                && self.work < Work::TURN
+                && next.is_none()
+                && start.is_shortly_before(Ticks::now(), TICKS_AWAITING_OFFER)
+                && !self.receiver.has_request_or_result(link)
+            {
+                next = TakenOffer::take(link);
+            }
+        }
     }
 
     #[cold]
