@@ -71,18 +71,6 @@ fn take_seed() -> u64 {
     seed.into()
 }
 
-/// The faults of our run that wait for nothing.
-pub fn in_force(client: &Client, settings: &Settings) -> Result<Vec<FaultSpec>> {
-    let mut faults = ActiveFaults::from_start(settings);
-    client.for_each_member(|member| -> Result<()> {
-        if member.profile.run == settings.run {
-            faults.merge(&member.profile.faults);
-        }
-        Ok(())
-    })?;
-    Ok(faults.in_force(settings.node))
-}
-
 /// Refuses a node that a cluster of `nodes` lacks, or a device that is none of `devices`.
 pub fn check_aim(spec: &FaultSpec, nodes: u8, devices: &[Name]) -> Result<(), String> {
     let peer =
@@ -158,6 +146,7 @@ impl Request {
             reached += effect.reached;
             late.extend(effect.late.iter().map(ToString::to_string));
         }
+        settings.of_each_host().iter().for_each(discovery::node_files::refresh);
         ensure!(reached > 0, "no process that the fault is for is running on softverbs");
         if !late.is_empty() {
             bail!(

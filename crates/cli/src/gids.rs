@@ -13,7 +13,7 @@ const NAMED: usize = 4;
 
 pub fn print(settings: &Settings) -> Result<()> {
     let client = Client::connect(settings)?;
-    let host = client.host()?.under(&crate::fault::in_force(&client, settings)?, settings);
+    let host = client.host()?.under(&client.faults_in_force(settings)?, settings);
     let devices = host.devices(settings)?;
     ensure!(!devices.is_empty(), NO_DEVICES);
     let is_any_deleted = host.interfaces.iter().any(|interface| !interface.deleted.is_empty());

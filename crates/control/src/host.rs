@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use os::netlink::Link;
+use rustix::fs::{self, Dir, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use wire::Gid;
 
@@ -148,14 +149,15 @@ impl Interface {
     /// Says so if the interface is an RDMA NIC, whose hardware takes RoCE packets before any socket.
     pub fn explain_nic(&self) -> Option<String> {
         let name = &self.name;
-        let device = std::fs::read_dir(format!("/sys/class/net/{name}/device/infiniband"))
-            .ok()?
-            .next()?
-            .ok()?;
+        // Not through libc, where the preloaded object would show our own device.
+        let path = format!("/sys/class/net/{name}/device/infiniband");
+        let folder = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let mut entries = Dir::new(folder).ok()?.map_while(Result::ok);
+        let device = entries.find(|it| !it.file_name().to_bytes().starts_with(b"."))?;
         Some(format!(
             "{name} is the RDMA NIC {}, which keeps UDP port 4791 for itself while RoCE is enabled on it; \
              use another interface, or turn that off",
-            device.file_name().display()
+            device.file_name().to_string_lossy()
         ))
     }
 
@@ -163,6 +165,13 @@ impl Interface {
     pub fn guid(&self) -> u64 {
         let [a, b, c, d, e, f] = self.mac;
         u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The GUID of a device on this interface. Any further one differs in the two bytes that EUI-64
+    /// adds to the MAC address.
+    pub fn node_guid(&self, listed_before: &[DeviceName]) -> u64 {
+        let siblings = listed_before.iter().filter(|other| other.interface == self.index);
+        self.guid() ^ (siblings.count() as u64) << 24
     }
 
     /// The entry in a slot, or `None` if the slot is empty or beyond the table.

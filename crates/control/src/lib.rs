@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod added_devices;
 pub mod agent;
 mod chaos;
 mod client;
@@ -33,6 +34,7 @@ mod timeout;
 pub mod trace;
 mod users;
 
+pub use added_devices::AddedDevices;
 pub use chaos::{ChaosKind, ChaosKinds};
 pub use client::{Client, Notice, PeerInfo, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};

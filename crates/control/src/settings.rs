@@ -121,7 +121,7 @@ impl Settings {
 
     /// Like [`Self::from_env`], and bound by the run that this process is in.
     pub fn of_command() -> Result<Self> {
-        Self::within_run(|variable| std::env::var_os(variable))
+        Self::within_run(|variable| std::env::var_os(variable)).map(Self::with_added_devices)
     }
 
     /// The libraries' settings, from the environment as it was when they were loaded. The program
@@ -395,7 +395,12 @@ impl FromStr for DeviceSpec {
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, interface) =
             text.split_once('=').ok_or("expected NAME=INTERFACE, such as mlx5_0=eth0")?;
-        let (name, interface) = (name.trim(), interface.trim());
+        Self::new(name.trim(), interface.trim())
+    }
+}
+
+impl DeviceSpec {
+    pub fn new(name: &str, interface: &str) -> Result<Self, String> {
         if interface.is_empty() || interface.len() > MAX_INTERFACE_LEN || interface.contains(',') {
             return Err(format!(
                 "an interface's name is 1 to {MAX_INTERFACE_LEN} bytes, with no `,`"

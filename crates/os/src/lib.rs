@@ -9,6 +9,7 @@ pub mod environment;
 pub mod features;
 pub mod file_size;
 pub mod fork;
+pub mod lease;
 pub mod liveness;
 pub mod lock;
 pub mod mapping;

@@ -10,6 +10,7 @@ mod next;
 
 mod descriptors;
 mod mappings;
+mod netlink;
 mod paths;
 mod signals;
 
@@ -17,6 +18,7 @@ mod signals;
 #[unsafe(no_mangle)]
 pub extern "C" fn softverbs_bind_wrappers() {
     descriptors::bind();
+    netlink::bind();
     paths::bind();
     signals::bind();
 }

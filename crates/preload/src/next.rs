@@ -22,6 +22,11 @@ unsafe extern "C" {
     pub safe fn abort() -> !;
 }
 
+pub fn errno() -> c_int {
+    // SAFETY: the location is valid for as long as this thread runs.
+    unsafe { *__errno_location() }
+}
+
 /// Returns -1.
 pub fn fail(errno: c_int) -> c_int {
     // SAFETY: the location is valid for as long as this thread runs.

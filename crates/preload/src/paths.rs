@@ -8,7 +8,8 @@ use core::ptr::null_mut;
 use crate::next::{Arguments, Next};
 
 /// The last two are where our own links lead, for programs that follow links themselves.
-const PREFIXES: [&CStr; 4] = [
+const PREFIXES: [&CStr; 5] = [
+    c"/sys/class/net/",
     c"/sys/class/infiniband",
     c"/dev/infiniband",
     c"/sys/devices/softverbs",

@@ -2,6 +2,7 @@
 
 mod fork;
 mod names;
+mod netlink;
 mod rate;
 mod sysfs;
 mod wrappers;

@@ -14,9 +14,12 @@ extern "C" fn ibv_get_sysfs_path() -> *const c_char {
     c"/sys".as_ptr()
 }
 
-/// Where a path under `/sys/class/infiniband` or `/dev/infiniband` really is, if not there. After
-/// a failure it is the empty path, which does not exist.
+/// Where a path with one of the preloaded object's prefixes really is, if not there. After a failure
+/// it is the empty path, which does not exist.
 fn relocate(path: &[u8], room: usize) -> Option<Vec<u8>> {
+    if device::sysfs::is_left_to_interface(path) {
+        return None;
+    }
     let errno = std::io::Error::last_os_error().raw_os_error();
     let located = call("reading sysfs", || {
         let real = device::sysfs::locate(path)?.map(|it| it.into_os_string().into_vec());

@@ -23,3 +23,5 @@ mod query;
 pub mod srq;
 mod wc;
 mod window;
+
+pub use query::DEVICE_CAPABILITIES;

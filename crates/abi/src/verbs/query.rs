@@ -13,6 +13,14 @@ use crate::sys::*;
 
 /// No vendor has this id, so no program takes us for hardware that it has special code for.
 const VENDOR_ID: u32 = 0xff_ffff;
+pub const DEVICE_CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
+    | IBV_DEVICE_SYS_IMAGE_GUID
+    | IBV_DEVICE_SRQ_RESIZE
+    | IBV_DEVICE_MEM_WINDOW
+    | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+    | IBV_DEVICE_MEM_MGT_EXTENSIONS
+    | IBV_DEVICE_XRC
+    | IBV_DEVICE_RC_RNR_NAK_GEN;
 const DEFAULT_PKEY: be16 = 0xffff;
 /// Four lanes of 25 Gb/s, for programs that rank devices or size their windows by speed.
 const WIDTH_4X: u8 = 2;
@@ -67,14 +75,7 @@ fn device_attributes(device: &Device) -> ibv_device_attr {
         vendor_id: VENDOR_ID,
         max_qp: most(Kind::Qp),
         max_qp_wr: size(Limit::QpRequests, limits::MAX_WR),
-        device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
-            | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_SRQ_RESIZE
-            | IBV_DEVICE_MEM_WINDOW
-            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
-            | IBV_DEVICE_MEM_MGT_EXTENSIONS
-            | IBV_DEVICE_XRC
-            | IBV_DEVICE_RC_RNR_NAK_GEN,
+        device_cap_flags: DEVICE_CAPABILITIES,
         max_sge,
         max_sge_rd: max_sge,
         max_cq: most(Kind::Cq),

@@ -15,6 +15,7 @@ use rustix::fs::Mode;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use super::device_files::DeviceFiles;
 use super::on::Job;
 use super::{READY, explain_refusal, files, network};
 use crate::entrance::Entrance;
@@ -46,13 +47,15 @@ pub fn serve(mut run: &File, nics: u8) -> Result<()> {
     os::namespaces::drop_lent_capabilities()?;
 
     let (_published, signals) = (Published::new(&settings)?, Signals::capture()?);
+    let devices = DeviceFiles::new(discovery::node_files::root(&cluster, node));
     let listener = Agent { cluster, node }.listen()?;
     let (entrance, user) = (Entrance::open(&settings)?, process::geteuid().as_raw());
     // The nodes start their brokers side by side. The run would wait for each in turn.
     let _broker = BrokerConnection::open(&settings, user)?;
     run.write_all(READY.as_bytes())?;
 
-    let mut server = Server { settings, signals, callers: Vec::new(), buffer: Buffer::default() };
+    let mut server =
+        Server { settings, signals, devices, callers: Vec::new(), buffer: Buffer::default() };
     while server.wait(run.as_fd(), [listener.as_fd(), entrance.as_fd()])? {
         entrance.serve();
         // Without a descriptor to spare, the caller waits until a command has ended.
@@ -64,7 +67,7 @@ pub fn serve(mut run: &File, nics: u8) -> Result<()> {
             });
         }
         server.hear_callers();
-        server.reap()?;
+        server.take_signals()?;
     }
     Ok(())
 }
@@ -72,6 +75,7 @@ pub fn serve(mut run: &File, nics: u8) -> Result<()> {
 struct Server {
     settings: Settings,
     signals: Signals,
+    devices: DeviceFiles,
     callers: Vec<Caller>,
     buffer: Buffer,
 }
@@ -135,12 +139,17 @@ impl Server {
         Ok(())
     }
 
-    fn start(&self, fds: Option<Vec<OwnedFd>>, caller: &mut Caller) -> io::Result<()> {
+    fn start(&mut self, fds: Option<Vec<OwnedFd>>, caller: &mut Caller) -> io::Result<()> {
         let fds = fds.and_then(|fds| fds.try_into().ok()).ok_or(Errno::MFILE)?;
         let [job, input, output, errors]: [OwnedFd; 4] = fds;
         let job: Job = serde_json::from_reader(BufReader::new(File::from(job)))?;
         let mut command = job.command(&self.settings)?;
         command.stdin(input).stdout(output).stderr(errors);
+        // A node that is given no command is spared the work.
+        if !self.devices.are_written() {
+            let written = self.devices.refresh(&self.settings);
+            written.map_err(|it| io::Error::other(format!("cannot fill the node's /sys: {it}")))?;
+        }
         // The child inherits it, and each command sets its own.
         process::umask(Mode::from_raw_mode(job.umask));
         caller.command = Some(Pid::from_child(&self.signals.spawn(&mut command)?));
@@ -148,9 +157,14 @@ impl Server {
         Ok(())
     }
 
-    /// Collects the commands that have ended, and the node's orphans.
-    fn reap(&mut self) -> Result<()> {
-        while self.signals.take()?.is_some() {}
+    /// Collects the commands that have ended and the node's orphans, and serves the leased files.
+    fn take_signals(&mut self) -> Result<()> {
+        while let Some(received) = self.signals.take()? {
+            if received.signal == Signal::IO {
+                // Nobody could be told, and the reader gets what the file had.
+                let _ = self.devices.refresh(&self.settings);
+            }
+        }
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
             for caller in self.callers.iter_mut().filter(|it| it.command == Some(pid)) {
                 caller.command = None;

@@ -10,10 +10,12 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result};
 use control::Node;
+use discovery::{node_files, sysfs};
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 
 use super::explain_refusal;
 
+const CLASSES: &str = "/sys/class";
 const SHARED_MEMORY: &str = "/dev/shm";
 /// The C library asks this daemon first, and it would answer for the real host.
 const NAME_CACHE: &str = "/var/run/nscd";
@@ -40,6 +42,38 @@ fn cover_with_text(place: &str, text: &str, folder: &Path) -> Result<()> {
     cover(place, &source)
 }
 
+/// Nothing can be made in sysfs, so a tmpfs takes the place of `/sys/class`. It has the real classes
+/// mounted in it, and a folder for each of ours.
+fn make_room_for_devices(folder: &Path) -> Result<()> {
+    let Ok(classes) = fs::read_dir(CLASSES) else { return Ok(()) };
+    let draft = folder.join("class");
+    fs::create_dir(&draft)?;
+    mount_new("tmpfs", &draft, c"mode=755")?;
+    for class in classes {
+        let class = class?;
+        if !class.file_name().as_encoded_bytes().starts_with(b"infiniband") {
+            let place = draft.join(class.file_name());
+            fs::create_dir(&place)?;
+            mount::mount_bind_recursive(class.path(), place)?;
+        }
+    }
+    sysfs::CLASSES.iter().try_for_each(|class| fs::create_dir(draft.join(class)))?;
+    Ok(mount::mount_move(draft, CLASSES)?)
+}
+
+/// The agent fills these folders.
+fn show_devices(root: &Path) -> Result<()> {
+    // It is there only if the node has crashed.
+    let _ = fs::remove_dir_all(root);
+    for class in sysfs::CLASSES {
+        let place = format!("{CLASSES}/{class}");
+        let source = root.join(&place[1..]);
+        fs::create_dir_all(&source)?;
+        cover(&place, &source)?;
+    }
+    Ok(())
+}
+
 pub fn prepare_cluster(folder: &Path, nodes: u8) -> Result<()> {
     let private = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
     mount::mount_change("/", private).map_err(|errno| explain_refusal(errno.into()))?;
@@ -47,6 +81,7 @@ pub fn prepare_cluster(folder: &Path, nodes: u8) -> Result<()> {
     // Only the cluster sees it, so its processes of any user may use it.
     mount_new("tmpfs", folder, c"mode=1777")?;
 
+    make_room_for_devices(folder).with_context(|| format!("cannot replace {CLASSES}"))?;
     fs::create_dir(folder.join("bin"))?;
     fs::set_permissions(folder.join("bin"), Permissions::from_mode(0o755))?;
     for name in ["ssh", "softverbs"] {
@@ -95,6 +130,7 @@ pub fn prepare_node(cluster: &Path, node: Node) -> Result<()> {
     for part in ["/sys/class/net", "/sys/devices/virtual/net"] {
         cover(part, &folder.join(&part[1..]))?;
     }
+    show_devices(&node_files::root(cluster, node))?;
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/uuid")?;
     cover_with_text("/proc/sys/kernel/random/boot_id", &boot_id, folder)?;
     cover_with_text("/etc/machine-id", &format!("{:032x}\n", node.number()), folder)?;

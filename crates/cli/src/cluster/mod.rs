@@ -5,6 +5,7 @@
 //! when its socket to the run closes, and the kernel then kills all else on the node.
 
 pub mod agent;
+mod device_files;
 mod files;
 mod network;
 pub mod on;

@@ -13,10 +13,6 @@ use super::census::{self, Process};
 use super::row::Row;
 use super::{Format, Whom};
 
-/// Those that `rdma res` counts, in its order.
-const COUNTED: [Kind; 7] =
-    [Kind::Pd, Kind::Cq, Kind::Qp, Kind::CmId, Kind::Mr, Kind::Context, Kind::Srq];
-
 #[derive(Args)]
 pub struct Request {
     /// List the objects of a type, such as qp, cq, mr or cm_id. Without one, count them
@@ -48,12 +44,6 @@ impl Request {
     }
 }
 
-/// As on Linux, a wildcard listener is on every device.
-fn is_on(process: &Process, object: &Object, device: &Name) -> bool {
-    let listens = || matches!(&object.detail, Detail::CmId(id) if id.state == "LISTEN");
-    process.records.device(object.device).map_or_else(listens, |name| name == device)
-}
-
 fn summary(processes: &[Process], devices: &[Name]) -> Vec<Row> {
     let row = |(index, device)| {
         let count = |kind| {
@@ -61,12 +51,15 @@ fn summary(processes: &[Process], devices: &[Name]) -> Vec<Row> {
                 .iter()
                 .flat_map(|it| it.records.objects.iter().map(move |object| (it, object)));
             objects
-                .filter(|(it, object)| object.label.kind == kind && is_on(it, object, device))
+                .filter(|(it, object)| {
+                    object.label.kind == kind && it.records.is_on(object, device)
+                })
                 .count()
         };
         let row = Row::default().text(format_args!("{index}: {device}:")).device(index, device);
-        let ours = Kind::ALL.into_iter().filter(|kind| !COUNTED.contains(kind) && count(*kind) > 0);
-        COUNTED.into_iter().chain(ours).fold(row, |row, kind| row.with(kind.name(), count(kind)))
+        let usual = Kind::TRACKED_BY_LINUX;
+        let ours = Kind::ALL.into_iter().filter(|kind| !usual.contains(kind) && count(*kind) > 0);
+        usual.into_iter().chain(ours).fold(row, |row, kind| row.with(kind.name(), count(kind)))
     };
     devices.iter().enumerate().map(row).collect()
 }
@@ -76,7 +69,7 @@ fn list(process: &Process, kind: Kind, devices: &[Name]) -> Vec<Row> {
     let start = if matches!(kind, Kind::Qp | Kind::CmId) { Row::of_port } else { Row::of_device };
     for object in process.records.objects.iter().filter(|object| object.label.kind == kind) {
         let places =
-            devices.iter().enumerate().filter(|(_, device)| is_on(process, object, device));
+            devices.iter().enumerate().filter(|(_, device)| process.records.is_on(object, device));
         let mut starts: Vec<_> = places.map(|(index, device)| start(index, device)).collect();
         if starts.is_empty() {
             starts.push(Row::default());
@@ -94,11 +87,7 @@ struct Lister<'a> {
 
 impl<'a> Lister<'a> {
     fn new(process: &'a Process) -> Self {
-        let mut users: HashMap<_, Vec<_>> = HashMap::new();
-        for object in &process.records.objects {
-            object.uses().for_each(|used| users.entry(used).or_default().push(object.label.id));
-        }
-        Self { process, users }
+        Self { process, users: process.records.users() }
     }
 
     fn users(&self, object: &Object) -> &[u64] {

@@ -6,7 +6,7 @@ use super::Client;
 use crate::connection::Delivery;
 use crate::protocol::{Call, Reply, ToBroker};
 use crate::stats::{StatsRequest, StatsSnapshot, Totals};
-use crate::{Effect, Error, FaultSpec, Member, MemberKey, Result, Scope};
+use crate::{ActiveFaults, Effect, Error, FaultSpec, Member, MemberKey, Result, Scope, Settings};
 
 impl Client {
     /// Shows `visit` each process and run that the broker knows. Not for an attached process.
@@ -22,6 +22,18 @@ impl Client {
             last = profile.key;
             visit(Member::new(profile, reply.fds.ok_or(Error::from(Errno::MFILE))?))?;
         }
+    }
+
+    /// Those of the run of `settings` that wait for nothing.
+    pub fn faults_in_force(&self, settings: &Settings) -> Result<Vec<FaultSpec>> {
+        let mut faults = ActiveFaults::from_start(settings);
+        self.for_each_member(|member| -> Result<()> {
+            if member.profile.run == settings.run {
+                faults.merge(&member.profile.faults);
+            }
+            Ok(())
+        })?;
+        Ok(faults.in_force(settings.node))
     }
 
     /// Returns once each process in `scope` has taken the fault, has ended or is late.

@@ -47,6 +47,10 @@ impl Kind {
         [Context, Pd, Mr, Cq, Qp, Srq, Ah, Channel, CmId, CmChannel, Mw, Dm, Td, Xrcd]
     };
 
+    /// Those that `rdma res` counts, in its order.
+    pub const TRACKED_BY_LINUX: [Self; 7] =
+        [Self::Pd, Self::Cq, Self::Qp, Self::CmId, Self::Mr, Self::Context, Self::Srq];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Context => "ctx",

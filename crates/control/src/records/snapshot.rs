@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use super::cell::{self, Content};
-use super::{DeviceKey, Hold, Label, ModuleKey, Object, Origin, Record};
+use super::{Detail, DeviceKey, Hold, Label, ModuleKey, Object, Origin, Record};
 use crate::{Finding, FindingKind, Frame, Name, Owner, Rule};
 
 /// A running process finishes a record long before it has been read again this often.
@@ -64,6 +64,21 @@ impl Snapshot {
 
     pub fn object(&self, label: Label) -> Option<&Object> {
         self.objects.get(self.objects.binary_search_by_key(&label, |it| it.label).ok()?)
+    }
+
+    /// As on Linux, a wildcard listener is on every device.
+    pub fn is_on(&self, object: &Object, device: &Name) -> bool {
+        let listens = || matches!(&object.detail, Detail::CmId(id) if id.state == "LISTEN");
+        self.device(object.device).map_or_else(listens, |name| name == device)
+    }
+
+    /// The ids of the objects that use each.
+    pub fn users(&self) -> HashMap<Label, Vec<u64>> {
+        let mut users: HashMap<_, Vec<_>> = HashMap::new();
+        for object in &self.objects {
+            object.uses().for_each(|used| users.entry(used).or_default().push(object.label.id));
+        }
+        users
     }
 
     fn stack(&self, label: Label) -> Vec<Frame> {
@@ -134,7 +149,7 @@ mod tests {
     use wire::cm::PortSpace;
 
     use super::*;
-    use crate::records::{CmIdDetail, Detail, Kind, Ledger, Peer, QpDetail};
+    use crate::records::{CmIdDetail, Kind, Ledger, Peer, QpDetail};
 
     fn object(id: u64, detail: Detail) -> Record {
         let (device, context) = (Some(DeviceKey(u32::MAX)), Some(u32::MAX));

@@ -107,7 +107,7 @@ fn attach(
     files: [OwnedFd; 2],
     thread: Tid,
 ) -> Result<Background> {
-    let mut settings = Settings::of_program()?.clone();
+    let mut settings = Settings::of_program()?.clone().with_added_devices();
     if settings.as_other_user().is_some() {
         settings.link = LinkChoice::Udp;
     }

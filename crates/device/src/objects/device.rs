@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use control::records::Label;
-use control::{DeviceName, GidKind, Interface, LinkChoice, Name};
+use control::{GidKind, Interface, LinkChoice, Name};
 use queue::{AddressVector, Path, limits};
 use wire::{Gid, Grh};
 
@@ -42,16 +42,6 @@ pub(crate) fn has_listed_only_loopback() -> bool {
     ONLY_LOOPBACK.load(Relaxed)
 }
 
-/// The GUID of a device on `interface`. Any further one there differs in the two bytes that EUI-64
-/// adds to the MAC address.
-pub(crate) fn node_guid<'a>(
-    interface: &Interface,
-    listed_before: impl IntoIterator<Item = &'a DeviceName>,
-) -> u64 {
-    let siblings = listed_before.into_iter().filter(|other| other.interface == interface.index);
-    interface.guid() ^ (siblings.count() as u64) << 24
-}
-
 impl Device {
     pub fn list() -> Result<Vec<Self>> {
         let attachment = Attachment::acquire()?;
@@ -70,7 +60,7 @@ impl Device {
             attachment: attachment.clone(),
             guid: host
                 .interface(device.interface)
-                .map_or(0, |it| node_guid(it, &devices[..position])),
+                .map_or(0, |it| it.node_guid(&devices[..position])),
             name: device.name.clone(),
             interface: device.interface,
         });

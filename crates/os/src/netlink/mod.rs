@@ -5,6 +5,7 @@
 mod configure;
 mod fallback;
 mod monitor;
+pub mod user;
 
 use std::io;
 use std::net::IpAddr;
