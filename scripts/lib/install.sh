@@ -29,6 +29,19 @@ need_debian() {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
+# need_debian_unpacked PACKAGE: only unpacks it into $tools/PACKAGE, for one that would start a daemon.
+need_debian_unpacked() {
+    [[ ! -d $tools/$1 ]] || return 0
+    local draft=$tools/$1.draft sudo=()
+    ((EUID == 0)) || sudo=(sudo)
+    echo "Unpacking $1 into $tools/$1" >&2
+    rm -rf "$draft"
+    mkdir "$draft"
+    "${sudo[@]}" apt-get update -qq >&2
+    (cd "$draft" && apt-get download -qq "$1" >&2 && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+    mv "$draft" "$tools/$1"
+}
+
 # need_conda PACKAGE=VERSION...: installs them from conda-forge into $tools/PACKAGE, after the first.
 need_conda() {
     local prefix=$tools/${1%=*}

@@ -1,7 +1,6 @@
 //! What the preloaded object hands over when the kernel has refused a send.
 
 use std::ffi::c_int;
-use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 
 use os::netlink::user;
@@ -14,18 +13,21 @@ use crate::verbs::DEVICE_CAPABILITIES;
 #[unsafe(no_mangle)]
 unsafe extern "C" fn softverbs_answer_netlink(
     socket: c_int,
-    pieces: *const IoSlice<'_>,
+    pieces: *const libc::iovec,
     count: usize,
 ) -> isize {
     // SAFETY: a send on it has just been refused, so it is open.
     let port = user::port_of(unsafe { BorrowedFd::borrow_raw(socket) });
     let Some(port) = port.filter(|_| count > 0) else { return -1 };
-    // SAFETY: netlink copies the whole message before it refuses it, and `IoSlice` is `iovec`.
+    // SAFETY: netlink copies the whole message before it refuses it, so the list can be read.
     let pieces = unsafe { std::slice::from_raw_parts(pieces, count) };
     let answered = call("answering netlink", || {
-        // An empty piece may have a null pointer.
-        let pieces = pieces.iter().filter(|piece| !piece.is_empty());
-        let datagram: Vec<u8> = pieces.flat_map(|piece| piece.iter().copied()).collect();
+        let mut datagram = Vec::new();
+        for piece in pieces.iter().filter(|piece| piece.iov_len > 0) {
+            // SAFETY: so can each piece that is not empty.
+            let bytes = unsafe { std::slice::from_raw_parts(piece.iov_base.cast(), piece.iov_len) };
+            datagram.extend_from_slice(bytes);
+        }
         let replies = discovery::netlink::answer(&datagram, port, DEVICE_CAPABILITIES);
         let delivered = replies.map(|replies| user::deliver(port, replies)).transpose()?;
         Ok(delivered.map(|()| datagram.len() as isize))

@@ -125,6 +125,8 @@ impl Cluster {
         for &node in nodes {
             // Inside the node's own folder, which no other user can have made first.
             let sysfs = Some(files::of_node(&self.folder, node).join("devices"));
+            // What `rdma link add` has made there does not outlast a crash.
+            let _ = sysfs.as_ref().map(std::fs::remove_dir_all);
             let settings = Settings { node: Some(node), sysfs, ..session.settings.clone() };
             let (ours, theirs) = UnixStream::pair()?;
             let mut command = session.command_with(env::current_exe()?, &settings)?;

@@ -3,9 +3,11 @@
 mod debuggers;
 mod engines;
 mod mpi;
+mod nccl;
 mod newer_tools;
 mod pyverbs;
 mod qperf;
+mod tools;
 mod ucx;
 
 use std::fs;
