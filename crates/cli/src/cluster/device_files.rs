@@ -65,7 +65,12 @@ impl DeviceFiles {
             Entry::Link(target) => symlink(folder.join(target), &draft)?,
             Entry::File(text) => {
                 let file = File::options().write(true).create_new(true).mode(0o444).open(&draft)?;
-                [&file].into_iter().chain(&old).try_for_each(|file| fill(file, text))?;
+                let line = format!("{text}\n");
+                old.iter().try_for_each(|old| old.set_len(0))?;
+                [&file]
+                    .into_iter()
+                    .chain(&old)
+                    .try_for_each(|it| it.write_all_at(line.as_bytes(), 0))?;
                 // Where leases are turned off, the file stays as the last refresh has left it.
                 if is_leased(path) && os::lease::take(&file).is_ok() {
                     self.leased.insert(path.to_owned(), file);
@@ -90,9 +95,4 @@ fn is_leased(path: &str) -> bool {
     let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
     [node_files::REFRESH, "state", "phys_state"].contains(&name)
         || sysfs::holds_counters(Path::new(folder))
-}
-
-fn fill(file: &File, text: &str) -> io::Result<()> {
-    file.set_len(0)?;
-    file.write_all_at(format!("{text}\n").as_bytes(), 0)
 }

@@ -69,7 +69,10 @@ fn show_devices(root: &Path) -> Result<()> {
         let place = format!("{CLASSES}/{class}");
         let source = root.join(&place[1..]);
         fs::create_dir_all(&source)?;
-        cover(&place, &source)?;
+        // `cover` would look at the place through the preloaded object, which waits for a broker.
+        if Path::new(CLASSES).exists() {
+            mount::mount_bind(source, &place).with_context(|| format!("cannot replace {place}"))?;
+        }
     }
     Ok(())
 }
