@@ -15,6 +15,8 @@ use discovery::sysfs::{self, Entry};
 use discovery::{Device, node_files};
 use rustix::fs::Mode;
 
+const DRAFT: &str = "draft";
+
 pub struct DeviceFiles {
     root: PathBuf,
     /// By their paths from the root.
@@ -36,20 +38,33 @@ impl DeviceFiles {
         let mut opened: BTreeMap<_, _> =
             self.leased.extract_if(.., |_, file| !os::lease::is_held(file)).collect();
         let wanted = entries(settings)?;
+        // A failure may have left one.
+        let _ = fs::remove_file(self.root.join(DRAFT));
         // Each command has left its own, and sets it again.
         rustix::process::umask(Mode::from_raw_mode(0o022));
         for (path, _) in self.written.extract_if(.., |path, _| !wanted.contains_key(path)) {
             self.leased.remove(&path);
             fs::remove_file(self.root.join(path))?;
         }
+        let mut last_gid: Option<(&String, &Entry)> = None;
         // Backwards, so that a device's files come before its link in `class`.
-        for (path, entry) in wanted.into_iter().rev() {
-            let has_lost_lease = is_leased(&path) && !self.leased.contains_key(&path);
-            if has_lost_lease || self.written.get(&path) != Some(&entry) {
-                let old = opened.remove(&path).or_else(|| self.leased.remove(&path));
-                self.write(&path, &entry, old)?;
-                self.written.insert(path, entry);
+        for (path, entry) in wanted.iter().rev() {
+            let (before, is_gid) = (self.written.get(path), path.contains("/gids/"));
+            if before == Some(entry) && (self.leased.contains_key(path) || !is_leased(path)) {
+                continue;
             }
+            match last_gid {
+                // Half of all files are empty GIDs, and a hard link is far quicker to make.
+                Some((like, same)) if is_gid && before.is_none() && same == entry => {
+                    fs::hard_link(self.root.join(like), self.root.join(path))?
+                }
+                _ => {
+                    let old = opened.remove(path).or_else(|| self.leased.remove(path));
+                    self.write(path, entry, old)?
+                }
+            }
+            last_gid = is_gid.then_some((path, entry));
+            self.written.insert(path.clone(), entry.clone());
         }
         Ok(())
     }
@@ -57,7 +72,7 @@ impl DeviceFiles {
     /// A file that somebody has open cannot be leased again, so each is replaced by a new one.
     /// Whoever is opening the `old` one gets the new text there.
     fn write(&mut self, path: &str, entry: &Entry, old: Option<File>) -> io::Result<()> {
-        let (place, draft) = (self.root.join(path), self.root.join("draft"));
+        let (place, draft) = (self.root.join(path), self.root.join(DRAFT));
         let folder = place.parent().unwrap_or(&self.root);
         match entry {
             Entry::Folder => return fs::create_dir_all(place),

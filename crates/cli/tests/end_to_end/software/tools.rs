@@ -251,6 +251,17 @@ fn node_exporter_sees_a_nodes_traffic_and_faults() {
 }
 
 #[test]
+fn many_readers_at_once_all_get_a_nodes_present_state() {
+    let text = r#"for state in down up down up; do
+            softverbs fault port-$state
+            seq 40 | env -u LD_PRELOAD xargs -P 8 -I {} cat /sys/class/infiniband/sv_eth0/ports/1/state |
+                uniq -c | tr -s ' '
+        done"#;
+    let ended = Rig::new(HOST).cluster("--nodes 1", text).finish().success();
+    assert_eq!(ended.stdout, " 40 1: DOWN\n 40 4: ACTIVE\n".repeat(2));
+}
+
+#[test]
 fn a_nodes_real_files_follow_its_devices() {
     let text = "set -e; real() { env -u LD_PRELOAD sh -c \"cd /sys/class/infiniband; echo $1\"; }
         real '* $(cat sv_eth1/ports/1/gids/2)'
