@@ -4,6 +4,8 @@
 //! asked for, except that a send to the kernel is refused. So only that failure needs a look.
 
 use core::ffi::{c_int, c_uint, c_void};
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
 use crate::next::{Arguments, Next, errno};
 
@@ -11,6 +13,9 @@ const AF_NETLINK: c_int = 16;
 const NETLINK_USERSOCK: usize = 2;
 const NETLINK_RDMA: c_int = 20;
 const ECONNREFUSED: c_int = 111;
+
+/// Whether the program has asked for such a socket.
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// `struct iovec`.
 type Piece = [usize; 2];
@@ -31,8 +36,8 @@ unsafe extern "C" {
 
 wrappers! {
     open_socket, None => socket;
-    send_buffer, None => send sendto;
-    send_message, None => sendmsg;
+    if_in_use::<false>, None => send sendto;
+    if_in_use::<true>, None => sendmsg;
 }
 
 /// # Safety
@@ -40,37 +45,41 @@ wrappers! {
 unsafe fn open_socket(next: &Next, mut arguments: Arguments) -> usize {
     if (arguments[0] as c_int, arguments[2] as c_int) == (AF_NETLINK, NETLINK_RDMA) {
         arguments[2] = NETLINK_USERSOCK;
+        IS_IN_USE.store(true, Relaxed);
     }
     // SAFETY: the caller's promise.
     unsafe { next.call(arguments) }
 }
 
-fn is_refusal(result: usize) -> bool {
-    result as isize == -1 && errno() == ECONNREFUSED
+/// In all other programs the call is a jump. Returning here after a system call costs some 30 ns.
+///
+/// # Safety
+/// As for `sendmsg` if `IS_MESSAGE`, or else for `send` or `sendto`.
+#[inline(always)]
+unsafe fn if_in_use<const IS_MESSAGE: bool>(next: &Next, arguments: Arguments) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match IS_IN_USE.load(Relaxed) {
+            true => send_or_answer(next, arguments, IS_MESSAGE),
+            false => next.call(arguments),
+        }
+    }
 }
 
 /// # Safety
-/// As for `send` or `sendto`.
-unsafe fn send_buffer(next: &Next, arguments @ [socket, buffer, len, ..]: Arguments) -> usize {
+/// As for [`if_in_use`].
+#[inline(never)]
+unsafe fn send_or_answer(next: &Next, arguments: Arguments, is_message: bool) -> usize {
     // SAFETY: the caller's promise.
     let result = unsafe { next.call(arguments) };
-    if !is_refusal(result) {
+    if result as isize != -1 || errno() != ECONNREFUSED {
         return result;
     }
-    // SAFETY: this is what the program has just sent.
-    unsafe { softverbs_answer_netlink(socket as c_int, &[buffer, len], 1) as usize }
-}
-
-/// # Safety
-/// As for `sendmsg`.
-unsafe fn send_message(next: &Next, arguments @ [socket, message, ..]: Arguments) -> usize {
-    // SAFETY: the caller's promise.
-    let result = unsafe { next.call(arguments) };
-    if !is_refusal(result) {
-        return result;
-    }
+    let [socket, data, len, ..] = arguments;
+    let whole = [data, len];
     // SAFETY: the kernel has read the header, or the error would be another.
-    let Message { pieces, count, .. } = unsafe { (message as *const Message).read() };
+    let message = is_message.then(|| unsafe { (data as *const Message).read() });
+    let (pieces, count) = message.map_or((&raw const whole, 1), |it| (it.pieces, it.count));
     // SAFETY: these are what the program has just sent.
     unsafe { softverbs_answer_netlink(socket as c_int, pieces, count) as usize }
 }
