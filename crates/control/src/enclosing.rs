@@ -12,6 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::MemfdFlags;
+use rustix::process::Pid;
 
 use crate::{Settings, status_of};
 
@@ -46,10 +47,19 @@ pub(crate) fn lookup(variables: &[u8], name: &str) -> Option<OsString> {
 
 /// The variables of the nearest ancestor that is a run, for [`lookup`].
 pub(crate) fn variables() -> Option<Vec<u8>> {
+    ancestors().find_map(published_by)
+}
+
+/// The process of the outermost run that this one is in, as `/proc` numbers it.
+pub fn outermost_run() -> Option<Pid> {
+    Pid::from_raw(ancestors().filter(|pid| published_by(*pid).is_some()).last()? as i32)
+}
+
+fn ancestors() -> impl Iterator<Item = u32> {
     // `/proc` may belong to another pid namespace, where we have another number.
-    let own = fs::read_link("/proc/self").ok()?.to_str()?.parse().ok()?;
+    let own = fs::read_link("/proc/self").ok().and_then(|it| it.to_str()?.parse().ok());
     let parent = |pid: &u32| status_of(*pid).map(|(_, parent)| parent).filter(|it| *it != 0);
-    std::iter::successors(parent(&own), parent).find_map(published_by)
+    std::iter::successors(own.as_ref().and_then(parent), parent)
 }
 
 fn published_by(pid: u32) -> Option<Vec<u8>> {

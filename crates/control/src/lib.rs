@@ -38,7 +38,7 @@ pub use added_devices::AddedDevices;
 pub use chaos::{ChaosKind, ChaosKinds};
 pub use client::{Client, Notice, PeerInfo, Welcome};
 pub use cm::{CmAction, PortClaim, PortHolder};
-pub use enclosing::Published;
+pub use enclosing::{Published, outermost_run};
 pub use error::{Error, Result};
 pub use fault::{
     ActiveFaults, Aim, FAULT_FORMS, FallibleCall, Fault, FaultSpec, GidChoice, Injection, Limit,

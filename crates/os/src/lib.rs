@@ -29,3 +29,4 @@ pub mod thread_state;
 pub mod tokens;
 pub mod udp;
 pub mod unix;
+pub mod yama;

@@ -12,6 +12,7 @@ mod descriptors;
 mod mappings;
 mod netlink;
 mod paths;
+mod ptracer;
 mod signals;
 
 /// Looks up every function that a wrapper may call, so that no later call needs the loader's lock.
@@ -20,6 +21,7 @@ pub extern "C" fn softverbs_bind_wrappers() {
     descriptors::bind();
     netlink::bind();
     paths::bind();
+    ptracer::bind();
     signals::bind();
 }
 

@@ -19,6 +19,12 @@ impl Budget {
     pub fn is_spent(&self) -> bool {
         self.requests == 0 || self.receives == 0
     }
+
+    /// How many requests it has room for, if each takes a receive.
+    #[inline]
+    pub fn most_receives(&self) -> u32 {
+        self.receives.min(self.requests as usize) as u32
+    }
 }
 
 /// At most about how long some work took, worked out from its size so that no clock is read.
@@ -38,7 +44,12 @@ impl Work {
     pub const WIRE_TURN: Self = Self::packets(WIRE_BYTES_PER_TURN);
 
     /// More than this from local peers is a backlog.
-    pub const FEW_REQUESTS: Self = Self { nanoseconds: 4 * Self::REQUEST.nanoseconds };
+    pub const FEW_REQUESTS: Self = Self::requests(4);
+
+    #[inline]
+    pub const fn requests(count: u32) -> Self {
+        Self { nanoseconds: count * Self::REQUEST.nanoseconds }
+    }
 
     /// At 2 GB/s.
     #[inline]

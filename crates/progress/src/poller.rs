@@ -29,6 +29,7 @@ pub struct Poller {
     /// Time spent polling that the background thread has not been told of.
     covered: Duration,
     keeps_core_until: Duration,
+    ignores_senders_until: Duration,
     /// When a yield began that may have cost the thread its own work.
     risky_yield_at: Option<Duration>,
 }
@@ -57,6 +58,7 @@ impl Poller {
         nudged_at: Duration::ZERO,
         covered: Duration::ZERO,
         keeps_core_until: Duration::ZERO,
+        ignores_senders_until: Duration::ZERO,
         risky_yield_at: None,
     };
 
@@ -105,6 +107,20 @@ impl Poller {
             self.nudged_at = now;
         }
         Sample { covered, is_waiting }
+    }
+
+    /// For a poll that has emptied a socket which overflowed lately: whether to yield, and then call
+    /// [`Self::after_yield_to_senders`]. Senders on this core would otherwise get one window for each
+    /// of our time slices, and those on other cores would keep us from ever being idle.
+    pub fn yields_to_senders(&self, now: Duration) -> bool {
+        now >= self.ignores_senders_until
+    }
+
+    pub fn after_yield_to_senders(&mut self, before: Duration, now: Duration) {
+        let lost = now.saturating_sub(before);
+        if lost >= COSTLY_YIELD_TO_SENDERS {
+            self.ignores_senders_until = now + lost * PAYBACK;
+        }
     }
 
     /// For when the caller has been busy since the sample, so that this does not count as the

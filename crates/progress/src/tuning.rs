@@ -44,6 +44,8 @@ pub const GAP_OF_SPIN: Duration = Duration::from_nanos(300);
 pub const GAP_OF_WORK: Duration = Duration::from_micros(10);
 /// A yield that takes longer than this has given the core to a thread that does not yield back.
 pub const COSTLY_YIELD: Duration = Duration::from_micros(200);
+/// The same for a yield to many senders. Row: 16 senders into one process.
+pub const COSTLY_YIELD_TO_SENDERS: Duration = Duration::from_millis(2);
 
 // Waiting for events. Row: SEND latency with events.
 

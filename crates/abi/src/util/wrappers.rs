@@ -81,6 +81,11 @@ unsafe extern "C" fn softverbs_change_mask(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn softverbs_note_ptracer(ptracer: usize) {
+    os::yama::note_choice(ptracer);
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn softverbs_has_descriptor(fd: c_int) -> bool {
     descriptors::is_ours(fd)
 }

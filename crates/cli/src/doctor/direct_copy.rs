@@ -77,9 +77,11 @@ fn blocked_call() -> &'static str {
 }
 
 fn ptrace_rule() -> String {
-    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    match scope.trim() {
-        "" | "0" => "a security module's ptrace rules".into(),
-        scope => format!("Yama (kernel.yama.ptrace_scope is {scope}; 0 allows them)"),
+    match os::yama::scope() {
+        None | Some(0) => "a security module's ptrace rules".into(),
+        Some(1) => {
+            "Yama, except within one run (kernel.yama.ptrace_scope is 1; 0 allows all)".into()
+        }
+        Some(scope) => format!("Yama (kernel.yama.ptrace_scope is {scope}; 0 allows them)"),
     }
 }

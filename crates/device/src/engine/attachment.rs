@@ -111,6 +111,9 @@ fn attach(
     if settings.as_other_user().is_some() {
         settings.link = LinkChoice::Udp;
     }
+    if os::yama::scope() == Some(1) && os::thread::pid_namespace().is_some() {
+        control::outermost_run().into_iter().for_each(os::yama::admit);
+    }
     let client = Client::connect(&settings)?;
     let own_peer_info = peer_info(endpoint.peer_info(thread), &settings, &files)?;
     let welcome = client.attach(peer_info(endpoint.peer_info(thread), &settings, &files)?)?;

@@ -72,9 +72,24 @@ impl Engine {
             work = self.links.udp.poll(&self.dispatcher(), has_completions);
         }
         let has_completions = has_completions();
+        if !has_completions && !work.is_any() && self.links.udp.rx.is_behind() {
+            work = self.yield_to_senders(waiting);
+        }
         if POLLER.with_borrow_mut(|poller| poller.count_poll(work, has_completions)) {
             self.sample();
         }
+    }
+
+    /// It looks again afterwards, so that what the poll returns is current.
+    #[cold]
+    fn yield_to_senders(&self, waiting: &AtomicUsize) -> Work {
+        let before = uptime();
+        if !POLLER.with_borrow(|poller| poller.yields_to_senders(before)) {
+            return Work::NONE;
+        }
+        sched_yield();
+        POLLER.with_borrow_mut(|poller| poller.after_yield_to_senders(before, uptime()));
+        self.links.poll(&self.dispatcher(), 1, || waiting.load(Relaxed) > 0)
     }
 
     #[inline(never)]

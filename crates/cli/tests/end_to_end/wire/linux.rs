@@ -189,6 +189,24 @@ fn check_capture(linux: &Linux) {
     }
 }
 
+/// The tests' own kernel may lack Yama, and is not theirs to change.
+fn check_yama(linux: &Linux) {
+    linux.rig.compile("reachable", &["-libverbs"]);
+    let script = r#"
+        cd "$(mktemp -d)"
+        for choice in "" any; do
+            softverbs run -- sh -c "reachable offer $choice | { read place; reachable \$place; echo \$place >place; }" &
+            until test -s place; do sleep 0.1; done
+            reachable $(cat place); kill $(cut -d' ' -f1 place); wait; rm place
+        done"#;
+    linux.shell("echo 1 >/proc/sys/kernel/yama/ptrace_scope");
+    let path = format!("PATH=/run/host{}:/usr/bin", linux.rig.path("").display());
+    let line = format!("setpriv --reuid=65534 --regid=65534 --clear-groups env {path} sh -c");
+    let answers = linux.command(&line).arg(script).finish().success().stdout;
+    // Inside the run and outside it, and then the same where the program has chosen for itself.
+    assert_eq!(answers, "read\nOperation not permitted\nread\nread\n");
+}
+
 /// One test, because it takes one boot. It needs root.
 #[test]
 fn every_client_in_both_roles() {
@@ -212,4 +230,5 @@ fn every_client_in_both_roles() {
     send_a_wrong_icrc(&linux);
     wait_until("the probe shows that it can see an error", || icrc_errors(&linux) == 1);
     check_capture(&linux);
+    check_yama(&linux);
 }

@@ -115,7 +115,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             };
             self.take_results();
             let Some(whole_send) = next else { return true };
-            if whole_send.is_some_and(|send| self.take_express(&send)) {
+            if whole_send.is_some_and(|send| self.take_express(send)) {
                 continue;
             }
             match self.take_any() {
@@ -125,25 +125,42 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
         }
     }
 
+    /// Takes `send` and those that follow it to the same QP, under one lock. Returns whether it has
+    /// taken any.
     #[inline(always)]
-    fn take_express(&mut self, send: &WholeSend) -> bool {
-        let mut received = None;
-        self.qps.with(
-            send.destination(),
+    fn take_express(&mut self, mut send: WholeSend<'a>) -> bool {
+        let Self { services, link, qps, .. } = *self;
+        let (qpn, most) = (send.destination(), self.kind.budget.most_receives());
+        let (mut taken, mut bytes) = (0, 0);
+        qps.with(
+            qpn,
             #[inline(always)]
             |LockedQp { qp, connection, results, .. }| {
-                let (memory, ring) = (&self.services.memory, (self.link, &mut *self.receiver));
                 let Some(connection) = connection else { return Then::Nothing };
-                received = connection.receive_express(memory, (qp, results), ring, send);
-                received.unwrap_or(Then::Nothing)
+                loop {
+                    let ring = (link, &mut *self.receiver);
+                    let then =
+                        connection.receive_express(&services.memory, (qp, results), ring, &send);
+                    let Some(then) = then else { return Then::Nothing };
+                    (taken, bytes) = (taken + 1, bytes + send.size());
+                    if taken == most || then != Then::Nothing {
+                        return then;
+                    }
+                    match self.receiver.whole_send(link) {
+                        Some(Some(next))
+                            if next.destination() == qpn && !self.receiver.has_result(link) =>
+                        {
+                            send = next
+                        }
+                        _ => return Then::Nothing,
+                    }
+                }
             },
         );
-        if received.is_some() {
-            self.kind.budget.requests -= 1;
-            self.kind.budget.receives -= 1;
-            self.work += Work::REQUEST + Work::copy(send.size());
-        }
-        received.is_some()
+        self.kind.budget.requests -= taken;
+        self.kind.budget.receives -= taken as usize;
+        self.work += Work::requests(taken) + Work::copy(bytes);
+        taken > 0
     }
 
     /// The background thread also waits a moment for each next one, since its other duties take
