@@ -1,12 +1,12 @@
 //! The folder that stands for `/sys/class/infiniband` and `/dev/infiniband`.
 //!
 //! Each state of the devices gets a tree of its own, named by its content, so that processes can
-//! share trees and none sees one half written. Only counters are replaced, as they are opened.
+//! share trees and none sees one half written. Only counters are rewritten, as they are opened.
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -93,7 +93,14 @@ fn write(path: &Path, entry: &Entry) -> io::Result<()> {
     path.parent().map(fs::create_dir_all).transpose()?;
     match entry {
         Entry::Folder => fs::create_dir_all(path),
-        Entry::File(text) => fs::write(path, format!("{text}\n")),
+        Entry::File(text) => {
+            fs::write(path, format!("{text}\n"))?;
+            let is_rewritten = path.parent().is_some_and(sysfs::holds_counters);
+            fs::set_permissions(
+                path,
+                PermissionsExt::from_mode(if is_rewritten { 0o644 } else { 0o444 }),
+            )
+        }
         Entry::Link(target) => symlink(target, path),
     }
 }
@@ -102,9 +109,11 @@ fn refresh_counters(root: &Path, device: &str, settings: &Settings) -> Result<()
     let totals = Client::connect(settings)?.counters(Scope::All)?;
     let totals = totals.get(&Name::from(device)).copied().unwrap_or_default();
     for (path, value) in sysfs::counters(&totals) {
-        let draft = tempfile::NamedTempFile::new_in(root)?;
-        fs::write(&draft, format!("{value}\n"))?;
-        draft.persist(root.join(sysfs::port_folder(device)).join(path)).map_err(io::Error::from)?;
+        // In place, because `cp` refuses a file that has been replaced since it looked.
+        let (path, line) = (root.join(sysfs::port_folder(device)).join(path), format!("{value}\n"));
+        let file = fs::File::options().write(true).open(path)?;
+        file.write_all_at(line.as_bytes(), 0)?;
+        file.set_len(line.len() as u64)?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::tuning::{COST_OF_UNTAKEN_OFFER, MOST_SAVED_BY_OFFERS, TRIAL_OF_OFFERS};
+use crate::tuning::{COST_OF_UNTAKEN_OFFER, MOST_SAVED_BY_OFFERS, TRIAL_OF_OFFERS, WAIT_FOR_HALF};
 
 /// Bytes in a nanosecond, at about the speed of a direct copy.
 const SPEED: u32 = 10;
@@ -39,8 +39,7 @@ impl Sharing {
     /// The peer has copied `len` bytes, which may be none, and has kept us waiting for `wait`.
     pub fn count(&mut self, len: u32, wait: Duration) {
         let cost = if len == 0 { COST_OF_UNTAKEN_OFFER } else { Duration::ZERO };
-        // A peer that was stopped for long says no more of its cores than a time slice would.
-        self.add(i64::from(len / SPEED) - nanoseconds(cost + wait.min(2 * MOST_SAVED_BY_OFFERS)));
+        self.add(i64::from(len / SPEED) - nanoseconds(cost + wait.min(WAIT_FOR_HALF)));
     }
 
     fn add(&mut self, saved: i64) {

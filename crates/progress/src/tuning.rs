@@ -119,6 +119,9 @@ pub const MOST_SAVED_BY_OFFERS: Duration = Duration::from_millis(5);
 /// A requester spins for the peer's half for so many ticks, and one more for each 8 bytes. Row:
 /// WRITE stream, 64 KiB.
 pub const TICKS_AWAITING_HALF: u64 = 15_000;
+/// After this long it takes the half back, as from a peer that is stopped. A peer that has only lost
+/// its core is usually back by then.
+pub const WAIT_FOR_HALF: Duration = Duration::from_millis(10);
 /// After copying a half, the background thread spins so long for the next. The same row.
 pub const TICKS_AWAITING_OFFER: u64 = 10_000;
 

@@ -10,7 +10,7 @@ use memory::LocalBuffer;
 use os::clock::{self, Ticks};
 use os::thread::Direction;
 use progress::Sharing;
-use progress::tuning::{BYTES_PER_TURN, TICKS_AWAITING_HALF};
+use progress::tuning::{BYTES_PER_TURN, TICKS_AWAITING_HALF, WAIT_FOR_HALF};
 use queue::{Access, Memory, QueuePair, Rights};
 use rustix::thread::sched_getcpu;
 use transport::Shortcut;
@@ -37,6 +37,12 @@ pub struct Offered {
 }
 
 impl Offered {
+    /// When to cancel it, if the peer has not finished by then.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.awaited_since.map(|since| since + WAIT_FOR_HALF)
+    }
+
     /// The next shortcut settles it.
     pub(crate) fn abandon(&mut self) -> Shortcut {
         self.is_abandoned = true;
@@ -78,9 +84,7 @@ impl Link {
         };
         let (copied, is_abandoned) =
             (if outcome == Outcome::Copied { *len } else { 0 }, *is_abandoned);
-        let offers = &mut *self.offers.lock();
-        offers.sharing.count(copied, awaited_since.map_or(Duration::ZERO, |it| clock::now() - it));
-        (offers.is_owned, *offered) = (false, None);
+        self.end_offer(offered.take()?, copied);
         match copied {
             _ if is_abandoned => Some(Shortcut::None),
             0 => None,
@@ -89,9 +93,15 @@ impl Link {
     }
 
     /// Revokes the offer. The peer's copy may have begun, so quiesce for the QP afterwards.
-    pub fn cancel(&self, _: Offered) {
+    pub fn cancel(&self, offered: Offered) {
         self.ours().offer().cancel();
-        self.offers.lock().is_owned = false;
+        self.end_offer(offered, 0);
+    }
+
+    fn end_offer(&self, Offered { awaited_since, .. }: Offered, copied: u32) {
+        let offers = &mut *self.offers.lock();
+        offers.sharing.count(copied, awaited_since.map_or(Duration::ZERO, |it| clock::now() - it));
+        offers.is_owned = false;
     }
 
     /// The QP that can go on, now that the peer has finished with its offer.

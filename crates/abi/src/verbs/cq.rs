@@ -149,10 +149,13 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
         Ok((object::get(channel)?, Output::new(cq, "cq")?, Output::new(cq_context, "cq_context")?))
     });
     let Ok((channel, cq, cq_context)) = checked.0 else { return -1 };
-    let _ = hot_call(NAME, || {
-        channel.await_briefly();
-        Ok(())
-    });
+    if let Ok(Some((deferral, is_interrupted))) = hot_call(NAME, || Ok(channel.await_briefly())).0 {
+        deferral.end();
+        if is_interrupted {
+            crate::edge::set_errno(libc::EINTR);
+            return -1;
+        }
+    }
     while take_token(channel.fd()) {
         if let Ok(Some(cookie)) = hot_call(NAME, || Ok(channel.fetch())).0 {
             let source: *mut ibv_cq = object::from_cookie(cookie);

@@ -57,7 +57,8 @@ fn the_files_follow_traffic_and_faults() {
     let script = "port=/sys/class/infiniband/sv_eth0/ports/1
                   ibv_rc_pingpong -g 1 -n 10 -s 1000 localhost >/dev/null
                   until [ $(cat $port/hw_counters/rdma_sends) = 20 ]; do :; done
-                  cat $port/counters/port_xmit_data
+                  cp -r $port/counters copy; cat copy/port_xmit_data
+                  (echo junk >$port/rate) 2>/dev/null && echo written
                   softverbs fault port-down; cat $port/state";
     assert_eq!(output(&rig, script), "5000 1: DOWN ");
     server.finish().success();

@@ -12,6 +12,12 @@ fn signals_and_descriptors_are_the_programs_own() {
     }
 }
 
+#[test]
+fn waits_end_as_they_would_without_our_shortcuts() {
+    let rig = Rig::new(HOST);
+    rig.run_cases(&abuse_cases(), "long_waits.*").finish().success().prints("2 cases, 0 failed");
+}
+
 /// Choosing a pid and holding up the kernel's page faults both need root.
 #[test]
 fn a_late_copy_reaches_nobody_elses_memory() {

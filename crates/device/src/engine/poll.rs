@@ -107,14 +107,20 @@ impl Engine {
         }
     }
 
-    /// For a thread that is about to sleep until it `has_event`. If that is likely to be soon, it
-    /// serves the local peers itself meanwhile, and nobody has to be woken.
-    pub fn await_event(&self, has_event: impl Fn() -> bool, would_sleep: impl FnOnce() -> bool) {
+    /// For a thread that is about to sleep until it `has_event`: until when it should spin instead.
+    pub fn plan_wait(&self, has_event: impl Fn() -> bool) -> Option<Duration> {
+        let may_spin = self.services.has_fast_paths() && self.links.shm.has_active_peers();
+        (may_spin && !has_event()).then(|| WAITER.with_borrow_mut(|it| it.begin(uptime())))?
+    }
+
+    /// Serves the local peers until `end`, so that nobody has to be woken for the event.
+    pub fn spin_for_event(
+        &self,
+        end: Duration,
+        has_event: impl Fn() -> bool,
+        would_sleep: impl FnOnce() -> bool,
+    ) {
         let shm = &self.links.shm;
-        if has_event() || !self.services.has_fast_paths() || !shm.has_active_peers() {
-            return;
-        }
-        let Some(end) = WAITER.with_borrow_mut(|waiter| waiter.begin(uptime())) else { return };
         shm.endpoint.doorbell().stay_awake();
         if would_sleep() {
             while !has_event() && uptime() < end {

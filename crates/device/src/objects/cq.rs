@@ -9,6 +9,7 @@ use control::records::Detail;
 use control::stats::{Arming, CqStats, StatsSnapshot};
 use control::{ChaosKind, FindingKind, Rule};
 use os::lock::Lock;
+use os::signals::Deferral;
 use queue::{Arm, Completion, CompletionQueue, Occupancy};
 
 use super::inspected::{Inspected, Numbered};
@@ -43,10 +44,15 @@ impl Channel {
         self.events().fd()
     }
 
-    /// Call it before that read, which it often spares a sleep.
-    pub fn await_briefly(&self) {
-        let events = self.events();
-        self.number().engine.await_event(|| events.has_unread(), || events.blocks());
+    /// Call it before that read, which it often spares a sleep. If it has spun, signals wait until
+    /// the caller ends the deferral, and it says whether the read would have been interrupted.
+    pub fn await_briefly(&self) -> Option<(Deferral, bool)> {
+        let (events, engine) = (self.events(), &self.number().engine);
+        let end = engine.plan_wait(|| events.has_unread())?;
+        let deferral = Deferral::begin();
+        engine.spin_for_event(end, || events.has_unread(), || events.blocks());
+        let is_interrupted = !events.has_unread() && deferral.would_interrupt() && events.blocks();
+        Some((deferral, is_interrupted))
     }
 
     /// The CQ that has an event, or `None` if that has been destroyed since.

@@ -168,6 +168,12 @@ impl Connection {
         }
     }
 
+    /// Returns whether there was one.
+    fn cancel_offer(&mut self) -> bool {
+        let offered = self.link.as_ref().zip(self.offered.take());
+        offered.map(|(link, offered)| link.cancel(offered)).is_some()
+    }
+
     /// Why [`Self::on_request`] has left a request of the right QP unanswered.
     pub(super) fn drop_reason(&self, from: &ConnHeader) -> Option<&'static str> {
         match self.link {
@@ -224,7 +230,15 @@ impl Connection {
             template,
             (psn, sge.len, last_packet),
             #[inline(always)]
-            |room| qp.read_express(sge, flags, memory, |from| room.copy_from(from)),
+            |room| {
+                qp.read_express(
+                    sge,
+                    flags,
+                    memory,
+                    #[inline(always)]
+                    |from| room.copy_from(from),
+                )
+            },
         );
         if sent {
             qp.post_express(wr_id, sge, flags, memory);
@@ -306,10 +320,14 @@ impl interface::Connection for Connection {
 
     #[inline(always)]
     fn deadline(&self) -> Option<Instant> {
-        self.requester.deadline()
+        // While an offer is awaited, nothing is in flight.
+        self.offered.as_ref().map_or(self.requester.deadline(), Offered::deadline)
     }
 
     fn on_timer(&mut self, _: &Services, qp: &mut QueuePair, now: Instant) {
+        if self.cancel_offer() {
+            self.endpoint.quiesce(Revoked::Qp(self.conn_header.source));
+        }
         self.requester.on_timer(qp, now);
     }
 
@@ -319,8 +337,7 @@ impl interface::Connection for Connection {
     }
 
     fn revoke(&mut self) {
-        let offered = self.link.as_ref().zip(self.offered.take());
-        let has_cancelled = offered.map(|(link, offered)| link.cancel(offered)).is_some();
+        let has_cancelled = self.cancel_offer();
         if self.granted.take().is_some() || has_cancelled {
             self.endpoint.grants.revoke_grant(self.conn_header.source);
             self.endpoint.quiesce(Revoked::Qp(self.conn_header.source));
