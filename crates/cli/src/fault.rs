@@ -100,6 +100,11 @@ pub fn check_aim(spec: &FaultSpec, nodes: u8, devices: &[Name]) -> Result<(), St
 }
 
 impl Request {
+    /// One for the run that the settings name.
+    pub fn for_own_run(fault: String, seed: u64) -> Self {
+        Self { words: vec![fault], pid: None, all: false, seed: Some(seed) }
+    }
+
     /// The inner error says what is wrong with the request. Nothing has been done then.
     pub fn perform(&self, settings: &Settings) -> Result<Result<(), String>> {
         let spec = match self.parse(settings) {

@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod entrance;
 mod env;
+mod expect;
 mod fault;
 mod gids;
 mod hosts;
@@ -83,6 +84,8 @@ enum Action {
     /// Give running programs a fault, and return once they have it
     #[command(after_help = FAULT_FORMS)]
     Fault(fault::Request),
+    /// Inside a run, accept such findings from now on, and fail the run unless one comes
+    Expect(expect::Request),
     /// Say what works here, what is slower and why, and whether a program can be served
     Doctor {
         /// A program to examine, by path or by name
@@ -239,6 +242,7 @@ fn perform(action: Action) -> Result<ExitCode> {
                 return Ok(ExitCode::from(BAD_USAGE));
             }
         }
+        Action::Expect(request) => request.perform(&settings_in_run()?)?,
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "softverbs", &mut script);

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use control::records::Kind;
 use control::{Finding, FindingKind, Name, Rule, RunEvent};
@@ -17,6 +17,9 @@ use serde::Serialize;
 use super::symbols::{Place, Symbols};
 use crate::list::List;
 use crate::{complain, json};
+
+/// As `--expect`, for a test runner that has one command prefix and an environment for each test.
+pub const EXPECT: &str = "SOFTVERBS_EXPECT";
 
 #[derive(Args)]
 pub struct AuditOptions {
@@ -29,6 +32,12 @@ pub struct AuditOptions {
     /// Accept findings of a kind (leak, misuse, excess-ack) or a rule (cq-size), or only for a type (leak:cq)
     #[arg(long, value_name = "KIND[:TYPE]")]
     ignore: Vec<List<Ignored>>,
+    /// Like --ignore, but exit with 99 if the command succeeds without such a finding
+    #[arg(long, value_name = "KIND[:TYPE]")]
+    expect: Vec<List<Ignored>>,
+    /// Keep the findings for the pytest plugin, which asks for them and judges them
+    #[arg(long, hide = true, conflicts_with = "nodes")]
+    for_pytest: bool,
     /// Show where each leaked object was created, and where each wrong call was made
     #[arg(long)]
     pub backtrace: bool,
@@ -72,18 +81,30 @@ impl Ignored {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+pub struct Line {
     kind: &'static str,
-    rule: &'a str,
-    device: &'a Option<Name>,
-    r#type: &'a str,
+    rule: String,
+    device: Option<Name>,
+    r#type: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     node: Option<String>,
     pid: u32,
-    comm: &'a Name,
-    message: &'a str,
+    comm: Name,
+    message: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     backtrace: Vec<Place>,
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.backtrace.iter().try_for_each(|place| write!(f, "\n    at {place}"))
+    }
+}
+
+struct Expectation {
+    wanted: Ignored,
+    is_met: bool,
 }
 
 pub struct Audit {
@@ -92,6 +113,8 @@ pub struct Audit {
     file: Option<File>,
     symbols: Symbols,
     counts: BTreeMap<FindingKind, usize>,
+    expectations: Vec<Expectation>,
+    kept: Vec<Line>,
     write_error: Option<anyhow::Error>,
 }
 
@@ -100,9 +123,30 @@ impl Audit {
     pub fn begin(options: AuditOptions, quiet: bool) -> Result<Option<Self>> {
         let create = |path| create_report(path).with_context(|| cannot_write(path));
         let file = options.report.as_deref().map(create).transpose()?;
-        let is_wanted = file.is_some() || options.strict || options.backtrace;
-        let (symbols, counts) = Default::default();
-        Ok(is_wanted.then_some(Self { options, quiet, file, symbols, counts, write_error: None }))
+        let text = std::env::var_os(EXPECT).unwrap_or_default().to_string_lossy().into_owned();
+        let mut expected = control::parse_list::<Ignored>(&text, ',')
+            .map_err(|cause| anyhow!("{EXPECT}={text:?}: {cause}"))?;
+        expected.extend(options.expect.iter().flat_map(List::iter).cloned());
+        let has_reader = file.is_some() || options.backtrace || options.for_pytest;
+        if !has_reader && !options.strict && expected.is_empty() {
+            return Ok(None);
+        }
+        let (symbols, counts, expectations, kept, write_error) = Default::default();
+        let mut audit =
+            Self { options, quiet, file, symbols, counts, expectations, kept, write_error };
+        audit.expect(expected);
+        Ok(Some(audit))
+    }
+
+    /// Accepts such findings from now on, and demands one of each.
+    pub fn expect(&mut self, wanted: impl IntoIterator<Item = Ignored>) {
+        let unmet = wanted.into_iter().map(|wanted| Expectation { wanted, is_met: false });
+        self.expectations.extend(unmet);
+    }
+
+    /// Under `--for-pytest`, the findings since the last call.
+    pub fn hand_over(&mut self) -> Vec<Line> {
+        std::mem::take(&mut self.kept)
     }
 
     /// Processes that a timeout has killed had no chance to free anything. Their objects still go
@@ -126,31 +170,43 @@ impl Audit {
     }
 
     fn note(&mut self, finding: &Finding, print: bool) {
-        if self.options.ignore.iter().flat_map(List::iter).any(|rule| rule.covers(finding)) {
+        let mut is_accepted =
+            self.options.ignore.iter().flat_map(List::iter).any(|rule| rule.covers(finding));
+        for expectation in self.expectations.iter_mut().filter(|it| it.wanted.covers(finding)) {
+            (expectation.is_met, is_accepted) = (true, true);
+        }
+        if is_accepted {
             return;
         }
         *self.counts.entry(finding.kind).or_default() += 1;
-        let backtrace = self.symbols.resolve(&finding.stack);
-        if print && !self.quiet {
-            let places: String =
-                backtrace.iter().map(|place| format!("\n    at {place}")).collect();
-            complain(format_args!("{}{places}", finding.message));
+        let line = self.describe(finding);
+        if print && !self.quiet && !self.options.for_pytest {
+            complain(&line);
         }
-        let Finding { kind, rule, device, subject, owner, message, .. } = finding;
-        let (kind, pid, comm) = (kind.name(), owner.pid, &owner.comm);
-        let node = owner.node.map(|node| node.to_string());
-        let line =
-            Line { kind, rule, device, r#type: subject, node, pid, comm, message, backtrace };
         let write = |mut file: &File| Ok(file.write_all(json::line(&line)?.as_bytes())?);
         if let Some(Err(error)) = self.file.as_ref().map(write) {
             self.write_error = Some(error);
         }
+        if self.options.for_pytest {
+            self.kept.push(line);
+        }
+    }
+
+    pub fn describe(&mut self, finding: &Finding) -> Line {
+        let Finding { kind, rule, device, subject, owner, message, stack } = finding.clone();
+        let (kind, pid, comm) = (kind.name(), owner.pid, owner.comm);
+        let (node, backtrace) = (owner.node.map(|it| it.to_string()), self.symbols.resolve(&stack));
+        Line { kind, rule, device, r#type: subject, node, pid, comm, message, backtrace }
     }
 
     /// Whether the findings fail a program that has succeeded.
     pub fn conclude(self, succeeded: bool) -> Result<bool> {
         if let (Some(error), Some(path)) = (self.write_error, &self.options.report) {
             return Err(error.context(cannot_write(path)));
+        }
+        let unmet: Vec<_> = self.expectations.iter().filter(|it| succeeded && !it.is_met).collect();
+        for Expectation { wanted, .. } in &unmet {
+            complain(format_args!("the run fails, because it expected a finding of {wanted}"));
         }
         let fails = succeeded && self.options.strict && !self.counts.is_empty();
         if fails {
@@ -161,7 +217,7 @@ impl Audit {
                 counts.join(", ")
             ));
         }
-        Ok(fails)
+        Ok(fails || !unmet.is_empty())
     }
 }
 

@@ -5,6 +5,7 @@ mod child;
 mod monitors;
 mod nodes;
 mod pcap;
+pub mod questions;
 mod symbols;
 mod timeout;
 mod trace;
@@ -31,6 +32,7 @@ use self::child::Child;
 use self::monitors::Monitors;
 use self::nodes::Nodes;
 use self::pcap::Capture;
+use self::questions::Questions;
 use self::trace::Trace;
 use crate::cluster::{Cluster, Shape};
 use crate::entrance::Entrance;
@@ -100,6 +102,9 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         cluster.map(|it| Nodes::start(it, &of_power, &session, &signals)).transpose()?;
     let mut monitors = Monitors::start(&session.settings, audit.is_some())?;
     let entrance = is_shared.then(|| Entrance::open(&session.settings)).transpose()?;
+    // A cluster's run is in a network namespace that none of its programs can reach.
+    let is_asked = audit.is_some() && nodes.is_none();
+    let questions = is_asked.then(|| Questions::open(&session.settings)).transpose()?;
     check_devices(&session.settings)?;
 
     capture.as_mut().map(Capture::start).transpose()?;
@@ -107,7 +112,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         Some(nodes) => nodes.cluster.command(&session, program)?,
         None => session.command(program)?,
     };
-    let mut child = match signals.spawn(command.args(arguments)) {
+    let mut child = match signals.spawn(command.args(arguments).env_remove(audit::EXPECT)) {
         Ok(child) => Child::new(Pid::from_child(&child)),
         Err(error) => return Ok(stand_in::cannot_run(program, &error)),
     };
@@ -121,12 +126,16 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         let sources =
             monitors.descriptors().chain([signals.as_fd()]).chain(requests.map(AsFd::as_fd));
         let sources = sources.chain(entrance.as_ref().map(AsFd::as_fd));
+        let sources = sources.chain(questions.as_ref().map(AsFd::as_fd));
         wait_for_news(sources, end.into_iter().chain(requests.and_then(|it| it.next_due())).min())?;
         let mut hear = |event| audit.as_mut().map_or((), |audit| audit.hear(event));
         monitors.receive(&mut hear);
         entrance.iter().for_each(Entrance::serve);
         if let Some(nodes) = &mut nodes {
             nodes.serve(&mut monitors, hear)?;
+        }
+        if let Some((questions, audit)) = questions.as_ref().zip(audit.as_mut()) {
+            questions.serve(audit, &mut monitors);
         }
         while let Some(received) = signals.take()? {
             child.relay(received);
