@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
+use std::time::Duration;
 
 use super::Start;
 
@@ -20,6 +22,18 @@ pub fn tool(path: &str) -> String {
 /// The prefix of rdma-core 65, the newest release that we follow.
 pub fn new_rdma_core() -> PathBuf {
     tool("rdma-core").into()
+}
+
+/// The folder of the packages: `PACKAGES`, or else what `scripts/package` builds now.
+pub fn packages() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        repository().join(std::env::var_os("PACKAGES").unwrap_or_else(|| {
+            let build = Command::new(repository().join("scripts/package")).start();
+            build.finish_within(Duration::from_secs(1800)).success();
+            "target/dist".into()
+        }))
+    })
 }
 
 pub fn behaviour_suite() -> PathBuf {

@@ -1,0 +1,12 @@
+package leaks
+
+import (
+	"example"
+	"testing"
+)
+
+func TestLeaks(t *testing.T) {
+	if !example.Leak() {
+		t.Fatal("no device")
+	}
+}
