@@ -1,4 +1,9 @@
-"""What a suite sees of the plugin: its options, markers and fixtures."""
+"""What a suite sees of the plugin: its options, markers and fixtures.
+
+Every pytest in the environment loads this module, so it must load in old ones too.
+"""
+
+from __future__ import annotations
 
 import os
 import shlex
@@ -8,9 +13,7 @@ from typing import Any
 
 import pytest
 
-from .isolation import Isolation
-from .run import HAS_RUN, RUN, Refused, Run, prefix
-from .verdicts import Verdicts
+from .run import HAS_RUN, Refused, Run, prefix
 
 MARKERS = [
     "softverbs_ignore(*findings): accept these findings, such as 'leak:cq' or 'cq-size'.",
@@ -45,17 +48,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 # The capture plugin's hook is a wrapper too, and redirects the streams that we must pass on.
-@pytest.hookimpl(wrapper=True, tryfirst=True)
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Starts again inside a run, since libraries can be preloaded only when a process starts."""
     options = early_config.known_args_namespace
     if options.softverbs and not has_run:
+        if int(pytest.__version__.split(".")[0]) < 8:
+            raise pytest.UsageError(f"--softverbs needs pytest 8, and this is {pytest.__version__}")
         if sys.argv[0] in ("", "-"):
             raise pytest.UsageError("--softverbs restarts Python, so it cannot be typed into it")
         command = [*prefix(options.softverbs_backtrace), sys.executable, *sys.orig_argv[1:]]
         sys.stdout.flush()
         os.execve(command[0], command, {**os.environ, HAS_RUN: "1"})
-    return (yield)
+    yield
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -65,7 +70,10 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if not has_run:
         raise pytest.UsageError("--softverbs must be on the command line or in addopts")
-    run = config.stash[RUN] = Run()
+    from .isolation import Isolation
+    from .verdicts import Verdicts
+
+    run = Run()
     try:
         verdicts = Verdicts(run, run.spell(*config.option.softverbs_ignore))
     except Refused as error:
@@ -92,7 +100,9 @@ def softverbs_fault(pytestconfig: pytest.Config) -> Iterator[Callable[[str], Non
     """Gives a fault, such as "port-down", to the test's processes until the test ends."""
     if not pytestconfig.option.softverbs:
         pytest.skip("faults need --softverbs")
-    run = pytestconfig.stash[RUN]
+    verdicts = pytestconfig.pluginmanager.getplugin("softverbs-verdicts")
+    assert verdicts is not None
+    run = verdicts.run
     yield run.inject
     run.inject("clear")
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-import pytest
-
 # Tells a pytest process that its parent is a run of its own.
 HAS_RUN = "SOFTVERBS_PYTEST"
 
@@ -101,6 +99,3 @@ class Run:
 
     def why(self) -> str:
         return "\n".join(self._ask("why"))
-
-
-RUN = pytest.StashKey[Run]()

@@ -30,7 +30,7 @@ class Case:
 
 class Verdicts:
     def __init__(self, run: Run, ignored: set[str]) -> None:
-        self._run, self._ignored = run, ignored
+        self.run, self._ignored = run, ignored
         self._case = Case()
         self._unjudged: list[Finding] = []
         # This process's objects: those of imports, those of fixtures that outlive a test, and
@@ -46,7 +46,7 @@ class Verdicts:
 
     def _look(self, *programs: int) -> list[Finding]:
         """Fetches findings. Returns a leak for each object of this process and of `programs`."""
-        look = self._run.look([os.getpid(), *programs])
+        look = self.run.look([os.getpid(), *programs])
         for it in look.findings:
             if not (it.leaked in self._of_tests or it.leaked and it.pid in self._left_running):
                 self._unjudged.append(it)
@@ -120,7 +120,7 @@ class Verdicts:
             try:
                 if mark.kwargs or not mark.args:
                     raise Refused('expected findings, such as "leak:cq" or "cq-size"')
-                names |= self._run.spell(*mark.args)
+                names |= self.run.spell(*mark.args)
             except Refused as error:
                 raise pytest.fail.Exception(f"{name}: {error}", pytrace=False) from None
         return names
@@ -138,7 +138,7 @@ class Verdicts:
         if text and call.excinfo is not failure:
             report.sections.append(("softverbs findings", text))
         if report.failed:
-            report.sections.append(("softverbs why", self._run.why()))
+            report.sections.append(("softverbs why", self.run.why()))
         # Nothing else shows that a unittest case has failed or skipped.
         self._case.has_passed_so_far &= call.excinfo is failure
         if call.when == "teardown":
