@@ -24,14 +24,14 @@ pub fn new_rdma_core() -> PathBuf {
     tool("rdma-core").into()
 }
 
-/// The folder of the packages: `PACKAGES`, or else what `scripts/package` builds now.
+/// The folder of the packages: `PACKAGES`, or else what `scripts/package --quick` builds now.
 pub fn packages() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
         repository().join(std::env::var_os("PACKAGES").unwrap_or_else(|| {
-            let build = Command::new(repository().join("scripts/package")).start();
+            let build = Command::new(repository().join("scripts/package")).arg("--quick").start();
             build.finish_within(Duration::from_secs(1800)).success();
-            "target/dist".into()
+            "target/quick/dist".into()
         }))
     })
 }
