@@ -5,6 +5,7 @@
 //! when its socket to the run closes, and the kernel then kills all else on the node.
 
 pub mod agent;
+mod device_files;
 mod files;
 mod network;
 pub mod on;
@@ -127,6 +128,8 @@ impl Cluster {
         for &node in nodes {
             // Inside the node's own folder, which no other user can have made first.
             let sysfs = Some(files::of_node(&self.folder, node).join("devices"));
+            // What `rdma link add` has made there does not outlast a crash.
+            let _ = sysfs.as_ref().map(std::fs::remove_dir_all);
             let settings = Settings { node: Some(node), sysfs, ..session.settings.clone() };
             let (ours, theirs) = UnixStream::pair()?;
             let mut command = session.command_with(env::current_exe()?, &settings)?;

@@ -107,9 +107,12 @@ fn attach(
     files: [OwnedFd; 2],
     thread: Tid,
 ) -> Result<Background> {
-    let mut settings = Settings::of_program()?.clone();
+    let mut settings = Settings::of_program()?.clone().with_added_devices();
     if settings.as_other_user().is_some() {
         settings.link = LinkChoice::Udp;
+    }
+    if os::yama::scope() == Some(1) && os::thread::pid_namespace().is_some() {
+        control::outermost_run().into_iter().for_each(os::yama::admit);
     }
     let client = Client::connect(&settings)?;
     let own_peer_info = peer_info(endpoint.peer_info(thread), &settings, &files)?;
