@@ -7,6 +7,5 @@ mod cm;
 mod edge;
 mod held;
 mod quarantine;
-pub mod sys;
 mod util;
 mod verbs;

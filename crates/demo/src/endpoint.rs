@@ -7,8 +7,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use abi::sys::*;
 use anyhow::{Context, Result, bail, ensure};
+use sys::*;
 
 use crate::library::Verbs;
 

@@ -2,9 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use abi::sys::*;
 use anyhow::Result;
 use libloading::Library;
+use sys::*;
 
 macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {

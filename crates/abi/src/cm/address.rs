@@ -8,13 +8,13 @@ use cm::{IdOption, Route};
 use device::cm::{Addresses, Refusal};
 use device::{Error, Result};
 use queue::limits::PORT;
+use sys::*;
 use wire::cm::TimeCode;
 
 use super::event::finish;
 use super::id::CmId;
 use super::{devices, sockaddr};
 use crate::edge::{call, input};
-use crate::sys::*;
 
 const DEFAULT_PKEY: be16 = 0xffff;
 /// A path record's selector for "exactly this value".

@@ -7,11 +7,11 @@ use std::ptr::null_mut;
 
 use device::{Error, Result};
 use libc::{sockaddr, socklen_t};
+use sys::*;
 
 use super::devices::made;
 use super::id::usual_qp_type;
 use crate::edge::{Output, call};
-use crate::sys::*;
 
 /// Copies an address into the two fields for one, in place of theirs, unless there is none.
 ///

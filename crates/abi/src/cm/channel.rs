@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use device::cm::Channel;
 use device::{Result, lock};
 use os::fork::Generation;
+use sys::*;
 
 use crate::edge::{call, input};
 use crate::quarantine::Quarantine;
-use crate::sys::*;
 
 /// Programs such as rping destroy a channel while a thread of theirs is on its way back into
 /// `rdma_get_cm_event`. So destroyed channels keep their memory for a while.

@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_void};
 
 use device::cm::{Id, Parameters, Refusal};
 use device::{Error, Result};
+use sys::*;
 use wire::Qpn;
 use wire::cm::{Ece, RejectReason};
 
 use super::event::finish;
 use super::id::CmId;
 use crate::edge::{Output, call, input};
-use crate::sys::*;
 
 /// As in librdmacm, a null pointer means no data whatever the length.
 ///

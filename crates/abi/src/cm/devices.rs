@@ -8,9 +8,9 @@ use std::sync::Mutex;
 
 use device::{Device, Error, Result, for_library, lock};
 use os::fork::PerProcess;
+use sys::*;
 
 use crate::edge::{Output, call};
-use crate::sys::*;
 use crate::verbs::context;
 use crate::verbs::device_list::{Listed, into_c_list};
 use crate::verbs::domain::ibv_alloc_pd;

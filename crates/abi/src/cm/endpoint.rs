@@ -6,11 +6,11 @@ use std::ptr::null_mut;
 
 use device::Result;
 use device::cm::Refusal;
+use sys::*;
 
 use super::id::CmId;
 use super::sockaddr;
 use crate::edge::{Output, call, input};
-use crate::sys::*;
 
 /// # Safety
 /// As for `rdma_create_ep`.

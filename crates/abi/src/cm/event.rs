@@ -7,13 +7,14 @@ use std::sync::Mutex;
 use cm::{AddrFailure, EventKind, PeerOffer, UnreachableCause};
 use device::cm::{Acknowledgement, Delivery, Fetched, Id};
 use device::{Error, Result, lock, say};
+use sys::*;
 use wire::Qpn;
 
 use super::id::CmId;
 use super::{channel, poison};
 use crate::edge::{Ended, Output, call, input, set_errno, take_token};
 use crate::quarantine::Quarantine;
-use crate::sys::*;
+use crate::verbs::ah::ah_attr_of;
 
 const NAME: &str = "rdma_get_cm_event";
 
@@ -103,7 +104,7 @@ fn present(
             Err(error)
         }
         Delivery::Connected(offer) => {
-            public.param.conn = offer.into();
+            public.param.conn = conn_param_of(offer);
             Ok((RDMA_CM_EVENT_ESTABLISHED, 0))
         }
         Delivery::Event(kind) => describe(kind, id, &mut public.param),
@@ -159,16 +160,16 @@ fn describe(kind: EventKind, id: &CmId, param: &mut rdma_cm_event_param) -> Resu
         }
         EventKind::RouteResolved => id.publish().map(|()| (RDMA_CM_EVENT_ROUTE_RESOLVED, 0))?,
         EventKind::ConnectRequest(offer) => {
-            param.conn = offer.map(Into::into).unwrap_or_default();
+            param.conn = offer.map(conn_param_of).unwrap_or_default();
             (RDMA_CM_EVENT_CONNECT_REQUEST, 0)
         }
         EventKind::ConnectResponse(offer) => {
-            param.conn = offer.into();
+            param.conn = conn_param_of(offer);
             (RDMA_CM_EVENT_CONNECT_RESPONSE, 0)
         }
         EventKind::Established => (RDMA_CM_EVENT_ESTABLISHED, 0),
         EventKind::Found { qpn, qkey } => {
-            let ah_attr = (&id.inner.address_vector()?).into();
+            let ah_attr = ah_attr_of(&id.inner.address_vector()?);
             param.ud = rdma_ud_param { ah_attr, qp_num: qpn.get(), qkey, ..Default::default() };
             (RDMA_CM_EVENT_ESTABLISHED, 0)
         }
@@ -189,7 +190,7 @@ fn describe(kind: EventKind, id: &CmId, param: &mut rdma_cm_event_param) -> Resu
             param.ud = rdma_ud_param {
                 private_data: with_exposed_provenance(membership.context),
                 private_data_len: 0,
-                ah_attr: (&id.inner.group_vector(membership.group)?).into(),
+                ah_attr: ah_attr_of(&id.inner.group_vector(membership.group)?),
                 qp_num: Qpn::MULTICAST.get(),
                 qkey: cm::UD_QKEY,
             };
@@ -215,18 +216,16 @@ fn error_type(kind: EventKind) -> u32 {
 }
 
 /// The depths are swapped, so that they are the ones to answer with.
-impl From<PeerOffer> for rdma_conn_param {
-    fn from(PeerOffer { offer, retry_count }: PeerOffer) -> Self {
-        Self {
-            responder_resources: offer.initiator_depth,
-            initiator_depth: offer.responder_resources,
-            flow_control: offer.flow_control.into(),
-            retry_count,
-            rnr_retry_count: offer.rnr_retry_count,
-            srq: offer.srq.into(),
-            qp_num: offer.qpn.get(),
-            ..Self::default()
-        }
+fn conn_param_of(PeerOffer { offer, retry_count }: PeerOffer) -> rdma_conn_param {
+    rdma_conn_param {
+        responder_resources: offer.initiator_depth,
+        initiator_depth: offer.responder_resources,
+        flow_control: offer.flow_control.into(),
+        retry_count,
+        rnr_retry_count: offer.rnr_retry_count,
+        srq: offer.srq.into(),
+        qp_num: offer.qpn.get(),
+        ..rdma_conn_param::default()
     }
 }
 

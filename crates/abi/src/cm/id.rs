@@ -10,12 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use cm::QpType;
 use device::cm::{Handle, Id, Refusal};
 use device::{Error, Result};
+use sys::*;
 use wire::cm::PortSpace;
 
 use super::{channel, event, lookup, poison};
 use crate::edge::{Output, call, input};
 use crate::quarantine::Quarantine;
-use crate::sys::*;
 
 /// The C struct comes first, so a pointer to it is a pointer to the whole.
 #[repr(C)]

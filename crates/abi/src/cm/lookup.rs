@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use device::cm::Refusal;
 use device::{Error, lock};
+use sys::*;
 
 use super::addrinfo::{Addrinfo, check_request};
 use super::event::finish;
 use super::id::CmId;
 use crate::edge::{Output, call};
-use crate::sys::*;
 
 /// The result of an id's last look-up. The resolver's thread shares it, and may outlive the id.
 pub type Found = Arc<Mutex<Option<Addrinfo>>>;

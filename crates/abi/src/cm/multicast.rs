@@ -3,12 +3,12 @@
 use std::ffi::{c_int, c_void};
 
 use device::{Error, Result};
+use sys::*;
 
 use super::event::finish;
 use super::id::CmId;
 use super::sockaddr;
 use crate::edge::{call, input};
-use crate::sys::*;
 
 /// # Safety
 /// As for `rdma_join_multicast`.

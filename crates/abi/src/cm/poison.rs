@@ -6,8 +6,7 @@ use std::mem::MaybeUninit;
 use device::{ChaosKind, Settings};
 use os::memory::address_of;
 use os::sanitizer::Sanitizer;
-
-use crate::sys::*;
+use sys::*;
 
 const POISON: u8 = 0xdb;
 

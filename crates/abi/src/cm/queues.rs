@@ -7,16 +7,17 @@ use std::ptr::null_mut;
 use device::cm::{ManagedQp, Refusal};
 use device::{Error, Kind, Result};
 use queue::{Attributes, Mask, QpState};
+use sys::*;
 use wire::{Gid, Qpn};
 
 use super::devices::made;
 use super::id::CmId;
 use crate::edge::{Output, call, input};
-use crate::sys::*;
 use crate::verbs::cq::{
     ibv_create_comp_channel, ibv_create_cq, ibv_destroy_comp_channel, ibv_destroy_cq,
 };
 use crate::verbs::object;
+use crate::verbs::qp::qp_attr_of;
 use crate::verbs::qp::{self, ibv_destroy_qp};
 use crate::verbs::qp_create::{self, Extension};
 use crate::verbs::srq::{ibv_create_srq, ibv_destroy_srq};
@@ -293,7 +294,7 @@ unsafe extern "C" fn rdma_init_qp_attr(
         let code = unsafe { (*attr).qp_state };
         let state = QpState::ALL.get(code as usize).ok_or(Error::invalid("qp_state", code))?;
         let (mask, attributes) = id.inner.qp_attributes(*state)?;
-        attr_out.set((&attributes).into());
+        attr_out.set(qp_attr_of(&attributes));
         mask_out.set(mask.bits() as c_int);
         Ok(())
     })

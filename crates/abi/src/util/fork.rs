@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::sys::IBV_FORK_UNNEEDED;
+use sys::IBV_FORK_UNNEEDED;
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_fork_init() -> c_int {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use crate::sys::*;
+use sys::*;
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_wc_status_str(status: u32) -> *const c_char {

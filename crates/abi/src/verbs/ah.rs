@@ -4,12 +4,12 @@ use std::ffi::c_int;
 
 use device::{Ah, Device, Error, Result};
 use queue::AddressVector;
+use sys::*;
 use wire::{Gid, Grh};
 
 use super::context;
 use super::object::{self, Handle};
 use crate::edge::{Output, call, input};
-use crate::sys::*;
 
 impl Handle for ibv_ah {
     type Whole = Self;
@@ -17,34 +17,37 @@ impl Handle for ibv_ah {
     const NAME: &str = "ah";
 }
 
-impl From<&ibv_ah_attr> for AddressVector {
-    fn from(attr: &ibv_ah_attr) -> Self {
-        Self {
-            port: attr.port_num,
-            lid: attr.dlid,
-            is_global: attr.is_global != 0,
-            // SAFETY: both members of the union are plain bytes.
-            destination: Gid(unsafe { attr.grh.dgid.raw }),
-            source_index: attr.grh.sgid_index,
-            flow_label: attr.grh.flow_label,
-            hop_limit: attr.grh.hop_limit,
-            traffic_class: attr.grh.traffic_class,
-            service_level: attr.sl,
-        }
+pub fn vector_of(attr: &ibv_ah_attr) -> AddressVector {
+    AddressVector {
+        port: attr.port_num,
+        lid: attr.dlid,
+        is_global: attr.is_global != 0,
+        // SAFETY: both members of the union are plain bytes.
+        destination: Gid(unsafe { attr.grh.dgid.raw }),
+        source_index: attr.grh.sgid_index,
+        flow_label: attr.grh.flow_label,
+        hop_limit: attr.grh.hop_limit,
+        traffic_class: attr.grh.traffic_class,
+        service_level: attr.sl,
     }
 }
 
-impl From<&AddressVector> for ibv_ah_attr {
-    fn from(vector: &AddressVector) -> Self {
-        let grh = ibv_global_route {
-            dgid: ibv_gid { raw: vector.destination.0 },
-            flow_label: vector.flow_label,
-            sgid_index: vector.source_index,
-            hop_limit: vector.hop_limit,
-            traffic_class: vector.traffic_class,
-        };
-        let (sl, is_global) = (vector.service_level, vector.is_global.into());
-        Self { grh, dlid: vector.lid, sl, is_global, port_num: vector.port, ..Self::default() }
+pub fn ah_attr_of(vector: &AddressVector) -> ibv_ah_attr {
+    let grh = ibv_global_route {
+        dgid: ibv_gid { raw: vector.destination.0 },
+        flow_label: vector.flow_label,
+        sgid_index: vector.source_index,
+        hop_limit: vector.hop_limit,
+        traffic_class: vector.traffic_class,
+    };
+    let (sl, is_global) = (vector.service_level, vector.is_global.into());
+    ibv_ah_attr {
+        grh,
+        dlid: vector.lid,
+        sl,
+        is_global,
+        port_num: vector.port,
+        ..ibv_ah_attr::default()
     }
 }
 
@@ -61,7 +64,7 @@ unsafe fn create(pd: *mut ibv_pd, vector: &AddressVector) -> Result<*mut ibv_ah>
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: see the module's comment.
-    call("ibv_create_ah", || unsafe { create(pd, &input(attr, "attr")?.into()) }).pointer()
+    call("ibv_create_ah", || unsafe { create(pd, &vector_of(input(attr, "attr")?)) }).pointer()
 }
 
 #[unsafe(no_mangle)]
@@ -102,7 +105,7 @@ unsafe extern "C" fn ibv_init_ah_from_wc(
 ) -> c_int {
     // SAFETY: see the module's comment.
     call("ibv_init_ah_from_wc", || unsafe {
-        Output::new(attr, "ah_attr")?.set((&reply_vector(context, port, wc, grh)?).into());
+        Output::new(attr, "ah_attr")?.set(ah_attr_of(&reply_vector(context, port, wc, grh)?));
         Ok(())
     })
     .minus_one()

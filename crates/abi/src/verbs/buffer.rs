@@ -4,10 +4,10 @@ use std::alloc::{self, Layout};
 use std::ffi::{c_int, c_void};
 
 use device::{Error, Mr, Pd, Result};
+use sys::*;
 
 use super::memory;
 use crate::edge::{Output, call, call_on, input};
-use crate::sys::*;
 
 /// What `struct ibv_buf` stands for.
 pub struct Buffer {

@@ -6,12 +6,12 @@ use device::{Draft, Error, Qp, Result};
 use queue::{
     Atomic, Command, Flush, ImmOrInv, Key, Local, Operation, QpType, Remote, SendFlags, Sge,
 };
+use sys::*;
 use wire::Qpn;
 
 use super::{object, post, window};
 use crate::edge::{hot_call_on, input};
 use crate::held::Held;
-use crate::sys::*;
 
 /// What stands behind every `ibv_qp`.
 #[derive(Default)]

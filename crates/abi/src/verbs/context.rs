@@ -14,6 +14,7 @@ use os::fork::{Generation, PerProcess, Private};
 use os::tokens::Tokens;
 use queue::Event;
 use rustix::event::{EventfdFlags, eventfd};
+use sys::*;
 
 use super::device_list::Listed;
 use super::{
@@ -21,7 +22,6 @@ use super::{
 };
 use crate::edge::{Output, call, count, input, set_errno, take_token};
 use crate::quarantine::Quarantine;
-use crate::sys::*;
 
 #[repr(C)]
 struct Whole {

@@ -4,12 +4,12 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use device::{Channel, Cq, CqSetup, Error, Result};
 use queue::Arm;
+use sys::*;
 
 use super::cq_ex::WholeCq;
 use super::object::{self, Handle};
 use super::wc;
 use crate::edge::{Output, call, call_on, count, hot_call, hot_call_on, take_token, unsigned};
-use crate::sys::*;
 
 /// All vectors behave alike. There are several for programs that spread their CQs.
 pub const VECTORS: c_int = 16;

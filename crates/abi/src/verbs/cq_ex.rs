@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 
 use device::{Cq, CqSetup, Error, Result};
+use sys::*;
 
 use super::{context, cq, object, wc};
 use crate::edge::{call, hot_call_on, input};
 use crate::held::Held;
-use crate::sys::*;
 
 /// What stands behind every `ibv_cq`.
 #[derive(Default)]

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 
 use device::{Device, Identity, Result, lock};
 use os::fork::PerProcess;
+use sys::*;
 
 use crate::edge::{call, input};
-use crate::sys::*;
 
 /// As in libibverbs, every list has the same struct for a device, and that is never freed.
 #[repr(C)]

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use device::{Dm, Error, Mr};
+use sys::*;
 
 use super::memory;
 use super::object::{self, Handle};
 use crate::edge::{call, call_on, input};
-use crate::sys::*;
 
 impl Handle for ibv_dm {
     type Whole = Self;

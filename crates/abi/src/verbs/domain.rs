@@ -5,10 +5,10 @@ use std::os::fd::BorrowedFd;
 
 use device::{Error, Pd, Td, Xrcd};
 use rustix::fs::OFlags;
+use sys::*;
 
 use super::object::{self, Handle};
 use crate::edge::{call, input};
-use crate::sys::*;
 
 impl Handle for ibv_pd {
     type Whole = Self;

@@ -4,11 +4,11 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use device::{Advice, Error, Extent, Mr, Pd, Result};
 use queue::{Access, Address, Key, Span};
+use sys::*;
 
 use super::object::{self, Handle};
 use super::post;
 use crate::edge::call_on;
-use crate::sys::*;
 
 impl Handle for ibv_mr {
     type Whole = Self;

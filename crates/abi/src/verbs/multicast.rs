@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 
 use device::Result;
+use sys::*;
 use wire::Gid;
 
 use super::object;
 use crate::edge::{call, input};
-use crate::sys::*;
 
 /// # Safety
 /// `gid` is null or valid.

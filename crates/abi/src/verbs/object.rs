@@ -6,10 +6,10 @@ use std::mem::ManuallyDrop;
 
 use device::{Cookie, Error, Labelled, Result};
 use os::fork::Generation;
+use sys::ibv_context;
 
 use super::context::{self, Open};
 use crate::quarantine::Quarantine;
-use crate::sys::ibv_context;
 
 /// A C struct that stands for one of the device's objects.
 pub trait Handle: Sized + 'static {

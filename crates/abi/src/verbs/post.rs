@@ -9,12 +9,12 @@ use queue::{
     Atomic, Destination, ImmOrInv, Key, Local, Operation, QpType, Remote, SendFlags, SendRequest,
     Sge,
 };
+use sys::*;
 use wire::Qpn;
 
 use super::object::{self, Handle};
 use super::window;
 use crate::edge::{hot_call_on, unsigned};
-use crate::sys::*;
 
 const _: () = assert!(
     size_of::<Sge>() == size_of::<ibv_sge>()

@@ -4,12 +4,13 @@ use std::ffi::c_int;
 
 use device::{Error, Labelled, Qp, Result};
 use queue::{Access, Attributes, Capacity, Mask, QpState};
+use sys::*;
 use wire::{Mtu, Psn, Qpn};
 
+use super::ah::{ah_attr_of, vector_of};
 use super::builders::WholeQp;
 use super::object::{self, Handle};
 use crate::edge::{Output, call_about, call_on, input};
-use crate::sys::*;
 
 impl Handle for ibv_qp {
     type Whole = WholeQp;
@@ -17,54 +18,48 @@ impl Handle for ibv_qp {
     const NAME: &str = "qp";
 }
 
-impl From<ibv_qp_cap> for Capacity {
-    fn from(cap: ibv_qp_cap) -> Self {
-        Self {
-            send_wr: cap.max_send_wr,
-            recv_wr: cap.max_recv_wr,
-            send_sge: cap.max_send_sge,
-            recv_sge: cap.max_recv_sge,
-            inline: cap.max_inline_data,
-        }
+pub fn capacity_of(cap: ibv_qp_cap) -> Capacity {
+    Capacity {
+        send_wr: cap.max_send_wr,
+        recv_wr: cap.max_recv_wr,
+        send_sge: cap.max_send_sge,
+        recv_sge: cap.max_recv_sge,
+        inline: cap.max_inline_data,
     }
 }
 
-impl From<Capacity> for ibv_qp_cap {
-    fn from(capacity: Capacity) -> Self {
-        Self {
-            max_send_wr: capacity.send_wr,
-            max_recv_wr: capacity.recv_wr,
-            max_send_sge: capacity.send_sge,
-            max_recv_sge: capacity.recv_sge,
-            max_inline_data: capacity.inline,
-        }
+pub fn cap_of(capacity: Capacity) -> ibv_qp_cap {
+    ibv_qp_cap {
+        max_send_wr: capacity.send_wr,
+        max_recv_wr: capacity.recv_wr,
+        max_send_sge: capacity.send_sge,
+        max_recv_sge: capacity.recv_sge,
+        max_inline_data: capacity.inline,
     }
 }
 
-impl From<&Attributes> for ibv_qp_attr {
-    fn from(attributes: &Attributes) -> Self {
-        Self {
-            qp_state: attributes.state as u32,
-            cur_qp_state: attributes.current_state as u32,
-            path_mtu: attributes.mtu.code().into(),
-            qkey: attributes.qkey,
-            rq_psn: attributes.rq_psn.get(),
-            sq_psn: attributes.sq_psn.get(),
-            dest_qp_num: attributes.destination.get(),
-            qp_access_flags: attributes.access.bits(),
-            ah_attr: (&attributes.vector).into(),
-            pkey_index: attributes.pkey_index,
-            max_rd_atomic: attributes.max_rd_atomic,
-            max_dest_rd_atomic: attributes.max_dest_rd_atomic,
-            min_rnr_timer: attributes.min_rnr_timer,
-            port_num: attributes.port,
-            timeout: attributes.timeout,
-            retry_cnt: attributes.retry_count,
-            rnr_retry: attributes.rnr_retry,
-            en_sqd_async_notify: attributes.notify_drained.into(),
-            sq_draining: attributes.draining.into(),
-            ..Self::default()
-        }
+pub fn qp_attr_of(attributes: &Attributes) -> ibv_qp_attr {
+    ibv_qp_attr {
+        qp_state: attributes.state as u32,
+        cur_qp_state: attributes.current_state as u32,
+        path_mtu: attributes.mtu.code().into(),
+        qkey: attributes.qkey,
+        rq_psn: attributes.rq_psn.get(),
+        sq_psn: attributes.sq_psn.get(),
+        dest_qp_num: attributes.destination.get(),
+        qp_access_flags: attributes.access.bits(),
+        ah_attr: ah_attr_of(&attributes.vector),
+        pkey_index: attributes.pkey_index,
+        max_rd_atomic: attributes.max_rd_atomic,
+        max_dest_rd_atomic: attributes.max_dest_rd_atomic,
+        min_rnr_timer: attributes.min_rnr_timer,
+        port_num: attributes.port,
+        timeout: attributes.timeout,
+        retry_cnt: attributes.retry_count,
+        rnr_retry: attributes.rnr_retry,
+        en_sqd_async_notify: attributes.notify_drained.into(),
+        sq_draining: attributes.draining.into(),
+        ..ibv_qp_attr::default()
     }
 }
 
@@ -92,7 +87,7 @@ fn to_attributes(attr: &ibv_qp_attr, mask: Mask) -> Result<Attributes> {
         pkey_index: attr.pkey_index,
         port: attr.port_num,
         qkey: attr.qkey,
-        vector: (&attr.ah_attr).into(),
+        vector: vector_of(&attr.ah_attr),
         timeout: attr.timeout,
         retry_count: attr.retry_cnt,
         rnr_retry: attr.rnr_retry,
@@ -160,8 +155,8 @@ unsafe extern "C" fn ibv_query_qp(
         let (attributes, config) = (inner.query()?, inner.config());
         // SAFETY: it is live.
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = unsafe { *qp };
-        let (cap, sq_sig_all) = (config.capacity.into(), config.signal_all.into());
-        attr.set(ibv_qp_attr { cap, ..(&attributes).into() });
+        let (cap, sq_sig_all) = (cap_of(config.capacity), config.signal_all.into());
+        attr.set(ibv_qp_attr { cap, ..qp_attr_of(&attributes) });
         init.set(ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all });
         if mask as u32 & IBV_QP_STATE != 0 {
             // SAFETY: it is live.

@@ -2,11 +2,12 @@
 
 use device::{Error, Qp, QpSetup, Result};
 use queue::QpType;
+use sys::*;
 
 use super::builders::WholeQp;
 use super::object;
+use super::qp::{cap_of, capacity_of};
 use crate::edge::{call, call_on, input};
-use crate::sys::*;
 
 /// What `ibv_qp_init_attr_ex` adds.
 #[derive(Clone, Copy, Default)]
@@ -86,7 +87,7 @@ pub unsafe fn create(init: *mut ibv_qp_init_attr, extension: Extension) -> Resul
             let setup = || {
                 Ok::<_, Error>(QpSetup {
                     qp_type,
-                    capacity: asked.cap.into(),
+                    capacity: capacity_of(asked.cap),
                     signal_all: asked.sq_sig_all != 0,
                     send_cq: object::get(public.send_cq)?,
                     recv_cq: receives.then(|| object::get(public.recv_cq)).transpose()?,
@@ -98,7 +99,7 @@ pub unsafe fn create(init: *mut ibv_qp_init_attr, extension: Extension) -> Resul
                 true => Qp::target(object::get(extension.xrcd)?, cookie)?,
                 false => Qp::new(object::get(public.pd)?, setup()?)?,
             };
-            (*init).cap = qp.config().capacity.into();
+            (*init).cap = cap_of(qp.config().capacity);
             whole.public.qp_base =
                 ibv_qp { handle: qp.qpn().get(), qp_num: qp.qpn().get(), ..public };
             Ok((whole, qp))

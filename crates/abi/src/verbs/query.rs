@@ -5,11 +5,11 @@ use std::mem::offset_of;
 
 use device::{Device, Error, GidKind, Kind, Limit, Result};
 use queue::limits;
+use sys::*;
 
 use super::context;
 use super::device_list::copy_text;
 use crate::edge::{Output, call, set_errno, unsigned};
-use crate::sys::*;
 
 /// No vendor has this id, so no program takes us for hardware that it has special code for.
 const VENDOR_ID: u32 = 0xff_ffff;

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 
 use device::{Error, Result, Srq, SrqSetup};
+use sys::*;
 
 use super::object::{self, Handle};
 use crate::edge::{Output, call_on, input};
-use crate::sys::*;
 
 impl Handle for ibv_srq {
     type Whole = Self;

@@ -2,8 +2,7 @@
 
 use device::UndefinedFields;
 use queue::{Completion, ImmOrInv, Network, Opcode, Status};
-
-use crate::sys::*;
+use sys::*;
 
 /// On RoCE, `wc.sl` tells the kind of packet that a datagram came in.
 const PACKET_IPV6: u8 = 1;

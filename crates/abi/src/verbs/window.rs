@@ -4,10 +4,10 @@ use std::ffi::c_int;
 
 use device::{Error, Mw, Result};
 use queue::{Access, Binding, Key, Local, Operation, SendFlags, SendRequest, WindowType};
+use sys::*;
 
 use super::object::{self, Handle};
 use crate::edge::{call_on, input};
-use crate::sys::*;
 
 impl Handle for ibv_mw {
     type Whole = Self;

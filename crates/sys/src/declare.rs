@@ -28,12 +28,12 @@ macro_rules! c_types {
         )+
 
         #[cfg(test)]
-        pub(super) const LAYOUTS: &[$crate::sys::header_check::Layout] = &[$(
-            $crate::sys::header_check::Layout {
+        pub(super) const LAYOUTS: &[$crate::header_check::Layout] = &[$(
+            $crate::header_check::Layout {
                 c_type: c_types!(@spelling $kind $name $($parent $($path)+)?),
                 size: size_of::<$name>(),
                 align: align_of::<$name>(),
-                fields: &[$($crate::sys::header_check::Field {
+                fields: &[$($crate::header_check::Field {
                     name: stringify!($field),
                     offset: std::mem::offset_of!($name, $field),
                     size: size_of::<$type>(),
