@@ -7,6 +7,8 @@ import time
 from mooncake.engine import TransferEngine  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 SIZE = 1 << 20
+# As in Mooncake's own benchmark. Its three threads spin, so on two cores a batch waits for time slices.
+BATCH = 128
 SECONDS = 2
 
 
@@ -26,7 +28,8 @@ def main(protocol: str, role: str = "initiator") -> None:
         peer, theirs = target.stdout.readline().split()
 
         def write() -> None:
-            if engine.transfer_sync_write(peer, ours, int(theirs), SIZE) != 0:
+            places = [ours] * BATCH, [int(theirs)] * BATCH, [SIZE] * BATCH
+            if engine.batch_transfer_sync_write(peer, *places) != 0:
                 sys.exit("a transfer has failed")
 
         # The first one connects.
@@ -34,7 +37,7 @@ def main(protocol: str, role: str = "initiator") -> None:
         count, start = 0, time.monotonic()
         while time.monotonic() < start + SECONDS:
             write()
-            count += 1
+            count += BATCH
         print(f"rate={count * SIZE / (time.monotonic() - start)}", flush=True)
 
 

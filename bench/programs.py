@@ -119,7 +119,9 @@ def all_to_all(size: int, over_tcp: bool) -> Program:
 def mooncake(protocol: str) -> Program:
     script = str(Path(__file__).with_name("mooncake_stream.py"))
     client = ["softverbs", "run", "-q", "--", "mooncake-python", script, protocol]
-    return Program(f"Mooncake {protocol}", [], client, None, named_figure("rate"))
+    # It takes a device that it finds, whichever protocol is asked for.
+    environment = {"MC_FORCE_TCP": "1"} if protocol == "tcp" else {}
+    return Program(f"Mooncake {protocol}", [], client, None, named_figure("rate"), environment)
 
 
 def without_direct_copies(program: Program) -> Program:

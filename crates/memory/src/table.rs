@@ -126,6 +126,10 @@ impl PeerRegions {
         Ok((Self(table), spare))
     }
 
+    pub fn access(&self, key: Key) -> Option<Access> {
+        self.0.region(key).map(|region| region.access)
+    }
+
     /// Where `len` bytes at `remote` are in that process, if a QP with `rights` may reach them and
     /// the region has lost no page.
     #[inline]

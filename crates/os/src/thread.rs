@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
 use std::thread::JoinHandle;
+use std::time::Duration;
 use std::{io, mem, ptr};
 
 use crate::fork::Generation;
@@ -72,6 +73,18 @@ pub fn bind_late_symbols() {
         let bind = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_bind_wrappers".as_ptr());
         mem::transmute::<*mut libc::c_void, Option<extern "C" fn()>>(bind).inspect(|bind| bind());
     }
+}
+
+/// For how long the calling thread has run, and how often it has slept. A simulated one has no such counts.
+pub fn usage() -> Option<(Duration, u64)> {
+    // SAFETY: all zeros is a valid value, which the call only fills.
+    let (status, usage) = unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        (libc::getrusage(libc::RUSAGE_THREAD, &mut usage), usage)
+    };
+    let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
+    (status == 0 && crate::simulation::ask(|_| ()).is_none())
+        .then(|| (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_nvcsw as u64))
 }
 
 /// While this lives, `pthread_cancel` does not unwind the thread through our frames.

@@ -140,7 +140,7 @@ mod tests {
             // A long poll is counted when it ends.
             if tick.checked_sub(length).is_some_and(&polls)
                 && poller.count_poll(work, false)
-                && let Some(covered) = poller.sample(now).covered
+                && let Some(covered) = poller.sample(now, || None).covered
             {
                 (observed.covered, observed.covered_at) = (observed.covered + covered, now);
             }

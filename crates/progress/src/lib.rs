@@ -23,7 +23,7 @@ mod waiter;
 
 pub use background::{Background, Observed, Plan, Rest};
 pub use budget::{Budget, Work};
-pub use poller::{Poller, Sample};
+pub use poller::{Poller, Sample, Usage};
 pub use run_queue::RunQueue;
 pub use sharing::Sharing;
 pub use waiter::Waiter;

@@ -29,9 +29,17 @@ pub struct Poller {
     /// Time spent polling that the background thread has not been told of.
     covered: Duration,
     keeps_core_until: Duration,
-    ignores_senders_until: Duration,
+    /// As of the last sample that took long, and when that was.
+    usage: Option<(Usage, Duration)>,
     /// When a yield began that may have cost the thread its own work.
     risky_yield_at: Option<Duration>,
+}
+
+/// What the kernel has counted of a thread so far.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub running: Duration,
+    pub sleeps: u64,
 }
 
 /// What to do after a sample.
@@ -58,7 +66,7 @@ impl Poller {
         nudged_at: Duration::ZERO,
         covered: Duration::ZERO,
         keeps_core_until: Duration::ZERO,
-        ignores_senders_until: Duration::ZERO,
+        usage: None,
         risky_yield_at: None,
     };
 
@@ -83,12 +91,13 @@ impl Poller {
         self.all_polls.is_multiple_of(POLLS_PER_SAMPLE)
     }
 
-    pub fn sample(&mut self, now: Duration) -> Sample {
+    /// `usage` is the thread's. It is asked for only if the polls were slow.
+    pub fn sample(&mut self, now: Duration, usage: impl FnOnce() -> Option<Usage>) -> Sample {
         let since_last = now.saturating_sub(self.sampled_at);
-        self.covered += since_last.min(
-            COVERED_BY_SAMPLE * self.polls / POLLS_PER_SAMPLE
-                + (self.work + std::mem::take(&mut self.posted)).duration(),
-        );
+        let most = COVERED_BY_SAMPLE * self.polls / POLLS_PER_SAMPLE
+            + (self.work + std::mem::take(&mut self.posted)).duration();
+        let is_covered = since_last <= most || since_last < LEASE && self.lacks_core(now, usage());
+        self.covered += if is_covered { since_last } else { most };
         if self.found_any {
             (self.empty_since, self.keeps_core_until) = (now, Duration::ZERO);
         }
@@ -109,18 +118,14 @@ impl Poller {
         Sample { covered, is_waiting }
     }
 
-    /// For a poll that has emptied a socket which overflowed lately: whether to yield, and then call
-    /// [`Self::after_yield_to_senders`]. Senders on this core would otherwise get one window for each
-    /// of our time slices, and those on other cores would keep us from ever being idle.
-    pub fn yields_to_senders(&self, now: Duration) -> bool {
-        now >= self.ignores_senders_until
-    }
-
-    pub fn after_yield_to_senders(&mut self, before: Duration, now: Duration) {
-        let lost = now.saturating_sub(before);
-        if lost >= COSTLY_YIELD_TO_SENDERS {
-            self.ignores_senders_until = now + lost * PAYBACK;
-        }
+    /// Whether the thread has lately spent its time waiting for a core, as when several that poll and
+    /// yield share one. The background thread would only be one more to wait for it.
+    fn lacks_core(&mut self, now: Duration, usage: Option<Usage>) -> bool {
+        let before = std::mem::replace(&mut self.usage, usage.zip(Some(now)));
+        before.zip(usage).is_some_and(|((before, then), usage)| {
+            let running = usage.running.saturating_sub(before.running);
+            usage.sleeps == before.sleeps && running <= now.saturating_sub(then) * 3 / 4
+        })
     }
 
     /// For when the caller has been busy since the sample, so that this does not count as the
@@ -172,7 +177,7 @@ pub(crate) mod tests {
                 poller.after_yield(now);
             }
             if poller.count_poll(Work::NONE, false) {
-                poller.sample(now);
+                poller.sample(now, || None);
             }
             now += gap;
         }
@@ -187,11 +192,33 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn slow_polls_count_in_full_only_if_the_thread_lacks_a_core() {
+        let share_covered = |running: u32, sleeps: u64| {
+            let (mut poller, mut covered) = (Poller::NEW, Duration::ZERO);
+            for poll in 1..=40_000 {
+                let usage = Usage {
+                    running: poll * running * MICROSECOND,
+                    sleeps: sleeps * u64::from(poll),
+                };
+                if poller.count_poll(Work::NONE, true) {
+                    let sample = poller.sample(poll * 25 * MICROSECOND, || Some(usage));
+                    covered += sample.covered.unwrap_or_default();
+                }
+            }
+            covered.as_secs_f64()
+        };
+        assert!(share_covered(12, 0) > 0.99);
+        assert!(share_covered(25, 0) < 0.3 && share_covered(3, 1) < 0.3);
+    }
+
+    #[test]
     fn a_thread_that_finds_completions_never_yields() {
         let mut poller = Poller::NEW;
         for poll in 0..10_000 {
             if poller.count_poll(Work::NONE, poll % 10 == 0) {
-                assert!(!poller.sample(poll * MICROSECOND).is_waiting && !poller.wants_gap());
+                assert!(
+                    !poller.sample(poll * MICROSECOND, || None).is_waiting && !poller.wants_gap()
+                );
             }
         }
     }

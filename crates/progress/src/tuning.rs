@@ -44,8 +44,6 @@ pub const GAP_OF_SPIN: Duration = Duration::from_nanos(300);
 pub const GAP_OF_WORK: Duration = Duration::from_micros(10);
 /// A yield that takes longer than this has given the core to a thread that does not yield back.
 pub const COSTLY_YIELD: Duration = Duration::from_micros(200);
-/// The same for a yield to many senders. Row: 16 senders into one process.
-pub const COSTLY_YIELD_TO_SENDERS: Duration = Duration::from_millis(2);
 
 // Waiting for events. Row: SEND latency with events.
 
@@ -105,8 +103,12 @@ pub const LONG_DIRECT_COPY: u32 = 16 << 10;
 /// From this length on, so does one that takes a receive. A ring could not hold it, so its sender has
 /// to wait for the receiver either way. Row: SEND stream, 1 MiB.
 pub const LONG_SEND: u32 = 512 << 10;
-/// In a stream, the peer is offered half of a direct copy this long. Row: WRITE stream, 64 KiB.
-pub const SHARED_IN_STREAM: u32 = 64 << 10;
+/// In a stream, the peer is offered half of a direct copy this long, or of a shorter one whose last
+/// word needs no system call of its own. Row: WRITE stream, 64 KiB.
+pub const SHARED_IN_STREAM: u32 = 192 << 10;
+pub const SHARED_IF_RELAXED: u32 = 64 << 10;
+/// The requester takes this much more than half, since the peer begins later. The same row.
+pub const HEAD_START: u32 = 6 << 10;
 /// Otherwise it must be so long that the half takes longer than [`LINGER`]. Row: WRITE stream, 1 MiB.
 pub const SHARED_SINGLY: u32 = 768 << 10;
 /// A second system call, and perhaps a wake-up. Rows of this and the next two: WRITE stream, 64 KiB;
@@ -141,6 +143,10 @@ pub const WAIT_FOR_RECEIVE: Duration = Duration::from_millis(50);
 pub const INITIAL_WINDOW: u64 = 128 << 10;
 /// Many senders of this much must fit one socket buffer. Row: 16 senders into one process.
 pub const SMALLEST_WINDOW: u64 = 4 << 10;
+/// After a CNP it stays large enough for this many bytes a microsecond, up to the second size. Senders
+/// that wait long for a core would otherwise fall far behind the others. The same row.
+pub const LEAST_RATE: u64 = 8;
+pub const LARGEST_FOR_LEAST_RATE: u64 = 16 << 10;
 /// Row: a round trip of 30 ms.
 pub const LARGEST_WINDOW: u64 = 1 << 20;
 /// The most that is added in a round trip, once a loss has shown how much is too much. Row: wire WRITE stream, 1 MiB.

@@ -14,10 +14,13 @@ pub struct Waiter {
     since_spin: u32,
     /// The waits to leave after a spin that was in vain, as when the peer needs this core.
     pause: u32,
+    /// When a spin last found its event, unless the thread has asked for wake-ups since.
+    found_at: Option<Duration>,
 }
 
 impl Waiter {
-    pub const NEW: Self = Self { begun: None, last_wait: Duration::MAX, since_spin: 0, pause: 0 };
+    pub const NEW: Self =
+        Self { begun: None, last_wait: Duration::MAX, since_spin: 0, pause: 0, found_at: None };
 
     /// Returns until when to spin.
     pub fn begin(&mut self, now: Duration) -> Option<Duration> {
@@ -29,6 +32,20 @@ impl Waiter {
         self.since_spin = if spins { 0 } else { self.since_spin.saturating_add(1) };
         self.begun = Some((now, spins));
         spins.then_some(now + LONGEST_SPIN_FOR_EVENT)
+    }
+
+    pub fn on_spin_ended(&mut self, found_at: Option<Duration>) {
+        self.found_at = found_at;
+    }
+
+    /// Whether the thread's last spin has told peers that they need not wake anybody.
+    pub fn has_spared_peers(&self) -> bool {
+        self.found_at.is_some()
+    }
+
+    /// Whether arming a CQ now is probably followed by another spin, and not by a sleep.
+    pub fn is_between_spins(&self, now: impl FnOnce() -> Duration) -> bool {
+        self.found_at.is_some_and(|then| now().saturating_sub(then) < SHORT_WAIT_FOR_EVENT)
     }
 
     pub fn end(&mut self, now: impl FnOnce() -> Duration) {

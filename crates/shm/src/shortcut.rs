@@ -5,7 +5,10 @@
 
 use memory::{LocalBuffer, tail_len};
 use os::thread::Direction;
-use progress::tuning::{BYTES_PER_TURN, FRAGMENT, LONG_SEND, SHARED_IN_STREAM, SHARED_SINGLY};
+use progress::tuning::{
+    BYTES_PER_TURN, FRAGMENT, HEAD_START, LONG_SEND, SHARED_IF_RELAXED, SHARED_IN_STREAM,
+    SHARED_SINGLY,
+};
 use queue::{Access, Address, Memory, Operation, QueuePair, Remote, Rights, SendWqe};
 use transport::{Place, Shortcut};
 
@@ -86,14 +89,20 @@ impl<M: Memory> Job<'_, M> {
         // A chunk never ends inside an aligned word.
         let most = (CHUNK - target.0 % WORD) as u32;
         let (whole, body) = (most.min(left), most.min(left - tail));
-        let shortest = match offering {
-            Offering::Never => u32::MAX,
-            Offering::Singly => SHARED_SINGLY,
-            Offering::InStream => SHARED_IN_STREAM,
+        let is_offered = match offering {
+            Offering::Never => false,
+            Offering::Singly => whole >= SHARED_SINGLY,
+            Offering::InStream => {
+                whole >= SHARED_IN_STREAM
+                    || whole >= SHARED_IF_RELAXED && self.has_relaxed_order(remote)
+            }
         };
-        if whole >= shortest {
-            let own = ((target.0 + u64::from(body / 2)) / PAGE * PAGE - target.0) as u32;
-            *offered = self.offer(remote, own, body - own);
+        if is_offered {
+            let own =
+                ((target.0 + u64::from(body / 2 + HEAD_START)) / PAGE * PAGE - target.0) as u32;
+            let takes_tail =
+                (target.0 + u64::from(whole)) % WORD == 0 && self.has_relaxed_order(remote);
+            *offered = self.offer(remote, own, if takes_tail { whole } else { body } - own);
             if let Some(offered) = offered {
                 return match self.copy(remote, target, own) {
                     true => Shortcut::Copied(own),
@@ -115,6 +124,20 @@ impl<M: Memory> Job<'_, M> {
             self.send.operation,
             Operation::Read { .. } | Operation::Write { immediate: None, .. }
         )
+    }
+
+    /// Whether the program has said that its last byte need not be the last to land. That spares
+    /// a third system call, after both halves.
+    fn has_relaxed_order(&self, remote: Remote) -> bool {
+        let access = match self.transfer {
+            _ if self.takes_receive() => None,
+            Transfer::Read => {
+                let local = self.qp.buffer_at(self.send.len - 1, 1);
+                local.and_then(|it| self.memory.region(it.key)).map(|region| region.access)
+            }
+            _ => self.copier.regions.access(remote.key),
+        };
+        access.is_some_and(|access| access.contains(Access::RELAXED_ORDERING))
     }
 
     /// Offers the peer `len` bytes, from `skip` bytes ahead on.

@@ -80,6 +80,36 @@ CASE(stream_of_writes, PROCESSES) { stream(s, IBV_WR_RDMA_WRITE); }
 CASE(stream_of_writes_with_immediate, PROCESSES) { stream(s, IBV_WR_RDMA_WRITE_WITH_IMM); }
 CASE(stream_of_reads, PROCESSES) { stream(s, IBV_WR_RDMA_READ); }
 
+/* With relaxed ordering only a completion says that the bytes are there. */
+CASE(streams_into_relaxed_regions, PROCESSES)
+{
+    struct end *e = open_end(s, OPTIONS(.size = DEPTH * STRIDE));
+    uint8_t *buffer = s->requester ? e->local : e->exposed;
+    struct ibv_mr **mr = s->requester ? &e->local_mr : &e->exposed_mr;
+    CHECK(!ibv_dereg_mr(*mr));
+    CHECK(*mr =
+              ibv_reg_mr(e->pd, buffer, DEPTH * STRIDE, FULL_ACCESS | IBV_ACCESS_RELAXED_ORDERING));
+    e->mine.rkey = e->exposed_mr->rkey;
+    introduce(e);
+    bring_to(e, IBV_QPS_RTS);
+    meet(s);
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        bool read = round % 2, takes = read == s->requester;
+        size_t size = (round % 4 < 2 ? 64 * KiB : MiB) + (round % 3 ? 0 : 3);
+        for (int id = 0; id < DEPTH && !takes; id++)
+            fill(buffer + id * STRIDE, size, round + id);
+        meet(s);
+        for (int again = 0; again < 4 && s->requester; again++) {
+            post_list(e, read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, 0, size);
+            for (int id = 0; id < DEPTH; id++)
+                EXPECT(e->send_cq, id, SUCCESS);
+        }
+        meet(s);
+        for (int id = 0; id < DEPTH && takes; id++)
+            CHECK_FILLED(buffer + id * STRIDE, size, round + id);
+    }
+}
+
 CASE(a_long_send_stays_inside_a_short_receive, PROCESSES)
 {
     struct end *e = warm_ends(s);

@@ -91,6 +91,8 @@ struct State<T> {
     owed: BTreeMap<(Cookie, Option<T>), i64>,
     /// Whether no more will be pushed.
     ended: bool,
+    /// The destroys that wait. A notification is a system call even if none does.
+    waiters: u32,
 }
 
 impl<T: Acknowledged> State<T> {
@@ -118,7 +120,8 @@ impl<T: Acknowledged> EventQueue<T> {
     }
 
     pub fn on(tokens: Tokens) -> Self {
-        let state = State { unread: VecDeque::new(), owed: BTreeMap::new(), ended: false };
+        let state =
+            State { unread: VecDeque::new(), owed: BTreeMap::new(), ended: false, waiters: 0 };
         Self { tokens, state: state.into(), acknowledged: Condvar::new() }
     }
 
@@ -159,7 +162,7 @@ impl<T: Acknowledged> EventQueue<T> {
     pub fn fetch(&self) -> Option<(Cookie, T)> {
         let mut state = lock(&self.state);
         let (source, event) = state.unread.pop_front()?;
-        if state.add_owed(source, event, 1) == 0 {
+        if state.add_owed(source, event, 1) == 0 && state.waiters > 0 {
             self.acknowledged.notify_all();
         }
         Some((source, event))
@@ -167,8 +170,9 @@ impl<T: Acknowledged> EventQueue<T> {
 
     /// Returns how many such events are left to acknowledge, which is negative if that was too many.
     pub fn acknowledge(&self, source: Cookie, event: T, count: u32) -> i64 {
-        let owed = lock(&self.state).add_owed(source, event, -i64::from(count));
-        if owed == 0 {
+        let mut state = lock(&self.state);
+        let owed = state.add_owed(source, event, -i64::from(count));
+        if owed == 0 && state.waiters > 0 {
             self.acknowledged.notify_all();
         }
         owed
@@ -208,6 +212,7 @@ impl<T: Acknowledged> EventQueue<T> {
     /// many acknowledgements also keep it waiting. `object` tells its state on entry and now.
     pub fn wait_for_acks(&self, source: Cookie, object: impl Fn() -> String) {
         self.withdraw(source);
+        lock(&self.state).waiters += 1;
         let (mut waited, mut interval) = (Duration::ZERO, FIRST_REPORT);
         loop {
             let is_owed = |state: &mut State<T>| state.unacknowledged(source).next().is_some();
@@ -219,6 +224,7 @@ impl<T: Acknowledged> EventQueue<T> {
                 .map(explain)
                 .collect();
             if unacknowledged.is_empty() {
+                lock(&self.state).waiters -= 1;
                 return;
             }
             waited += interval;

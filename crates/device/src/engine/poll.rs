@@ -4,12 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use progress::{Observed, Work};
+use os::clock;
+use progress::tuning::LEASE;
+use progress::{Observed, Usage, Waiter, Work};
 use rustix::thread::{sched_getcpu, sched_yield};
 
 use super::{Engine, holds};
 
-use crate::schedule::{POLLER, WAITER, uptime};
+use crate::schedule::{Alarm, POLLER, WAITER, uptime};
 
 /// What the application has done since the background thread last looked.
 #[derive(Default)]
@@ -72,30 +74,16 @@ impl Engine {
             work = self.links.udp.poll(&self.dispatcher(), has_completions);
         }
         let has_completions = has_completions();
-        if !has_completions && !work.is_any() && self.links.udp.rx.is_behind() {
-            work = self.yield_to_senders(waiting);
-        }
         if POLLER.with_borrow_mut(|poller| poller.count_poll(work, has_completions)) {
             self.sample();
         }
     }
 
-    /// It looks again afterwards, so that what the poll returns is current.
-    #[cold]
-    fn yield_to_senders(&self, waiting: &AtomicUsize) -> Work {
-        let before = uptime();
-        if !POLLER.with_borrow(|poller| poller.yields_to_senders(before)) {
-            return Work::NONE;
-        }
-        sched_yield();
-        POLLER.with_borrow_mut(|poller| poller.after_yield_to_senders(before, uptime()));
-        self.links.poll(&self.dispatcher(), 1, || waiting.load(Relaxed) > 0)
-    }
-
     #[inline(never)]
     fn sample(&self) {
         let now = uptime();
-        let sample = POLLER.with_borrow_mut(|poller| poller.sample(now));
+        let usage = || os::thread::usage().map(|(running, sleeps)| Usage { running, sleeps });
+        let sample = POLLER.with_borrow_mut(|poller| poller.sample(now, usage));
         if let Some(covered) = sample.covered {
             self.activity.covered_nanoseconds.fetch_add(covered.as_nanos() as u64, Relaxed);
             self.activity.covered_at_nanoseconds.store(now.as_nanos() as u64, Relaxed);
@@ -110,7 +98,14 @@ impl Engine {
     /// For a thread that is about to sleep until it `has_event`: until when it should spin instead.
     pub fn plan_wait(&self, has_event: impl Fn() -> bool) -> Option<Duration> {
         let may_spin = self.services.has_fast_paths() && self.links.shm.has_active_peers();
-        (may_spin && !has_event()).then(|| WAITER.with_borrow_mut(|it| it.begin(uptime())))?
+        if has_event() {
+            return None;
+        }
+        let end = may_spin.then(|| WAITER.with_borrow_mut(|it| it.begin(uptime()))).flatten();
+        if end.is_none() && WAITER.with_borrow(Waiter::has_spared_peers) {
+            self.stop_spinning();
+        }
+        end
     }
 
     /// Serves the local peers until `end`, so that nobody has to be woken for the event.
@@ -127,14 +122,28 @@ impl Engine {
                 shm.poll(&self.dispatcher(), 1);
             }
         }
-        shm.expect_no_polls(&self.dispatcher());
+        if has_event() {
+            // The thread will probably be back before the next request, so peers need not wake anybody.
+            WAITER.with_borrow_mut(|waiter| waiter.on_spin_ended(Some(uptime())));
+            self.services.timers.schedule_by(clock::now() + LEASE, Alarm::Look);
+        } else {
+            self.stop_spinning();
+        }
+    }
+
+    fn stop_spinning(&self) {
+        WAITER.with_borrow_mut(|waiter| waiter.on_spin_ended(None));
+        self.links.shm.expect_no_polls(&self.dispatcher());
     }
 
     /// The application is about to wait for an event, so the background thread must take over.
     pub fn expect_no_polls(&self) {
         holds::release_own_late(self);
         self.activity.has_armed.store(true, Relaxed);
-        self.links.expect_no_polls(&self.dispatcher());
+        if !WAITER.with_borrow(|waiter| waiter.is_between_spins(uptime)) {
+            self.links.shm.expect_no_polls(&self.dispatcher());
+        }
+        self.links.udp.expect_no_polls(&self.dispatcher());
         if !self.services.tasks.ask_for_wake_up() {
             self.services.timers.wake_background();
         }

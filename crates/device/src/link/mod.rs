@@ -156,10 +156,4 @@ impl Links {
         self.udp.catch_up(qps);
         CaughtUp::by_every_link()
     }
-
-    /// The application is about to wait for an event, so arrivals must wake the background thread.
-    pub fn expect_no_polls(&self, qps: &impl AllQps) {
-        self.shm.expect_no_polls(qps);
-        self.udp.expect_no_polls(qps);
-    }
 }

@@ -5,8 +5,8 @@
 use std::time::{Duration, Instant};
 
 use progress::tuning::{
-    CONGESTED_AFTER_CNP, GROWTH_AFTER_CNP, INITIAL_WINDOW, LARGEST_WINDOW, ROUND_TRIP_PER_GROWTH,
-    SMALLEST_WINDOW, WINDOW_GROWTH,
+    CONGESTED_AFTER_CNP, GROWTH_AFTER_CNP, INITIAL_WINDOW, LARGEST_FOR_LEAST_RATE, LARGEST_WINDOW,
+    LEAST_RATE, ROUND_TRIP_PER_GROWTH, SMALLEST_WINDOW, WINDOW_GROWTH,
 };
 use wire::Mtu;
 
@@ -23,6 +23,7 @@ const MOST_QPS: u32 = 128;
 #[derive(Debug)]
 pub(super) struct Window {
     size: u64,
+    smallest: u64,
     used: u64,
     /// Those that have a share of it.
     qps: u32,
@@ -48,6 +49,7 @@ impl Default for Window {
     fn default() -> Self {
         Self {
             size: INITIAL_WINDOW,
+            smallest: SMALLEST_WINDOW,
             used: 0,
             qps: 0,
             has_lost: false,
@@ -122,7 +124,10 @@ impl Window {
     }
 
     pub fn on_cnp(&mut self, now: Instant, round_trip: Duration) {
+        let for_least_rate = LEAST_RATE * round_trip.as_micros() as u64;
+        self.smallest = for_least_rate.clamp(SMALLEST_WINDOW, LARGEST_FOR_LEAST_RATE);
         self.on_congestion();
+        self.size = self.size.max(self.smallest);
         let growth = (round_trip.as_nanos() / ROUND_TRIP_PER_GROWTH.as_nanos()) as u64;
         let growth = growth.clamp(*GROWTH_AFTER_CNP.start(), *GROWTH_AFTER_CNP.end());
         self.last_cnp = Some(LastCnp { at: now, size: self.size, growth });
@@ -147,7 +152,7 @@ impl Window {
     }
 
     fn shrink(&mut self) {
-        self.size = SMALLEST_WINDOW.max(self.size * 7 / 10);
+        self.size = self.smallest.max(self.size * 7 / 10);
         (self.has_lost, self.recovering) = (true, self.used.min(self.size));
         self.cuts = self.cuts.wrapping_add(1);
     }
@@ -176,6 +181,18 @@ mod tests {
             window.on_acknowledged(share, &now);
         }
         window.size() - cut
+    }
+
+    #[test]
+    fn endless_cnps_leave_a_near_and_a_far_sender_like_rates() {
+        let least = |microseconds| {
+            let mut window = Window::default();
+            (0..100)
+                .for_each(|_| window.on_cnp(Instant::now(), Duration::from_micros(microseconds)));
+            window.size()
+        };
+        assert_eq!(least(1800), 3 * least(600));
+        assert_eq!((least(10), least(30_000)), (SMALLEST_WINDOW, LARGEST_FOR_LEAST_RATE));
     }
 
     #[test]

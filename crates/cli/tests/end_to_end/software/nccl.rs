@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use super::{check_moved, counted};
+use super::{COUNT, check_moved};
 use crate::rig::{HOST, Rig, Start, tool};
 
 /// What the ranks' 600 rounds add up to, each way.
@@ -23,16 +23,11 @@ fn exchange(options: &str, variables: &str, second: &str, device: u8) -> String 
     let symbols = String::from_utf8(symbols).unwrap();
     let offset = symbols.lines().find_map(|line| line.strip_suffix(" d ncclNetIb")).unwrap();
     let rank = |rank| format!("env {variables} nccl-transport {library} {offset} {rank} {device}");
-    let script = format!(
-        "set -e; {second} {} & {}; wait $!; {}",
-        rank(1),
-        rank(0),
-        counted("true", "report")
-    );
+    let script = format!("set -e; {second} {} & {}; wait $!; {COUNT}", rank(1), rank(0));
     // NCCL never closes its devices.
     let options = format!("{options} --strict --ignore leak:ctx");
     let ended = rig.cluster(&options, &script).finish().success();
-    check_moved(&rig, &["report"], 2 * BYTES);
+    check_moved(&rig, 2 * BYTES);
     let received = |rank| format!("rank {rank} has received {BYTES} bytes");
     ended.prints(&received(0)).prints(&received(1)).stdout
 }
