@@ -83,7 +83,7 @@ pub struct Member {
     pub run: Option<RunId>,
     pub outer_runs: Vec<RunId>,
     /// A monitor has none.
-    pub ledger: Option<OwnedFd>,
+    pub record_file: Option<OwnedFd>,
     pub pidfd: Option<OwnedFd>,
 }
 
@@ -172,14 +172,15 @@ impl Clients {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let mut own_fds = fds.split_off(identity.peer_info_fds).into_iter();
-        let (ledger, pidfd) = (own_fds.next().ok_or(io::ErrorKind::InvalidData)?, own_fds.next());
+        let (record_file, pidfd) =
+            (own_fds.next().ok_or(io::ErrorKind::InvalidData)?, own_fds.next());
         // Only a memfd has seals, and reading one never blocks.
-        rustix::fs::fcntl_get_seals(&ledger)?;
+        rustix::fs::fcntl_get_seals(&record_file)?;
         if let Some(pidfd) = &pidfd {
             Source::Exit(id).watch(&self.poller, pidfd)?;
         }
         let Identity { owner, run, outer_runs, .. } = identity;
-        let member = Member { owner, run, outer_runs, ledger: Some(ledger), pidfd };
+        let member = Member { owner, run, outer_runs, record_file: Some(record_file), pidfd };
         self.members.insert(id, member.into());
         client.slot = Some(slot);
         let peer_info = Rc::new(PeerInfo { bytes: identity.peer_info, fds });

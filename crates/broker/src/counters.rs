@@ -1,4 +1,4 @@
-//! Summing the counters in ledgers, and keeping those of processes that have gone.
+//! Summing the counters in record files, and keeping those of processes that have gone.
 
 use control::connection::Delivery;
 use control::protocol::FromBroker;
@@ -47,8 +47,11 @@ impl Broker {
 
 fn counters_of(member: &Member) -> Totals {
     let mut totals = Totals::new();
-    // A ledger is a memfd, so this fails only if its process has sent one that cannot be read.
-    let _ = member.ledger.as_ref().map(|ledger| records::add_counters(ledger, &mut totals));
+    // A record file is a memfd, so this fails only if its process has sent one that cannot be read.
+    let _ = member
+        .record_file
+        .as_ref()
+        .map(|record_file| records::add_counters(record_file, &mut totals));
     totals
 }
 

@@ -49,7 +49,7 @@ impl Broker {
         let members = self.clients.members.iter();
         for (id, member) in members.filter(|(id, it)| scope.includes((**id).into(), it.run)) {
             reached += 1;
-            waiting.extend(member.ledger.is_some().then_some(*id));
+            waiting.extend(member.record_file.is_some().then_some(*id));
             if run_wide && let Some(run) = member.run.and_then(|run| self.runs.get_mut(&run)) {
                 run.faults.add(injection);
             }

@@ -2,14 +2,14 @@
 //! to the process that has its QP.
 //! Where the kernel cannot, the broker reads the first member and relays to the rest.
 //!
-//! Closing a member would renumber the others. So the group only grows, and all of it is parked
+//! Closing a member would renumber the others. So the group only grows, and all of it is kept in flight
 //! with every process that uses the wire, from where the next broker takes it over.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use control::protocol::Refusal;
-use os::parking::Parking;
+use os::in_flight::InFlightFds;
 use os::udp::{Received, Relay};
 use os::unix::MAX_FDS;
 use rustix::io::Errno;
@@ -26,7 +26,7 @@ const MAX_STALE: usize = 1 << 15;
 
 /// The fields close in this order, so the lock is free only once the port is.
 pub struct Group {
-    parking: Parking,
+    in_flight: InFlightFds,
     members: Vec<OwnedFd>,
     relay: Option<Relay>,
     _lock: OwnedFd,
@@ -36,10 +36,10 @@ impl Group {
     /// Takes the port.
     pub fn found() -> Result<Self, Refusal> {
         let lock = [lock_port()?];
-        let parking = Parking::new().map_err(refusal)?;
-        parking.park(&lock).map_err(refusal)?;
+        let in_flight = InFlightFds::new().map_err(refusal)?;
+        in_flight.keep(&lock).map_err(refusal)?;
         let [_lock] = lock;
-        let mut group = Self { parking, members: Vec::new(), relay: None, _lock };
+        let mut group = Self { in_flight, members: Vec::new(), relay: None, _lock };
         group.grow(!os::udp::can_steer())?;
         group.relay = Relay::if_needed(&group.members[0], &group.members[1]).map_err(refusal)?;
         Ok(group)
@@ -51,12 +51,12 @@ impl Group {
     }
 
     /// Takes over an earlier broker's group.
-    pub fn adopt(parking: Parking) -> io::Result<Self> {
-        let mut parked = parking.copies()?.into_iter();
-        let (lock, members) = (parked.next(), Vec::from_iter(parked));
+    pub fn adopt(in_flight: InFlightFds) -> io::Result<Self> {
+        let mut kept = in_flight.copies()?.into_iter();
+        let (lock, members) = (kept.next(), Vec::from_iter(kept));
         let _lock = lock.filter(|_| members.len() > 1).ok_or(io::ErrorKind::InvalidData)?;
         let relay = Relay::if_needed(&members[0], &members[1])?;
-        Ok(Self { parking, members, relay, _lock })
+        Ok(Self { in_flight, members, relay, _lock })
     }
 
     /// The member of slot 0, which no process has and QP 1 is in.
@@ -78,12 +78,12 @@ impl Group {
         true
     }
 
-    /// What the process in `slot` needs: its member, then the parking.
+    /// What the process in `slot` needs: its member, then the in-flight descriptors.
     pub fn share(&mut self, slot: Slot) -> Result<[BorrowedFd<'_>; 3], Refusal> {
         while self.members.len() <= slot.index() {
             self.grow(self.relay.is_some())?;
         }
-        let [entrance, queue] = self.parking.fds();
+        let [entrance, queue] = self.in_flight.fds();
         Ok([self.members[slot.index()].as_fd(), entrance, queue])
     }
 
@@ -122,7 +122,7 @@ impl Group {
             }
         };
         let batch: Vec<_> = (0..MAX_FDS).map(join).collect::<io::Result<_>>().map_err(refusal)?;
-        self.parking.park(&batch).map_err(refusal)?;
+        self.in_flight.keep(&batch).map_err(refusal)?;
         self.members.extend(batch);
         Ok(())
     }

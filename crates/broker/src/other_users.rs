@@ -46,7 +46,7 @@ impl Clients {
             ToBroker::StatsSnapshot(key) => {
                 may_inspect(key) || !self.members.contains_key(&(*key).into())
             }
-            // The monitor of a run gets the ledger of each process that ends.
+            // The monitor of a run gets the record file of each process that ends.
             ToBroker::Keep { run: kept, .. } => {
                 let mut members = self.members.iter();
                 *kept != run

@@ -72,8 +72,8 @@ impl Qp1 {
 
     /// A NIC would have acknowledged what a process had received before it ended. An ACK that
     /// cannot be sent counts as lost on the way.
-    pub fn send_owed_acks(&mut self, ledger: impl AsFd) {
-        let acks = self.group.as_ref().and_then(|_| records::owed_acks(ledger).ok());
+    pub fn send_owed_acks(&mut self, record_file: impl AsFd) {
+        let acks = self.group.as_ref().and_then(|_| records::owed_acks(record_file).ok());
         for (way, header) in acks.into_iter().flatten() {
             let Ok(sender) = self.sender(way.source) else { continue };
             let bytes =

@@ -7,7 +7,7 @@ use std::time::Instant;
 use control::Host;
 use control::connection::{Delivery, Envelope};
 use control::protocol::{Call, FromBroker, Identity, Refusal, Reply, ToBroker};
-use os::parking::Parking;
+use os::in_flight::InFlightFds;
 use rustix::io::Errno;
 use wire::Slot;
 
@@ -106,7 +106,7 @@ impl Broker {
             (ToBroker::Mention(finding), Some(_)) => self.pass_on(id, vec![finding]),
             (ToBroker::StatsSnapshot(key), None) => self.pass_stats_request(key.into(), &fds?),
             (ToBroker::FaultTaken(at), Some(_)) => self.note_taken(id, at),
-            (ToBroker::Parked, Some(_)) => self.adopt_group(fds?)?,
+            (ToBroker::InFlightSockets, Some(_)) => self.adopt_group(fds?)?,
             (ToBroker::Resumed, Some(slot)) => {
                 self.recovery.as_mut().map(|recovery| recovery.absent.remove(&slot));
             }
@@ -163,7 +163,7 @@ impl Broker {
 
     fn open_wire(&mut self, id: ClientId, slot: Slot) -> Result<Reply, Refusal> {
         let fds = self.cm_router.qp1.open()?.share(slot)?;
-        // The parking holds the sockets of all processes.
+        // The in-flight descriptors are the sockets of all processes.
         let fds = if self.clients.other_user(id).is_some() { &fds[..1] } else { &fds };
         self.clients.send(id, &FromBroker::Wire, fds, Delivery::Reliable);
         Ok(Reply::WireOpened)
@@ -171,11 +171,12 @@ impl Broker {
 
     /// The lock allows only one group at a time, so every process offers the same.
     fn adopt_group(&mut self, fds: Vec<OwnedFd>) -> io::Result<()> {
-        let parking = Parking::from_fds(fds.try_into().map_err(|_| io::ErrorKind::InvalidData)?);
+        let in_flight =
+            InFlightFds::from_fds(fds.try_into().map_err(|_| io::ErrorKind::InvalidData)?);
         let group = &mut self.cm_router.qp1.group;
         if group.is_none() {
             // Without the group, the process is still better off served than turned away.
-            *group = Group::adopt(parking).ok();
+            *group = Group::adopt(in_flight).ok();
         }
         Ok(())
     }

@@ -40,7 +40,8 @@ impl Broker {
         if self.clients.members.contains_key(&id) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let member = Member { owner, run: Some(run), outer_runs: Vec::new(), ledger: None, pidfd };
+        let member =
+            Member { owner, run: Some(run), outer_runs: Vec::new(), record_file: None, pidfd };
         self.clients.members.insert(id, member.into());
         let run = self.runs.entry(run).or_default();
         (run.monitor, run.audit) = (Some(id), audit);
@@ -66,13 +67,14 @@ impl Broker {
         let next = next.map(|(id, member)| (*id, Rc::clone(member)));
         let profile = next.as_ref().map(|(id, member)| Profile {
             key: (*id).into(),
-            role: if member.ledger.is_some() { Role::Process } else { Role::RunMonitor },
+            role: if member.record_file.is_some() { Role::Process } else { Role::RunMonitor },
             owner: member.owner.clone(),
             run: member.run,
             outer_runs: member.outer_runs.clone(),
             faults: self.run_of(*id).map(|run| run.faults.clone()).unwrap_or_default(),
         });
-        let fds = next.iter().flat_map(|(_, member)| member.ledger.iter().chain(&member.pidfd));
+        let fds =
+            next.iter().flat_map(|(_, member)| member.record_file.iter().chain(&member.pidfd));
         let fds: Vec<_> = fds.map(AsFd::as_fd).collect();
         let reply = FromBroker::Reply(call, Ok(Reply::Member(profile)));
         self.clients.send(asker, &reply, &fds, Delivery::Reliable);
@@ -114,10 +116,10 @@ impl Broker {
     pub fn leave_run(&mut self, id: ClientId) {
         let Some(member) = self.clients.members.get(&id).cloned() else { return };
         self.keep_counters(&member);
-        if let Some(ledger) = &member.ledger {
+        if let Some(record_file) = &member.record_file {
             let departed = FromBroker::Departed(member.owner.clone());
             for auditor in self.auditors_of(id) {
-                self.clients.send(auditor, &departed, &[ledger.as_fd()], Delivery::Reliable);
+                self.clients.send(auditor, &departed, &[record_file.as_fd()], Delivery::Reliable);
             }
         }
         if let Some(run) = member.run

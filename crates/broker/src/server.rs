@@ -221,8 +221,10 @@ impl Broker {
     }
 
     fn remove(&mut self, id: ClientId) {
-        if let Some(ledger) = self.clients.members.get(&id).and_then(|it| it.ledger.as_ref()) {
-            self.cm_router.qp1.send_owed_acks(ledger);
+        if let Some(record_file) =
+            self.clients.members.get(&id).and_then(|it| it.record_file.as_ref())
+        {
+            self.cm_router.qp1.send_owed_acks(record_file);
         }
         self.leave_run(id);
         if let Some((slot, reach)) = self.clients.remove(id) {

@@ -1,6 +1,6 @@
 //! Keeping the GID tables in step with the kernel's addresses.
 //!
-//! References are counted where they cost no message: in each process's ledger. The broker reads
+//! References are counted where they cost no message: in each process's record file. The broker reads
 //! those only when an address could take a deleted entry's slot. So a slot is free the moment
 //! that its last holder lets go or dies, and a new broker has nothing to be told.
 
@@ -56,23 +56,26 @@ impl Broker {
 
     /// Tells a process that has just come which tables are current.
     pub fn announce_stamp(&self, id: ClientId) {
-        if let Some(ledger) = self.clients.members.get(&id).and_then(|it| it.ledger.as_ref()) {
-            let _ = records::announce(ledger, self.host.stamp);
+        if let Some(record_file) =
+            self.clients.members.get(&id).and_then(|it| it.record_file.as_ref())
+        {
+            let _ = records::announce(record_file, self.host.stamp);
         }
     }
 
     /// `None` if that cannot be known. Whoever takes a reference too late for this sees `stamp`.
     fn held_entries(&self, stamp: Stamp) -> Option<HashSet<GidEntry>> {
-        let ledgers = || self.clients.members.values().filter_map(|it| it.ledger.as_ref());
-        ledgers().for_each(|ledger| drop(records::announce(ledger, stamp)));
+        let record_files =
+            || self.clients.members.values().filter_map(|it| it.record_file.as_ref());
+        record_files().for_each(|record_file| drop(records::announce(record_file, stamp)));
         let is_away =
             |slot| !self.clients.processes.contains_key(slot) && self.slots.is_leased(*slot);
         if self.inherited.iter().any(is_away) {
             return None;
         }
         let mut held = HashSet::new();
-        for ledger in ledgers() {
-            held.extend(Snapshot::take(ledger).ok()?.holds.iter().map(|hold| hold.entry));
+        for record_file in record_files() {
+            held.extend(Snapshot::take(record_file).ok()?.holds.iter().map(|hold| hold.entry));
         }
         Some(held)
     }

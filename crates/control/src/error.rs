@@ -50,7 +50,7 @@ pub enum Error {
     #[error("the broker sent an unexpected message")]
     Unexpected,
     #[error(
-        "this user has more descriptors in flight than `ulimit -n` allows, counting the parked sockets of UDP port 4791; raise that limit"
+        "this user has more descriptors in flight than `ulimit -n` allows, counting the sockets of UDP port 4791; raise that limit"
     )]
     DescriptorsInFlight,
     #[error(transparent)]

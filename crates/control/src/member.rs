@@ -21,7 +21,7 @@ pub enum Role {
     RunMonitor,
 }
 
-/// Its descriptors are a process's ledger, then a pidfd if there is one.
+/// Its descriptors are a process's record file, then a pidfd if there is one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Profile {
     pub key: MemberKey,
@@ -46,16 +46,16 @@ pub struct Member {
     /// In our pid namespace. `None` if it is in one that we cannot see.
     pub pid: Option<u32>,
     pub pidfd: Option<OwnedFd>,
-    ledger: Option<OwnedFd>,
+    record_file: Option<OwnedFd>,
 }
 
 impl Member {
     pub(crate) fn new(profile: Profile, fds: Vec<OwnedFd>) -> Self {
         let mut fds = fds.into_iter();
-        let ledger = (profile.role == Role::Process).then(|| fds.next()).flatten();
+        let record_file = (profile.role == Role::Process).then(|| fds.next()).flatten();
         let pidfd = fds.next();
         let pid = pidfd.as_ref().and_then(owner::pid_of).unwrap_or(profile.owner.pid);
-        Self { pid: (pid != 0).then_some(pid), pidfd, ledger, profile }
+        Self { pid: (pid != 0).then_some(pid), pidfd, record_file, profile }
     }
 
     /// With its pid as its node sees it. Outside a cluster, that is as we see it, or else 0.
@@ -64,13 +64,14 @@ impl Member {
         if owner.node.is_some() { owner } else { Owner { pid: self.pid.unwrap_or(0), ..owner } }
     }
 
-    /// Whether the process that `/proc` lists as `pid` is another that has this member's ledger
+    /// Whether the process that `/proc` lists as `pid` is another that has this member's record file
     /// open. Besides the member, only the broker and commands that inspect it do.
     pub fn is_process(&self, pid: u32) -> bool {
-        let Some(Ok(ledger)) = self.ledger.as_ref().map(fs::fstat) else { return false };
-        let is_ledger = |file: Stat| (file.st_dev, file.st_ino) == (ledger.st_dev, ledger.st_ino);
+        let Some(Ok(record_file)) = self.record_file.as_ref().map(fs::fstat) else { return false };
+        let is_record_file =
+            |file: Stat| (file.st_dev, file.st_ino) == (record_file.st_dev, record_file.st_ino);
         let mut open = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-        pid != std::process::id() && open.any(|fd| fs::stat(fd.path()).is_ok_and(is_ledger))
+        pid != std::process::id() && open.any(|fd| fs::stat(fd.path()).is_ok_and(is_record_file))
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -78,7 +79,7 @@ impl Member {
     }
 
     pub fn records(&self) -> io::Result<Snapshot> {
-        self.ledger.as_ref().map_or_else(|| Ok(Snapshot::default()), Snapshot::take)
+        self.record_file.as_ref().map_or_else(|| Ok(Snapshot::default()), Snapshot::take)
     }
 }
 

@@ -83,8 +83,8 @@ impl RunMonitor {
         Ok(match envelope.message {
             FromBroker::Findings(findings) => Some(RunEvent::Findings(findings)),
             FromBroker::Departed(owner) => {
-                let ledger = envelope.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?;
-                Some(RunEvent::Departed(owner, Snapshot::take(ledger)?.into()))
+                let record_file = envelope.fds.and_then(|mut fds| fds.pop()).ok_or(Errno::MFILE)?;
+                Some(RunEvent::Departed(owner, Snapshot::take(record_file)?.into()))
             }
             FromBroker::Counted(totals) => {
                 self.counted = totals;

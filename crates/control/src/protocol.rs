@@ -45,7 +45,7 @@ impl fmt::Display for Version {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CallId(pub u64);
 
-/// Who a process is. Its descriptors are those of the peer info, its ledger, then a pidfd if the kernel gave
+/// Who a process is. Its descriptors are those of the peer info, its record file, then a pidfd if the kernel gave
 /// one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
@@ -78,8 +78,8 @@ pub enum ToBroker {
         identity: Identity,
         host: Host,
     },
-    /// Its descriptors are the parking of the earlier broker's sockets on the RoCEv2 port.
-    Parked,
+    /// Its descriptors are the in-flight descriptors of the earlier broker's sockets on the RoCEv2 port.
+    InFlightSockets,
     /// The process has told this broker all that it held under the earlier one.
     Resumed,
     /// The descriptors of an introduction did not arrive, so the pair may be introduced again.
@@ -89,7 +89,7 @@ pub enum ToBroker {
     Keep {
         run: RunId,
         owner: Owner,
-        /// Whether it wants the run's findings, and the ledger of each process that ends.
+        /// Whether it wants the run's findings, and the record file of each process that ends.
         audit: bool,
         /// What earlier brokers have told it in [`FromBroker::Counted`].
         counted: Totals,
@@ -141,7 +141,7 @@ pub enum FromBroker {
     Reply(CallId, Result<Reply, Refusal>),
     Host(Host),
     /// Its descriptors are the socket for the process's packets, then for the broker's own user the
-    /// parking of all such.
+    /// in-flight descriptors of all such.
     Wire,
     /// Its descriptors are the socket, the shared memory, then those of the peer info.
     Peer {
@@ -162,7 +162,7 @@ pub enum FromBroker {
     /// Its descriptors are a request for statistics.
     StatsSnapshot,
     Findings(Vec<Finding>),
-    /// A process of an audited run has ended or detached. Its descriptor is the ledger.
+    /// A process of an audited run has ended or detached. Its descriptor is the record file.
     Departed(Owner),
     /// The counters of all the run's processes that have ended or detached so far.
     Counted(Totals),

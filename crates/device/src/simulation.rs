@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use control::records::Ledger;
+use control::records::RecordFile;
 use control::{Client, Host, Notice, Owner, PeerInfo, Settings, Welcome};
 use os::mapping::{Mapping, Sharing};
 use os::thread::Tid;
@@ -39,7 +39,7 @@ impl Process {
             slot,
             host,
             owner: Owner::default(),
-            ledger: Ledger::new()?,
+            record_file: RecordFile::new()?,
             faults: Default::default(),
             ordinal: 1,
             audited: false,

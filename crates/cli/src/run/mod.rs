@@ -5,12 +5,12 @@ mod child;
 mod monitors;
 mod nodes;
 mod pcap;
+mod process_handle;
 pub mod questions;
 mod symbols;
 mod timeout;
 mod trace;
 mod traffic;
-mod victim;
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use control::{Role, Scope, Settings};
 use rustix::process::{self, Pid, Signal};
 
-use super::victim::Victim;
+use super::process_handle::ProcessHandle;
 use crate::inspect::why;
 
 /// How long the processes get to end by themselves, and then to die.
@@ -15,33 +15,36 @@ const GRACE: Duration = Duration::from_secs(2);
 /// `child` has not been reaped. Returns the lines that say what was stuck, which are to be printed
 /// last: the processes have more to say as they end, and people read a log from the bottom.
 pub fn expire(settings: &Settings, child: Pid, has_nodes: bool, limit: Duration) -> Vec<String> {
-    let mut victims = Vec::new();
+    let mut processes = Vec::new();
     // The run must end even if the broker does not answer.
-    let mut diagnosis = explain_and_list(settings, &mut victims)
+    let mut diagnosis = explain_and_list(settings, &mut processes)
         .unwrap_or_else(|error| vec![format!("cannot say what is stuck: {error:#}")]);
     let limit = humantime::format_duration(limit);
     diagnosis.insert(0, format!("the run has timed out after {limit}"));
     for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
         let pids = if has_nodes { on_nodes() } else { family(child) };
-        victims.extend(pids.into_iter().filter_map(Victim::open));
+        processes.extend(pids.into_iter().filter_map(ProcessHandle::open));
         for signal in signals {
             let _ = process::kill_process(child, *signal);
-            victims.iter().for_each(|victim| victim.signal(*signal));
+            processes.iter().for_each(|process| process.signal(*signal));
         }
         let deadline = Instant::now() + GRACE;
-        victims.iter().for_each(|victim| victim.await_end(deadline));
+        processes.iter().for_each(|process| process.await_end(deadline));
     }
     diagnosis
 }
 
 /// Lists the run's processes that use the libraries, whose parents may be long gone.
-fn explain_and_list(settings: &Settings, victims: &mut Vec<Victim>) -> Result<Vec<String>> {
+fn explain_and_list(
+    settings: &Settings,
+    processes: &mut Vec<ProcessHandle>,
+) -> Result<Vec<String>> {
     let Some(run) = settings.run else { return Ok(Vec::new()) };
     let hosts = crate::hosts::all(settings, Scope::Run(run))?;
     for host in &hosts {
         host.client.for_each_member(|member| -> Result<()> {
             if member.profile.role == Role::Process && member.profile.is_in(host.scope) {
-                victims.extend(Victim::of(member));
+                processes.extend(ProcessHandle::of(member));
             }
             Ok(())
         })?;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use os::fork::Private;
-use os::parking::Parking;
+use os::in_flight::InFlightFds;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use wire::Slot;
@@ -22,7 +22,7 @@ use crate::multicast::KnownGroups;
 use crate::protocol::{
     Call, CallId, Identity, MAX_PEER_INFO_FDS, PortStatus, Reach, Reply, ToBroker,
 };
-use crate::records::Ledger;
+use crate::records::RecordFile;
 use crate::spares::Spares;
 use crate::{
     ActiveFaults, CmAction, Error, Finding, Host, Members, MulticastGroup, Owner, PortClaim,
@@ -46,7 +46,7 @@ pub struct Welcome {
     pub slot: Slot,
     pub host: Host,
     pub owner: Owner,
-    pub ledger: Arc<Ledger>,
+    pub record_file: Arc<RecordFile>,
     /// Those of the process's run.
     pub faults: ActiveFaults,
     /// The process's place in its run, from 1.
@@ -89,7 +89,7 @@ struct Attachment {
     slot: Slot,
     /// Keeps the sockets on the RoCEv2 port open. It goes before the lease, which a new broker
     /// waits for.
-    parking: Option<Parking>,
+    in_flight: Option<InFlightFds>,
     _lease: Private<OwnedFd>,
     identity: Identity,
     identity_fds: Vec<Private<OwnedFd>>,
@@ -146,7 +146,7 @@ impl Client {
         assert!(peer_info.fds.len() <= MAX_PEER_INFO_FDS);
         let Settings { link, local, ref devices, .. } = self.settings;
         let reach = Reach { link, local, default_devices: devices.is_empty() };
-        let (owner, ledger) = (Owner::this_process(self.settings.node), Ledger::new()?);
+        let (owner, record_file) = (Owner::this_process(self.settings.node), RecordFile::new()?);
         let mut identity = Identity {
             peer_info: peer_info.bytes,
             peer_info_fds: peer_info.fds.len(),
@@ -157,7 +157,8 @@ impl Client {
             faults: ActiveFaults::default(),
         };
         // Without a pidfd, the closing of the socket is the only sign of our death.
-        let own_fds = [ledger.as_fd().try_clone_to_owned()?].into_iter().chain(owner::own_pidfd());
+        let own_fds =
+            [record_file.as_fd().try_clone_to_owned()?].into_iter().chain(owner::own_pidfd());
         let identity_fds: Vec<_> =
             peer_info.fds.into_iter().chain(own_fds).map(Private::new).collect();
 
@@ -171,13 +172,21 @@ impl Client {
         identity.faults.merge(&faults);
         state.attachment = Some(Attachment {
             slot,
-            parking: None,
+            in_flight: None,
             _lease,
             identity,
             identity_fds,
             host: host.clone(),
         });
-        Ok(Welcome { slot, host, owner, ledger, faults, audited: self.settings.audited, ordinal })
+        Ok(Welcome {
+            slot,
+            host,
+            owner,
+            record_file,
+            faults,
+            audited: self.settings.audited,
+            ordinal,
+        })
     }
 
     /// Like [`Self::report`], without waiting.

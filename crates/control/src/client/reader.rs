@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use os::parking::Parking;
+use os::in_flight::InFlightFds;
 use wire::Slot;
 use wire::cm::Datagram;
 
@@ -90,14 +90,18 @@ impl Client {
     }
 
     pub(super) fn resume(&self, state: &mut State, mut connection: Connection) -> Result<()> {
-        if let Some(Attachment { slot, parking, identity, identity_fds, host, .. }) =
+        if let Some(Attachment { slot, in_flight, identity, identity_fds, host, .. }) =
             &state.attachment
         {
             let resume =
                 ToBroker::Resume { slot: *slot, identity: identity.clone(), host: host.clone() };
             connection.send(&resume, &borrowed(identity_fds), Delivery::Reliable)?;
-            if let Some(parking) = parking {
-                connection.send(&ToBroker::Parked, &parking.fds(), Delivery::Reliable)?;
+            if let Some(in_flight) = in_flight {
+                connection.send(
+                    &ToBroker::InFlightSockets,
+                    &in_flight.fds(),
+                    Delivery::Reliable,
+                )?;
             }
             let (held, unsent) = (state.holdings.restoration(), state.holdings.take_unsent());
             for message in cm::batches(&held).chain([ToBroker::Resumed]).chain(cm::batches(&unsent))
@@ -164,8 +168,8 @@ impl Client {
             FromBroker::Wire => {
                 let mut fds = envelope.fds?.into_iter();
                 let socket = fds.next()?;
-                let parking = fds.collect::<Vec<_>>().try_into().ok();
-                state.attachment.as_mut()?.parking = parking.map(Parking::from_fds);
+                let in_flight = fds.collect::<Vec<_>>().try_into().ok();
+                state.attachment.as_mut()?.in_flight = in_flight.map(InFlightFds::from_fds);
                 Some(Notice::Wire(socket))
             }
             FromBroker::GroupsChanged => {

@@ -1,4 +1,4 @@
-//! The layout of a ledger's file: a header, then a record in each cell that is in use.
+//! The layout of a record file's file: a header, then a record in each cell that is in use.
 //!
 //! A cell's first word is zero if it is free, [`COUNTERS`] or [`OWED_ACK`] if it has plain words, and otherwise a
 //! checksum of the rest. So a reader needs no lock, and can tell a record that is being written
@@ -51,23 +51,23 @@ pub fn decode(bytes: &[u8; LEN]) -> Content {
 }
 
 /// Up to `count` cells, from `first` on.
-pub fn read(ledger: impl AsFd, first: u32, count: u32) -> io::Result<Vec<[u8; LEN]>> {
+pub fn read(record_file: impl AsFd, first: u32, count: u32) -> io::Result<Vec<[u8; LEN]>> {
     let mut cells = vec![[0; LEN]; count as usize];
     let offset = u64::from(first) * LEN as u64;
-    let len = rustix::io::pread(ledger, cells.as_flattened_mut(), offset)?;
+    let len = rustix::io::pread(record_file, cells.as_flattened_mut(), offset)?;
     cells.truncate(len / LEN);
     Ok(cells)
 }
 
 /// Shows `visit` each cell that has ever been used, with its number.
 pub fn for_each(
-    ledger: impl AsFd,
+    record_file: impl AsFd,
     mut visit: impl FnMut(u32, &[u8; LEN]) -> io::Result<()>,
 ) -> io::Result<()> {
-    let used = read(&ledger, 0, 1)?.first().map_or(0, |header| word(header, USED));
+    let used = read(&record_file, 0, 1)?.first().map_or(0, |header| word(header, USED));
     let used = used.min(MAX_CELLS.into()) as u32;
     for first in (1..used).step_by(BATCH as usize) {
-        let cells = read(&ledger, first, BATCH.min(used - first))?;
+        let cells = read(&record_file, first, BATCH.min(used - first))?;
         (first..).zip(&cells).try_for_each(|(number, bytes)| visit(number, bytes))?;
     }
     Ok(())

@@ -1,13 +1,13 @@
 //! The record that a process keeps of each of its objects and GID references.
 //!
-//! The process writes them to a [`Ledger`], whose file the broker holds too. So anybody can take a
+//! The process writes them to a [`RecordFile`], whose file the broker holds too. So anybody can take a
 //! [`Snapshot`] without the process's help, even once it is dead. A record is a copy of all that
 //! it says, and refers to nothing in the process's memory.
 
 mod cell;
 mod counter_cell;
-mod ledger;
 mod owed_ack;
+mod record_file;
 mod snapshot;
 
 use std::fmt;
@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use wire::cm::PortSpace;
 
 pub use self::counter_cell::{CounterCell, add_counters};
-pub use self::ledger::{Entry, Ledger, announce};
 pub use self::owed_ack::{OwedAck, owed_acks};
+pub use self::record_file::{Entry, RecordFile, announce};
 pub use self::snapshot::Snapshot;
 use crate::{GidEntry, Name};
 
@@ -90,7 +90,7 @@ impl fmt::Display for Label {
     }
 }
 
-/// Stands for a device's name, which a ledger holds only once.
+/// Stands for a device's name, which a record file holds only once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DeviceKey(u32);
 

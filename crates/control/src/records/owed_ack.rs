@@ -10,7 +10,7 @@ use os::udp::Addressing;
 use wire::packet::{Ack, Body, Header};
 use wire::{Gid, Psn, Qpn};
 
-use super::{Entry, Ledger, cell};
+use super::{Entry, RecordFile, cell};
 
 /// The words of the cell that follow [`cell::OWED_ACK`]. An address takes two.
 const OWED: usize = 1;
@@ -25,12 +25,12 @@ pub struct OwedAck(Entry);
 
 impl OwedAck {
     pub fn new(
-        ledger: &Arc<Ledger>,
+        record_file: &Arc<RecordFile>,
         way: &Addressing,
         peer: Qpn,
         is_xrc: bool,
     ) -> io::Result<Self> {
-        let entry = ledger.take_entry()?;
+        let entry = record_file.take_entry()?;
         let words = entry.words();
         words[OWED].store(0, Relaxed);
         let fields =
@@ -53,10 +53,10 @@ impl OwedAck {
     }
 }
 
-/// The packets that the writer of `ledger` has yet to send.
-pub fn owed_acks(ledger: impl AsFd) -> io::Result<Vec<(Addressing, Header)>> {
+/// The packets that the writer of `record file` has yet to send.
+pub fn owed_acks(record_file: impl AsFd) -> io::Result<Vec<(Addressing, Header)>> {
     let mut acks = Vec::new();
-    cell::for_each(&ledger, |_, bytes| {
+    cell::for_each(&record_file, |_, bytes| {
         let word = |at| cell::word(bytes, at);
         if word(0) == cell::OWED_ACK && word(OWED) & IS_OWED != 0 {
             let address = |at| {

@@ -25,14 +25,15 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn take(ledger: impl AsFd) -> io::Result<Self> {
+    pub fn take(record_file: impl AsFd) -> io::Result<Self> {
         let mut snapshot = Self::default();
-        cell::for_each(&ledger, |number, bytes| {
+        cell::for_each(&record_file, |number, bytes| {
             let mut content = cell::decode(bytes);
             for _ in 0..REREADS {
                 let Content::Torn = content else { break };
-                content =
-                    cell::read(&ledger, number, 1)?.first().map_or(Content::Free, cell::decode);
+                content = cell::read(&record_file, number, 1)?
+                    .first()
+                    .map_or(Content::Free, cell::decode);
             }
             snapshot.add(number, content);
             Ok(())
@@ -149,7 +150,7 @@ mod tests {
     use wire::cm::PortSpace;
 
     use super::*;
-    use crate::records::{CmIdDetail, Kind, Ledger, Peer, QpDetail};
+    use crate::records::{CmIdDetail, Kind, Peer, QpDetail, RecordFile};
 
     fn object(id: u64, detail: Detail) -> Record {
         let (device, context) = (Some(DeviceKey(u32::MAX)), Some(u32::MAX));
@@ -158,21 +159,21 @@ mod tests {
         Record::Object(Object { label, origin, device, context, detail, also_uses })
     }
 
-    fn ids(ledger: &Ledger) -> Vec<u64> {
-        Snapshot::take(ledger).unwrap().objects.iter().map(|object| object.label.id).collect()
+    fn ids(record_file: &RecordFile) -> Vec<u64> {
+        Snapshot::take(record_file).unwrap().objects.iter().map(|object| object.label.id).collect()
     }
 
     #[test]
     fn a_record_lasts_as_long_as_its_entry() {
-        let ledger = Ledger::new().unwrap();
-        let add = |id| ledger.add(&object(id, Detail::None)).unwrap();
+        let record_file = RecordFile::new().unwrap();
+        let add = |id| record_file.add(&object(id, Detail::None)).unwrap();
         let mut entries: Vec<_> = (0..10_000).map(add).collect();
-        assert!(ids(&ledger).into_iter().eq(0..10_000));
+        assert!(ids(&record_file).into_iter().eq(0..10_000));
         entries.drain(1..9_999);
         entries[0].rewrite(&object(7, Detail::None));
-        assert_eq!(ids(&ledger), [7, 9_999]);
+        assert_eq!(ids(&record_file), [7, 9_999]);
 
-        let size = || rustix::fs::fstat(&ledger).unwrap().st_size;
+        let size = || rustix::fs::fstat(&record_file).unwrap().st_size;
         let before = size();
         entries.extend((0..9_998).map(add));
         assert_eq!(size(), before);
@@ -204,21 +205,24 @@ mod tests {
             source: address,
             destination: address,
         };
-        let ledger = Ledger::new().unwrap();
-        let key = ledger.device(&"n".repeat(63)).unwrap();
+        let record_file = RecordFile::new().unwrap();
+        let key = record_file.device(&"n".repeat(63)).unwrap();
         let _entries = [Detail::Qp(qp), Detail::CmId(id)]
-            .map(|detail| ledger.add(&object(u64::MAX, detail)).unwrap());
-        let snapshot = Snapshot::take(&ledger).unwrap();
+            .map(|detail| record_file.add(&object(u64::MAX, detail)).unwrap());
+        let snapshot = Snapshot::take(&record_file).unwrap();
         assert_eq!((snapshot.objects.len(), snapshot.device(Some(key)).is_some()), (2, true));
     }
 
     #[test]
     fn damage_costs_only_the_records_that_it_hits() {
-        let ledger = Ledger::new().unwrap();
-        let _entries = [1, 2, 3].map(|id| ledger.add(&object(id, Detail::None)).unwrap());
-        let scribble = |offset: usize| rustix::io::pwrite(&ledger, &[0xff; 8], offset as u64);
+        let record_file = RecordFile::new().unwrap();
+        let _entries = [1, 2, 3].map(|id| record_file.add(&object(id, Detail::None)).unwrap());
+        let scribble = |offset: usize| rustix::io::pwrite(&record_file, &[0xff; 8], offset as u64);
         scribble(2 * cell::LEN + 16).unwrap();
         scribble(8 * cell::USED).unwrap();
-        assert_eq!((ids(&ledger), Snapshot::take(&ledger).unwrap().unreadable), (vec![1, 3], 1));
+        assert_eq!(
+            (ids(&record_file), Snapshot::take(&record_file).unwrap().unreadable),
+            (vec![1, 3], 1)
+        );
     }
 }

@@ -79,7 +79,7 @@ impl Records {
             let entry = GidEntry { interface: place.interface, index: *index, gid: port.gid };
             if tracked.source.as_ref().is_none_or(|held| held.entry != entry) {
                 tracked.source = Some(GidRef::new(reporter, &place.name, entry, label)?);
-                device = Some(reporter.ledger.device(&place.name)?);
+                device = Some(reporter.record_file.device(&place.name)?);
             }
         } else {
             tracked.source = None;

@@ -16,7 +16,7 @@ pub(crate) struct Counts {
 
 impl Counts {
     pub fn new(reporter: &Reporter, device: &str) -> Result<Self> {
-        let counter_cell = CounterCell::new(&reporter.ledger, device)?;
+        let counter_cell = CounterCell::new(&reporter.record_file, device)?;
         Ok(Self { counter_cell, noted: ErrorCounters::default() })
     }
 

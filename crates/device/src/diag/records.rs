@@ -39,10 +39,10 @@ impl Record {
         device: Option<&str>,
         context: Option<u32>,
     ) -> Result<Self> {
-        let device = device.map(|name| reporter.ledger.device(name)).transpose()?;
+        let device = device.map(|name| reporter.record_file.device(name)).transpose()?;
         let (origin, detail, also_uses) = (ORIGIN.get(), Detail::None, Vec::new());
         let object = Object { label, origin, device, context, detail, also_uses };
-        let entry = reporter.ledger.add(&records::Record::Object(object.clone()))?;
+        let entry = reporter.record_file.add(&records::Record::Object(object.clone()))?;
         let record = Self { label, written: Mutex::new((entry, object)), trace: OnceLock::new() };
         if ORIGIN.get() == Origin::Application {
             record.trace(reporter)?;
@@ -53,7 +53,7 @@ impl Record {
     /// Notes the application's call as the one that has created the object.
     pub fn trace(&self, reporter: &Reporter) -> Result<()> {
         if reporter.is_tracing {
-            let _ = self.trace.set(reporter.ledger.trace(self.label)?);
+            let _ = self.trace.set(reporter.record_file.trace(self.label)?);
         }
         Ok(())
     }
@@ -83,7 +83,7 @@ pub(crate) struct GidRef {
 impl GidRef {
     /// One that outlives the object that `holder` names is reported as a leak.
     pub fn new(reporter: &Reporter, device: &str, entry: GidEntry, holder: Label) -> Result<Self> {
-        let hold = Hold { device: reporter.ledger.device(device)?, entry, holder };
-        Ok(Self { entry, _record: reporter.ledger.add(&records::Record::Hold(hold))? })
+        let hold = Hold { device: reporter.record_file.device(device)?, entry, holder };
+        Ok(Self { entry, _record: reporter.record_file.add(&records::Record::Hold(hold))? })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use control::records::{Kind, Ledger, Object, Snapshot};
+use control::records::{Kind, Object, RecordFile, Snapshot};
 use control::{Client, Finding, FindingKind, Frame, Name, Owner, Rule, Settings, Welcome};
 use os::stack::Stack;
 
@@ -38,7 +38,7 @@ impl<'a> Misuse<'a> {
 pub(crate) struct Reporter {
     pub client: Arc<Client>,
     pub owner: Owner,
-    pub ledger: Arc<Ledger>,
+    pub record_file: Arc<RecordFile>,
     /// Whether the run wants to hear of findings, and of the call that created each object.
     audited: bool,
     pub(super) is_tracing: bool,
@@ -50,7 +50,7 @@ impl Reporter {
         Self {
             client: client.into(),
             owner: welcome.owner.clone(),
-            ledger: welcome.ledger.clone(),
+            record_file: welcome.record_file.clone(),
             audited: welcome.audited,
             is_tracing: welcome.audited && settings.backtrace,
             misuses: AtomicU32::new(0),
@@ -104,7 +104,7 @@ impl Reporter {
     }
 
     pub fn own_records(&self) -> Snapshot {
-        Snapshot::take(&self.ledger).unwrap_or_else(|error| {
+        Snapshot::take(&self.record_file).unwrap_or_else(|error| {
             say(format_args!("cannot read this process's records: {error}"));
             Snapshot::default()
         })

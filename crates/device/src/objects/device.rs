@@ -170,7 +170,7 @@ impl Device {
         };
         for _ in 1..TRIES {
             let (stamp, held) = (services.host.get().stamp, hold());
-            if services.reporter.ledger.announced() == stamp {
+            if services.reporter.record_file.announced() == stamp {
                 return held;
             }
             services.client.host()?;

@@ -1,4 +1,4 @@
-//! The answers for `rdma resource`, from the ledgers of the host's processes.
+//! The answers for `rdma resource`, from the record files of the host's processes.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};

@@ -59,7 +59,7 @@ impl Connection {
     ) -> Self {
         let (protocol, carrier) = (roce::Connection::new(qp), socket.carrier(&way));
         let (peer, is_xrc) = (qp.attributes().destination, qp.config().qp_type.is_xrc());
-        let owed_ack = OwedAck::new(&services.reporter.ledger, &way, peer, is_xrc).ok();
+        let owed_ack = OwedAck::new(&services.reporter.record_file, &way, peer, is_xrc).ok();
         Self {
             protocol,
             socket,

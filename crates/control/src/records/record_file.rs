@@ -26,7 +26,7 @@ const FRAMES: usize = 10;
 const PATH_PIECE: usize = 100;
 
 /// One process's records, in a file that others can read.
-pub struct Ledger {
+pub struct RecordFile {
     file: Private<OwnedFd>,
     header: Arc<Mapping>,
     generation: Generation,
@@ -46,7 +46,7 @@ struct Cells {
 
 /// A record, for as long as this lives.
 pub struct Entry {
-    ledger: Arc<Ledger>,
+    record_file: Arc<RecordFile>,
     place: Place,
 }
 
@@ -55,7 +55,7 @@ struct Place {
     number: u32,
 }
 
-impl Ledger {
+impl RecordFile {
     pub fn new() -> io::Result<Arc<Self>> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = Private::new(rustix::fs::memfd_create(c"softverbs-records", flags)?);
@@ -72,10 +72,10 @@ impl Ledger {
 
     /// A cell that still reads as free.
     pub(super) fn take_entry(self: &Arc<Self>) -> io::Result<Entry> {
-        Ok(Entry { ledger: self.clone(), place: self.take_cell(&mut self.lock())? })
+        Ok(Entry { record_file: self.clone(), place: self.take_cell(&mut self.lock())? })
     }
 
-    /// The key for a device's name, whose record lasts as long as the ledger.
+    /// The key for a device's name, whose record lasts as long as the record file.
     pub fn device(&self, name: &str) -> io::Result<DeviceKey> {
         let mut cells = self.lock();
         if let Some(key) = cells.devices.get(name) {
@@ -165,15 +165,15 @@ impl Ledger {
     }
 }
 
-impl AsFd for Ledger {
+impl AsFd for RecordFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
 }
 
-/// Tells the process that writes `ledger` that GID tables with another stamp are out of date.
-pub fn announce(ledger: impl AsFd, stamp: Stamp) -> io::Result<()> {
-    rustix::io::pwrite(ledger, &stamp.0.to_ne_bytes(), 8 * cell::STAMP as u64)?;
+/// Tells the process that writes `record file` that GID tables with another stamp are out of date.
+pub fn announce(record_file: impl AsFd, stamp: Stamp) -> io::Result<()> {
+    rustix::io::pwrite(record_file, &stamp.0.to_ne_bytes(), 8 * cell::STAMP as u64)?;
     fence(SeqCst);
     Ok(())
 }
@@ -205,9 +205,9 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        if !self.ledger.generation.is_inherited() {
+        if !self.record_file.generation.is_inherited() {
             self.place.words()[0].store(0, Release);
-            self.ledger.lock().free.push(self.place.number);
+            self.record_file.lock().free.push(self.place.number);
         }
     }
 }

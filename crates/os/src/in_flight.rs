@@ -10,14 +10,14 @@ use rustix::net::RecvFlags;
 use crate::fork::Private;
 use crate::{udp, unix};
 
-/// What is parked stays open for as long as any process has these two sockets.
+/// What is kept in flight stays open for as long as any process has these two sockets.
 #[derive(Debug)]
-pub struct Parking {
+pub struct InFlightFds {
     entrance: Private<OwnedFd>,
     queue: Private<OwnedFd>,
 }
 
-impl Parking {
+impl InFlightFds {
     pub fn new() -> io::Result<Self> {
         Ok(Self::from_fds(unix::pair()?.into()))
     }
@@ -32,12 +32,12 @@ impl Parking {
     }
 
     /// Parks up to [`unix::MAX_FDS`], all or none. There is room for about 250 calls.
-    pub fn park(&self, fds: &[OwnedFd]) -> io::Result<()> {
+    pub fn keep(&self, fds: &[OwnedFd]) -> io::Result<()> {
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
         unix::send(&self.entrance, &[0], &fds)?.then_some(()).ok_or(Errno::NOBUFS.into())
     }
 
-    /// Copies of all that is parked, oldest first. Only one process at a time may call this.
+    /// Copies of all that is kept in flight, oldest first. Only one process at a time may call this.
     pub fn copies(&self) -> io::Result<Vec<OwnedFd>> {
         // With an offset, each peek goes on from the last.
         udp::set(&self.queue, libc::SOL_SOCKET, libc::SO_PEEK_OFF, &0)?;
@@ -58,16 +58,16 @@ mod tests {
 
     #[test]
     fn more_than_one_message_holds_can_be_copied_in_order_again_and_again() {
-        let name = |index| format!("softverbs-test/{}/parked/{index}", std::process::id());
+        let name = |index| format!("softverbs-test/{}/kept/{index}", std::process::id());
         let claim = |index| unix::claim(&name(index)).unwrap();
-        let parking = Parking::new().unwrap();
+        let in_flight = InFlightFds::new().unwrap();
         for first in (0..256).step_by(unix::MAX_FDS) {
             let batch: Vec<_> = (first..first + unix::MAX_FDS).filter_map(claim).collect();
-            parking.park(&batch).unwrap();
+            in_flight.keep(&batch).unwrap();
         }
         assert!(claim(255).is_none());
         for _ in 0..2 {
-            let copies = parking.copies().unwrap();
+            let copies = in_flight.copies().unwrap();
             assert_eq!(copies.len(), 256);
             assert!(copies.iter().enumerate().all(|(at, fd)| unix::is_bound_to(fd, &name(at))));
         }

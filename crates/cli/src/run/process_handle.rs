@@ -8,13 +8,13 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 
-pub enum Victim {
+pub enum ProcessHandle {
     Pidfd(OwnedFd),
     /// For a kernel without pidfds. An open folder of `/proc` is empty once its process has gone.
     Folder(OwnedFd, Pid),
 }
 
-impl Victim {
+impl ProcessHandle {
     pub fn open(pid: Pid) -> Option<Self> {
         let pidfd = process::pidfd_open(pid, PidfdFlags::empty());
         pidfd.ok().map(Self::Pidfd).or_else(|| Self::open_folder(pid))
