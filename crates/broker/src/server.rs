@@ -73,7 +73,7 @@ impl Broker {
         Source::Listener.watch(&clients.poller, &listener)?;
         Source::Netlink.watch(&clients.poller, &monitor)?;
 
-        let slots = Slots::new(settings);
+        let slots = Slots::new(settings)?;
         let absent: HashSet<_> = Slots::all().filter(|slot| slots.is_leased(*slot)).collect();
         let (inherited, deadline) = (absent.clone(), Instant::now() + RECOVERY);
         let recovery =

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use control::Settings;
 use control::protocol::Refusal;
+use os::unix::MarkerProbe;
 use wire::Slot;
 
 /// Long enough for what was sent to a dead process's QPs to have timed out, at usual settings.
@@ -20,12 +21,17 @@ const MOST_RESTING: usize = 128;
 
 pub struct Slots {
     settings: Settings,
+    probe: MarkerProbe,
     released: HashMap<Slot, Instant>,
 }
 
 impl Slots {
-    pub fn new(settings: &Settings) -> Self {
-        Self { settings: settings.clone(), released: HashMap::new() }
+    pub fn new(settings: &Settings) -> io::Result<Self> {
+        Ok(Self {
+            settings: settings.clone(),
+            probe: MarkerProbe::new()?,
+            released: HashMap::new(),
+        })
     }
 
     pub fn all() -> impl Iterator<Item = Slot> {
@@ -42,7 +48,7 @@ impl Slots {
         let mut candidates: Vec<_> = Self::all().filter(|slot| !in_use(*slot)).collect();
         candidates.sort_by_key(|slot| self.released.get(slot));
         for slot in candidates {
-            if let Some(lease) = self.claim(slot)? {
+            if let Some(lease) = os::unix::mark(&self.settings.slot_socket(slot))? {
                 return Ok((slot, lease));
             }
         }
@@ -59,11 +65,7 @@ impl Slots {
 
     /// Whether some process holds the lease, from this broker or an earlier one.
     pub fn is_leased(&self, slot: Slot) -> bool {
-        matches!(self.claim(slot), Ok(None))
-    }
-
-    fn claim(&self, slot: Slot) -> io::Result<Option<OwnedFd>> {
-        os::unix::claim(&self.settings.slot_socket(slot))
+        self.probe.finds(&self.settings.slot_socket(slot))
     }
 }
 
@@ -73,7 +75,7 @@ mod tests {
 
     fn slots(test: &str) -> Slots {
         let instance = Some(format!("{test}-{}", std::process::id()));
-        Slots::new(&Settings { instance, ..Settings::default() })
+        Slots::new(&Settings { instance, ..Settings::default() }).unwrap()
     }
 
     #[test]

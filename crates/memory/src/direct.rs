@@ -62,7 +62,8 @@ impl LocalBuffer {
     /// For whole words in the middle of a message. `None` unless both ends begin on one.
     pub fn of_words(bytes: Span, (direction, target): (Direction, Address)) -> Option<Self> {
         let range = IoVec { address: bytes.start().0, len: bytes.size() };
-        ((range.address | range.len | target.0) % WORD == 0)
+        (range.address | range.len | target.0)
+            .is_multiple_of(WORD)
             .then(|| Self { ranges: [range].into_iter().collect(), direction })
     }
 

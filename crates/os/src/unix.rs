@@ -40,7 +40,35 @@ fn at(name: &str, call: impl Fn(&SocketAddrUnix) -> Result<(), Errno>) -> Result
 
 /// Takes `name` for as long as the returned socket is open. `None` if somebody else has it.
 pub fn claim(name: &str) -> io::Result<Option<OwnedFd>> {
-    let socket = socket()?;
+    bind(socket()?, name)
+}
+
+/// Like [`claim`], for a name that [`MarkerProbe`] can find. The two kinds of name do not collide.
+pub fn mark(name: &str) -> io::Result<Option<OwnedFd>> {
+    let socket = datagram_socket()?;
+    // Or anybody could fill it. gVisor refuses this, but has only our own processes.
+    let _ = net::shutdown(&socket, net::Shutdown::Read);
+    bind(socket, name)
+}
+
+/// Asks about any number of names, with one system call for each.
+pub struct MarkerProbe(OwnedFd);
+
+impl MarkerProbe {
+    pub fn new() -> io::Result<Self> {
+        datagram_socket().map(Self)
+    }
+
+    pub fn finds(&self, name: &str) -> bool {
+        at(name, |address| net::connect(&self.0, address)).is_ok()
+    }
+}
+
+fn datagram_socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, FLAGS, None)?)
+}
+
+fn bind(socket: OwnedFd, name: &str) -> io::Result<Option<OwnedFd>> {
     match at(name, |address| net::bind(&socket, address)) {
         Ok(()) => Ok(Some(socket)),
         Err(Errno::ADDRINUSE) => Ok(None),

@@ -100,8 +100,8 @@ impl<M: Memory> Job<'_, M> {
         if is_offered {
             let own =
                 ((target.0 + u64::from(body / 2 + HEAD_START)) / PAGE * PAGE - target.0) as u32;
-            let takes_tail =
-                (target.0 + u64::from(whole)) % WORD == 0 && self.has_relaxed_order(remote);
+            let takes_tail = (target.0 + u64::from(whole)).is_multiple_of(WORD)
+                && self.has_relaxed_order(remote);
             *offered = self.offer(remote, own, if takes_tail { whole } else { body } - own);
             if let Some(offered) = offered {
                 return match self.copy(remote, target, own) {
