@@ -7,7 +7,7 @@ import time
 from mooncake.engine import TransferEngine  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 SIZE = 1 << 20
-# As in Mooncake's own benchmark. Its three threads spin, so on two cores a batch waits for time slices.
+# As in Mooncake's benchmark. Its three threads spin, so on two cores a batch awaits time slices.
 BATCH = 128
 SECONDS = 2
 
