@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .isolation import ISOLATED, path_of
+from .isolation import ISOLATED, NOT_PASSED, path_of
 
 # Workers, debuggers, the cache, coverage and result files are the business of the first process.
 OVERRIDES: dict[str, object] = {
@@ -21,6 +21,7 @@ OVERRIDES: dict[str, object] = {
     "cacheclear": False,
     "no_cov": True,
     "xmlpath": None,
+    "log_file_mode": "a",
 }
 
 
@@ -51,13 +52,18 @@ class Isolated:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
+    def has_passed(self) -> bool:
+        """Whatever xfail has made of that. The reports of subtests come before the test's own."""
+        calls = [it for it in self._reports if it.when == "call"][-1:]
+        return any(it.passed or it.longreprtext.startswith("[XPASS(strict)]") for it in calls)
+
     def pytest_unconfigure(self, config: pytest.Config) -> None:
         if self._reports and self._reports[-1].when == "teardown":
             serialize = config.hook.pytest_report_to_serializable
             reports = [serialize(config=config, report=it) for it in self._reports]
             verdicts = config.pluginmanager.getplugin("softverbs-verdicts")
             assert verdicts is not None
-            self.outcome = json.dumps([reports, verdicts.of_no_test], default=repr)
+            self.outcome = json.dumps([reports, verdicts.charges.of_no_test], default=repr)
 
 
 def main(folder: Path) -> int:
@@ -67,7 +73,7 @@ def main(folder: Path) -> int:
     if isolated.outcome is None:
         return status
     (folder / "outcome").write_text(isolated.outcome)
-    return 0
+    return 0 if isolated.has_passed() else NOT_PASSED
 
 
 if __name__ == "__main__":

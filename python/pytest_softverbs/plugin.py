@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import pytest
@@ -59,8 +59,22 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
             raise pytest.UsageError("--softverbs restarts Python, so it cannot be typed into it")
         command = [*prefix(options.softverbs_backtrace), sys.executable, *sys.orig_argv[1:]]
         sys.stdout.flush()
+        os.chdir(folder_at_start())
         os.execve(command[0], command, {**os.environ, HAS_RUN: "1"})
     yield
+
+
+def folder_at_start() -> str:
+    """A script may have left it. Python has put it in front of the script's name."""
+    main = sys.modules["__main__"]
+    if main.__spec__ is None:
+        script = getattr(main, "__file__", "")
+        for word in sys.orig_argv[1:]:
+            if script == word:
+                break
+            if script.endswith(f"/{word}"):
+                return script[: -len(word)]
+    return "."
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -70,6 +84,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if not has_run:
         raise pytest.UsageError("--softverbs must be on the command line or in addopts")
+    from .faults import Faults
     from .isolation import Isolation
     from .verdicts import Verdicts
 
@@ -79,7 +94,8 @@ def pytest_configure(config: pytest.Config) -> None:
     except Refused as error:
         raise pytest.UsageError(f"--softverbs-ignore: {error}") from None
     config.pluginmanager.register(verdicts, "softverbs-verdicts")
-    config.pluginmanager.register(Isolation(verdicts), "softverbs-isolation")
+    config.pluginmanager.register(Isolation(verdicts.charges), "softverbs-isolation")
+    config.pluginmanager.register(Faults(run), "softverbs-faults")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -96,15 +112,14 @@ def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None
 
 
 @pytest.fixture
-def softverbs_fault(pytestconfig: pytest.Config) -> Iterator[Callable[[str], None]]:
+def softverbs_fault(pytestconfig: pytest.Config) -> Callable[[str], None]:
     """Gives a fault, such as "port-down", to the test's processes until the test ends."""
     if not pytestconfig.option.softverbs:
         pytest.skip("faults need --softverbs")
-    verdicts = pytestconfig.pluginmanager.getplugin("softverbs-verdicts")
-    assert verdicts is not None
-    run = verdicts.run
-    yield run.inject
-    run.inject("clear")
+    faults = pytestconfig.pluginmanager.getplugin("softverbs-faults")
+    assert faults is not None
+    inject: Callable[[str], None] = faults.run.inject
+    return inject
 
 
 @pytest.fixture

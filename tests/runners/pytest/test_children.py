@@ -1,9 +1,14 @@
 """Tests that start programs. `crates/cli/tests/end_to_end/pytest.rs` has the right verdicts."""
 
+import multiprocessing
+import os
 import subprocess
 import sys
+import time
+import warnings
 
 import pytest
+import verbs
 
 
 def succeeds(*words):
@@ -94,3 +99,30 @@ def test_sees_an_earlier_child_end():
     child = FORGOTTEN.pop()
     child.communicate()
     assert child.returncode == 0
+
+
+AT_IMPORT = dict(os.environ)
+
+
+def test_leaves_a_late_child():
+    # The shell ends at once, so the program has neither a parent nor a device when the test ends.
+    late = subprocess.run(["sh", "-c", "(sleep 0.2; leaked-cq) &"], env=AT_IMPORT)
+    assert late.returncode == 0
+
+
+def test_leaves_a_fork():
+    def leak():
+        verbs.open_device()
+        time.sleep(0.2)
+
+    child = multiprocessing.get_context("fork").Process(target=leak)
+    with warnings.catch_warnings():
+        # Python warns of a fork beside other threads.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        child.start()
+    assert child.pid
+
+
+def test_expect_command_is_refused():
+    ended = subprocess.run([verbs.COMMAND, "expect", "leak"], capture_output=True, text=True)
+    assert ended.returncode == 1 and "softverbs_expect" in ended.stderr

@@ -6,6 +6,7 @@ import pytest
 from pyverbs.device import Context
 from pyverbs.pd import PD
 from pyverbs.pyverbs_error import PyverbsRDMAError
+from verbs import COMMAND
 
 DOWN, ACTIVE = 1, 4
 
@@ -55,6 +56,26 @@ def test_removed_device(softverbs_fault):
 
 def test_device_is_back():
     assert port_state() == ACTIVE
+
+
+def test_fault_by_the_command():
+    assert subprocess.run([COMMAND, "fault", "port-down"]).returncode == 0
+    assert port_state() == DOWN
+
+
+def test_fault_by_the_command_is_gone():
+    assert port_state() == ACTIVE
+
+
+@pytest.fixture
+def needs_its_port_at_the_end():
+    yield
+    assert port_state() == ACTIVE
+
+
+def test_clean_up_has_no_fault(softverbs_fault, needs_its_port_at_the_end):
+    softverbs_fault("port-down")
+    assert port_state() == DOWN
 
 
 def test_misspelt_fault(softverbs_fault):

@@ -45,3 +45,23 @@ def test_pyverbs_frees_by_itself(left_to_python):
     cycle = [Context(name="sv_eth0")]
     cycle.append(cycle)
     assert PD(left_to_python)
+
+
+class TestPlainClass:
+    def setup_method(self):
+        self.context = Context(name="sv_eth0")
+
+    def test_object_on_self(self):
+        assert PD(self.context)
+
+
+@pytest.fixture(scope="class")
+def context():
+    context = open_device()
+    yield context
+    call("ibv_close_device", context)
+
+
+class TestLastOfItsFixture:
+    def test_leak_that_a_fixture_closes(self, context):
+        assert call("ibv_alloc_pd", context)

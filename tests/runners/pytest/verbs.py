@@ -1,7 +1,10 @@
-"""A few verbs through ctypes, which frees nothing by itself."""
+"""The command, and a few verbs through ctypes, which frees nothing by itself."""
 
 import ctypes
+import sys
+from pathlib import Path
 
+COMMAND = Path(sys.executable).with_name("softverbs")
 library = ctypes.CDLL("libibverbs.so.1", use_errno=True)
 
 

@@ -144,6 +144,10 @@ impl Audit {
         self.expectations.extend(unmet);
     }
 
+    pub fn is_for_pytest(&self) -> bool {
+        self.options.for_pytest
+    }
+
     /// Under `--for-pytest`, the findings since the last call.
     pub fn hand_over(&mut self) -> Vec<Line> {
         std::mem::take(&mut self.kept)

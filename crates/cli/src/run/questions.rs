@@ -109,6 +109,11 @@ impl Questions {
         };
         Ok(match question {
             Question::Expect(text) => {
+                // It would hold for every later test too.
+                ensure!(
+                    !audit.is_for_pytest(),
+                    "under pytest, mark the test with softverbs_expect({text:?}) instead"
+                );
                 // What has happened already was not expected.
                 monitors.flush(|event| audit.hear(event))?;
                 audit.expect(parse(text)?);

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use rustix::process::Signal;
+
 use crate::packages::install_wheel;
-use crate::rig::{Finished, HOST, Rig, Start, repository};
+use crate::rig::{Finished, HOST, Rig, Start, repository, wait_until};
 
 /// Each test that must not pass, with pytest's word for it and what its report must say.
-const VERDICTS: [(&str, &str, &str); 19] = [
+const VERDICTS: [(&str, &str, &str); 32] = [
     ("test_child_leaks", "FAILED", "(leaked-cq) leaked cq 3"),
     ("test_child_has_another_finding", "FAILED", "[destroy-order]"),
     ("test_expected_finding_never_comes", "ERROR", "expected a finding of cq-size, but none"),
@@ -27,8 +29,21 @@ const VERDICTS: [(&str, &str, &str); 19] = [
     ("test_crash_under_chaos[seed1]", "FAILED", "pytest ended with signal 9"),
     ("test_skip_under_chaos[seed1]", "SKIPPED", ""),
     ("test_misspelt_chaos[seed1]", "FAILED", "invalid value 'lat'"),
+    ("test_leaves_a_late_child", "ERROR", "leaked cq 3"),
+    ("test_leaves_a_fork", "ERROR", "leaked ctx"),
+    ("test_leak_that_a_fixture_closes", "ERROR", "leaked pd"),
+    ("test_skip_test_after_a_misuse", "FAILED", "[destroy-order]"),
+    ("test_raises_skip_test_after_a_misuse", "FAILED", "[destroy-order]"),
+    ("test_expected_failure", "XFAIL", ""),
+    ("test_leak_after_a_skipped_subtest", "ERROR", "leaked ctx"),
+    ("test_uses_no_rdma", "FAILED", "--require-rdma fails the run"),
+    ("test_skips_and_needs_no_rdma", "SKIPPED", ""),
+    ("test_known_hang", "XFAIL", ""),
+    ("test_options_in_a_list", "FAILED", "expected options in a string"),
+    ("test_misspelt_seeds", "FAILED", "expected arguments such as seeds="),
+    ("test_changing_id[first]", "FAILED", "the same in every process"),
 ];
-const PASSES: usize = 22;
+const PASSES: usize = 30;
 
 fn with_suite() -> Rig {
     let rig = Rig::new(HOST);
@@ -50,7 +65,9 @@ fn pytest(rig: &Rig, options: &str) -> Finished {
 
 /// The last verdict on each test, from lines such as `[gw0] [ 5%] PASSED a.py::b` or `a.py::b PASSED`.
 fn verdicts(output: &str) -> BTreeMap<&str, &str> {
-    let progress = output.lines().filter(|line| line.contains("%]"));
+    // A report may quote the output of another pytest.
+    let before_reports = output.split("\n__").next().unwrap();
+    let progress = before_reports.lines().filter(|line| line.contains("%]"));
     let verdicts = progress.filter_map(|line| {
         let words = ["PASSED", "FAILED", "ERROR", "SKIPPED", "XFAIL"];
         let test = line.rsplit_once("::")?.1.split([' ', '@']).next()?;
@@ -64,7 +81,8 @@ fn has_right_verdicts(options: &str) {
     let mut seen = verdicts(&output);
     for (test, verdict, text) in VERDICTS {
         assert_eq!(seen.remove(test), Some(verdict), "{test}");
-        let report = output.split("\n__").find(|it| it.contains(&format!(" {test} _")));
+        let titles = [format!(" {test} _"), format!(".{test} _")];
+        let report = output.split("\n__").find(|it| titles.iter().any(|title| it.contains(title)));
         let report = report.unwrap_or_default().split("short test summary").next().unwrap();
         assert!(report.contains(text), "the report of {test} lacks {text:?}");
     }
@@ -98,7 +116,43 @@ fn options_workers_and_the_session() {
     traced.exits_with(1).prints("leaked-cq.c:7");
     pytest(&rig, "--softverbs --softverbs-ignore leek").exits_with(4).complains("is no finding");
 
+    pytest(&rig, "--softverbs --setup-only -k test_expected_finding_never_comes").success();
+    pytest(&rig, "--softverbs --log-file log -k 'test_logs or test_nearer'").success();
+    let log = fs::read_to_string(rig.path("log")).unwrap();
+    assert!(log.contains("first process") && log.contains("second process"), "{log}");
+    let mut faulty = rig.command("venv/bin/pytest --softverbs suite_faults.py");
+    faulty.env("SOFTVERBS_FAULTS", "port-down").finish().success().prints("2 passed");
+    rig.command("venv/bin/python elsewhere.py").finish().success().prints("1 passed");
+
     // As on a machine with a NIC.
     let plain = pytest(&rig, "-k 'test_misspelt_fault or test_misspelt_chaos'");
     plain.success().prints("1 passed, 1 skipped");
+}
+
+#[test]
+fn what_no_test_has_caused_fails_the_session() {
+    let rig = with_suite();
+    for (test, finding) in [
+        ("test_set_up", "fixture wrong_set_up: ibv_dealloc_pd"),
+        ("test_teardown", "fixture wrong_teardown: pid"),
+        ("test_added_finalizer", "fixture at_the_end: pid"),
+        ("test_server", "fixture never_stopped: pid"),
+        ("TestLateProgram", "after outside_tests.py::TestLateProgram::test_starts_it: pid"),
+    ] {
+        let ended = pytest(&rig, &format!("--softverbs outside_tests.py::{test}"));
+        let output = ended.exits_with(1).prints(finding).stdout;
+        assert!(verdicts(&output).values().all(|it| *it == "PASSED"), "{output}");
+    }
+}
+
+#[test]
+fn signals() {
+    let rig = with_suite();
+    let interrupted = pytest(&rig, "--softverbs stopped.py::test_interrupted").exits_with(2);
+    assert!(!interrupted.stdout.contains("leaked"), "{}", interrupted.stdout);
+
+    let session = rig.command("venv/bin/pytest --softverbs stopped.py::test_terminated").start();
+    wait_until("the test starts", || rig.path("started").exists());
+    session.signal(Signal::TERM);
+    wait_until("the test is told to end", || rig.path("terminated").exists());
 }

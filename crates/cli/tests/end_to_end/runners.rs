@@ -54,7 +54,9 @@ fn follow(words: &str, project: &str, tools: &[&Path]) -> Finished {
 
 fn ctest(variable: &str, tools: &[&Path]) {
     let ended = follow(variable, "cmake", tools).exits_with(8);
-    ended.prints("2 tests failed out of 4").prints("- leaks (").prints("- expects_in_vain (");
+    let ended = ended.prints("4 tests failed out of 7");
+    let ended = ended.prints("- leaks (").prints("- expects_in_vain (");
+    ended.prints("- matches_and_leaks (").prints("- matches_in_vain (");
 }
 
 #[test]
