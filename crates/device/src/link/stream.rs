@@ -18,10 +18,12 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
+    /// `called` is from before the QP's lock was taken. Waiting for the background thread there is no
+    /// pause of the application's, and would keep a stream that has been broken up from forming again.
     #[inline]
-    pub fn begin_post(&mut self, qp: &QueuePair) {
+    pub fn begin_post(&mut self, qp: &QueuePair, called: Ticks) {
         let is_close = qp.send_slots_taken() > 1
-            && self.last_return.is_shortly_before(Ticks::now(), STREAM_GAP_TICKS);
+            && self.last_return.is_shortly_before(called, STREAM_GAP_TICKS);
         self.score = if is_close { HIGHEST_SCORE.min(self.score + 1) } else { self.score * 3 / 4 };
     }
 

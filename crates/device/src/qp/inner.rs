@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use control::stats::{QpStats, Unfinished};
+use os::clock::Ticks;
 use progress::Work;
 use queue::{
     Attributes, Mask, Path, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge, Side, SqIndex,
@@ -200,8 +201,8 @@ impl QpInner {
 
     /// For the end of any other post.
     #[inline]
-    pub fn transmit_posted(&mut self, links: &Links) {
-        self.stream.begin_post(&self.qp);
+    pub fn transmit_posted(&mut self, links: &Links, called: Ticks) {
+        self.stream.begin_post(&self.qp, called);
         let may_defer = |route: &Route| {
             route.may_defer(&self.qp, &self.stream) && links.services.has_fast_paths()
         };

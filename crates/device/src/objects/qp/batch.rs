@@ -1,5 +1,6 @@
 //! Lists of requests that are being posted, under one taking of the QP's lock.
 
+use os::clock::Ticks;
 use os::thread::NoCancel;
 use queue::{Destination, SendRequest, Sge};
 
@@ -17,6 +18,7 @@ impl Qp {
         SendBatch {
             qp: self,
             locked: None,
+            called: Ticks::now(),
             _inside: self.single_thread.as_deref().map(SingleThread::enter),
         }
     }
@@ -42,6 +44,7 @@ impl Qp {
 pub struct SendBatch<'a> {
     qp: &'a Qp,
     locked: Option<Locked<'a>>,
+    called: Ticks,
     _inside: Option<Entered<'a>>,
 }
 
@@ -104,7 +107,7 @@ impl SendBatch<'_> {
     #[inline]
     fn transmit(&mut self) {
         if let Some(Some(inner)) = self.locked.take().as_mut().map(|locked| &mut *locked.0) {
-            inner.transmit_posted(&self.qp.engine().links);
+            inner.transmit_posted(&self.qp.engine().links, self.called);
         }
     }
 }
