@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 static int announce(int result)
@@ -14,7 +15,10 @@ static int announce(int result)
 int listen(int socket, int backlog)
 {
     int (*next)(int, int) = dlsym(RTLD_NEXT, "listen");
-    return announce(next(socket, backlog));
+    int result = next(socket, backlog), family = AF_UNIX;
+    /* The run around the server has this library too, and listens on a Unix socket first. */
+    getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){sizeof family});
+    return family == AF_UNIX ? result : announce(result);
 }
 
 int rdma_listen(void *id, int backlog)
