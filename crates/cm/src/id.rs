@@ -106,8 +106,7 @@ pub struct Id<D> {
     pub route: Option<Route>,
     /// The QP with which it has connected or accepted.
     pub qpn: Option<Qpn>,
-    /// It has accepted, and the peer's RTU has not come.
-    pub is_accepting: bool,
+
     /// What the application offers its peer.
     pub ece: Ece,
     /// Oldest first.
@@ -145,7 +144,6 @@ impl<D> Id<D> {
             looking_up: false,
             muted: false,
             qpn: None,
-            is_accepting: false,
         }
     }
 

@@ -264,14 +264,14 @@ impl<D> Manager<D> {
         id: CommId,
         input: impl FnOnce(&mut Connection) -> Result<Step>,
     ) -> Result<()> {
-        let apply = |it: &mut Connection| (input(it), it.owner, it.state());
-        let (step, owner, state) =
+        let apply = |it: &mut Connection| (input(it), it.owner);
+        let (step, owner) =
             self.connections.update(id, &mut self.outputs, apply).ok_or(Error::NoSuchId)?;
         let Step { send, event, private_data } = step?;
         self.outputs.extend(send.map(Output::Send));
         let Some(id) = owner else { return Ok(()) };
+        // This lists the id for `next_change`, also when there is no event.
         let owner = self.id_mut(id)?;
-        owner.is_accepting = state == ConnectionState::RepSent;
         if let Some(kind) = event.filter(|kind| owner.admit(*kind)) {
             self.enqueue(Event { id, listener: None, kind, private_data });
         }

@@ -18,8 +18,8 @@ use crate::{Kind, Result, lock};
 #[derive(Default)]
 pub(super) struct Records {
     by_id: HashMap<IdKey, Tracked>,
-    /// The QP of each id that has accepted, and is not established yet.
-    pub accepting: HashMap<IdKey, Qpn>,
+    /// Under chaos, the QP of each id that has accepted, and is not established yet.
+    accepting: HashMap<IdKey, Qpn>,
 }
 
 /// The id alone holds its GID. Its events, read or not, have none to lose.
@@ -33,10 +33,6 @@ struct Tracked {
 impl Records {
     pub fn follow(&mut self, services: &Services, manager: &mut Manager<Location>) {
         while let Some((key, id)) = manager.next_change() {
-            match id.and_then(|id| id.qpn.filter(|_| id.is_accepting)) {
-                Some(qpn) => self.accepting.insert(key, qpn),
-                None => self.accepting.remove(&key),
-            };
             match id.map(|id| self.update(services, key, id)) {
                 None => {
                     let qp = self.by_id.remove(&key).and_then(|tracked| tracked.loopback_qp);
@@ -48,7 +44,17 @@ impl Records {
                     manager.destroy_id(key, Instant::now());
                 }
             }
+            if services.settings.chaos.is_some() {
+                self.follow_accept(manager, key);
+            }
         }
+    }
+
+    fn follow_accept(&mut self, manager: &Manager<Location>, key: IdKey) {
+        match (manager.connection(key), manager.id(key).map(|id| id.qpn)) {
+            (Some((ConnectionState::RepSent, _)), Ok(Some(qpn))) => self.accepting.insert(key, qpn),
+            _ => self.accepting.remove(&key),
+        };
     }
 
     pub fn hand_over(&self, reporter: &Reporter, key: IdKey) -> Result<()> {
@@ -100,7 +106,7 @@ impl Records {
 }
 
 impl Agent {
-    /// Whether `qpn` is of an id that has accepted, and is not established yet.
+    /// Under chaos, whether `qpn` is of an id that has accepted, and is not established yet.
     pub fn is_accepting(&self, qpn: Qpn) -> bool {
         lock(&self.records).accepting.values().any(|it| *it == qpn)
     }
