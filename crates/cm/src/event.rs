@@ -60,7 +60,7 @@ pub struct PeerOffer {
 pub enum AddrFailure {
     /// The route leaves through an interface that is not one of the process's devices.
     NoDevice,
-    /// The destination is another host, and the process keeps to this one.
+    /// The port is down, or a partition or `--local` keeps the destination away.
     NoLink,
 }
 

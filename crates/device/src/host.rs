@@ -21,7 +21,7 @@ pub(crate) struct HostView {
     loopback_peers: Mutex<BTreeMap<Qpn, Gid>>,
 }
 
-/// It changes as a whole.
+/// The host, and what a fault's aim is matched against. It is replaced as a whole.
 #[derive(Default)]
 pub(crate) struct View {
     host: Arc<Host>,
@@ -44,6 +44,11 @@ impl View {
 
     pub fn is_partitioned_at(&self, own: Gid, peer: Gid) -> bool {
         self.partitions.iter().any(|aim| self.is_hit_at(aim, own, peer))
+    }
+
+    /// A loopback address may be on any device, so its own interface does not count.
+    pub fn is_down_at(&self, own: Gid) -> bool {
+        self.are_all_ports_down || self.host.owner(own).is_some_and(|it| !it.up && !it.loopback)
     }
 }
 
@@ -107,13 +112,10 @@ impl HostView {
         }
     }
 
-    /// Whether nothing can pass between an address of the host and a peer. A loopback address
-    /// may be on any device, so its own interface does not count.
+    /// Whether nothing can pass between an address of the host and a peer.
     pub fn is_cut_off(&self, own: Gid, peer: Gid) -> bool {
         let view = self.aim_view();
-        view.are_all_ports_down
-            || view.is_partitioned_at(own, peer)
-            || view.host.owner(own).is_some_and(|it| !it.up && !it.loopback)
+        view.is_down_at(own) || view.is_partitioned_at(own, peer)
     }
 }
 

@@ -4,14 +4,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cm::{AddrFailure, IdOption, IdState};
+use cm::{AddrFailure, IdOption, IdState, Port};
 use control::{CmAction, Host, LinkChoice, PortClaim, PortHolder};
 use os::route::Route;
 use rustix::thread::CapabilitySet;
 use wire::Gid;
 
 use super::id::Local;
-use super::{Id, Refusal, Service};
+use super::{Id, Location, Refusal, Service};
 use crate::cm_agent::locate;
 use crate::engine::Engine;
 use crate::{Error, Result, say};
@@ -116,19 +116,7 @@ impl Id {
         let chosen = (wanted.ip() != wildcard).then_some(wanted);
         let (mut source, route) = find_way(&engine.services.host.get(), chosen, peer)?;
         source.set_port(wanted.port());
-        let ends = locate(&engine.services, source).and_then(|mut port| {
-            let (host, own, far) = (&engine.services.host, source.ip().into(), peer.ip().into());
-            if host.aim_view().is_partitioned_at(own, far) {
-                return Err(Refusal::Partitioned(peer.ip()).into());
-            }
-            if host.is_cut_off(own, far) {
-                return Err(Refusal::PortDown(source.ip()).into());
-            }
-            if let Some(Route { mtu, hop_limit, .. }) = route {
-                (port.interface_mtu, port.hop_limit) = (port.interface_mtu.min(mtu), hop_limit);
-            }
-            Ok((port, peer_gid(engine, peer)?))
-        });
+        let ends = find_ends(engine, source, peer, route);
         if bound.is_none() {
             self.bind_locked(&mut local, if ends.is_ok() { source } else { wanted })?;
         }
@@ -239,6 +227,26 @@ fn find_way(
         (None, Some(_)) => (route()?.source, None),
         (_, None) => route().map(|route| (route.source, Some(route)))?,
     })
+}
+
+/// Our port and the peer's GID. An error here is for the id's event, and does not fail the call.
+fn find_ends(
+    engine: &Engine,
+    source: SocketAddr,
+    peer: SocketAddr,
+    route: Option<Route>,
+) -> Result<(Port<Location>, Gid)> {
+    let (mut port, view) = (locate(&engine.services, source)?, engine.services.host.aim_view());
+    if view.is_partitioned_at(source.ip().into(), peer.ip().into()) {
+        return Err(Refusal::Partitioned(peer.ip()).into());
+    }
+    if view.is_down_at(source.ip().into()) {
+        return Err(Refusal::PortDown(source.ip()).into());
+    }
+    if let Some(Route { mtu, hop_limit, .. }) = route {
+        (port.interface_mtu, port.hop_limit) = (port.interface_mtu.min(mtu), hop_limit);
+    }
+    Ok((port, peer_gid(engine, peer)?))
 }
 
 fn peer_gid(engine: &Engine, peer: SocketAddr) -> Result<Gid> {
