@@ -72,29 +72,26 @@ impl Netem {
         Duration::from_nanos(self.delay_nanoseconds.load(Relaxed))
     }
 
-    /// Returns how many copies of it the caller is to handle now.
+    /// Captures an arrival and applies the faults. Returns how many copies the caller is to handle now.
     #[cold]
     pub fn intercept(&self, arrival: Arrival, host: &HostView, timers: &Timers) -> usize {
-        let (source, destination) = match &arrival {
+        let (source, destination, peer) = match &arrival {
             Arrival::Packet(Received { way, source_port, .. }, bytes) => {
                 self.capture
                     .iter()
                     .for_each(|it| it.packet(Direction::Received, way, *source_port, bytes));
-                (way.source, way.destination.into())
+                let peer = match packet::decode(bytes) {
+                    Ok((header, _)) => host.peer_of(header.destination, way.source.into()),
+                    Err(_) => way.source.into(),
+                };
+                (way.source, way.destination.into(), peer)
             }
             Arrival::Cm(datagram, _) => {
                 self.capture.iter().for_each(|it| it.cm(Direction::Received, datagram));
-                (datagram.source.ip(), datagram.destination)
+                (datagram.source.ip(), datagram.destination, datagram.source)
             }
         };
         let view = host.aim_view();
-        let qpn = match &arrival {
-            Arrival::Packet(_, bytes) => {
-                packet::decode(bytes).ok().map(|(header, _)| header.destination)
-            }
-            Arrival::Cm(..) => None,
-        };
-        let peer = qpn.map_or(source.into(), |qpn| host.peer_of(qpn, source.into()));
         let is_hit = |aim: &Aim| view.is_hit_at(aim, destination, peer);
         let [lost, corrupt, doubled, overtaken] =
             [PacketFault::Loss, PacketFault::Corrupt, PacketFault::Duplicate, PacketFault::Reorder]
