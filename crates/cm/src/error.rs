@@ -25,7 +25,7 @@ pub enum Error {
     #[error("an interface MTU of {0} is too small for RoCE")]
     Mtu(u32),
     #[error("only an RC id has an ACK timeout")]
-    NotConnected,
+    NoAckTimeout,
     #[error("the id of a request has no events until it is accepted")]
     NotAccepted,
     #[error("the id is still looking up its last address")]

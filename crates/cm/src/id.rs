@@ -171,7 +171,7 @@ impl<D> Id<D> {
                 self.options.only_family = Some(only);
             }
             IdOption::AckTimeout(_) if self.qp_type != QpType::Rc => {
-                return Err(Error::NotConnected);
+                return Err(Error::NoAckTimeout);
             }
             IdOption::AckTimeout(timeout) => self.options.ack_timeout = Some(timeout),
         }

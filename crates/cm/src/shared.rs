@@ -151,17 +151,6 @@ impl<D, T: Tokens> Shared<D, T> {
         }
     }
 
-    /// Queues an event of the application's own.
-    pub fn write_event(
-        &self,
-        world: &impl World<D>,
-        id: IdKey,
-        status: i32,
-        argument: u64,
-    ) -> Result<()> {
-        self.step(world, |state| state.manager.write_event(id, status, argument))
-    }
-
     /// `moved` runs before anybody can fetch the id's events from the new channel.
     pub fn migrate(
         &self,

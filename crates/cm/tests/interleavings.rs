@@ -126,7 +126,7 @@ impl Scene {
     }
 
     fn write(&self) -> Result<()> {
-        self.shared.write_event(self, self.id, 0, 1)
+        self.shared.step(self, |state| state.manager.write_event(self.id, 0, 1))
     }
 
     /// Fetches and acknowledges while the channel is readable.

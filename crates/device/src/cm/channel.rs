@@ -2,13 +2,12 @@
 
 use std::os::fd::RawFd;
 
-use cm::{ChannelKey, Event, IdKey, Receipt};
+use cm::{ChannelKey, Event, Receipt};
 use control::trace::{Track, What};
-use control::{CmAction, PortHolder};
 use os::tokens::Tokens;
 
 use super::{Handle, Id, Service, world};
-use crate::cm_agent::Descriptor;
+use crate::cm_agent::{Descriptor, release_ports};
 use crate::objects::Number;
 use crate::{Kind, Result};
 
@@ -79,15 +78,14 @@ impl Drop for Channel {
         let Ok(engine) = self.service.engine() else { return };
         engine.catch_up();
         let ids = engine.cm.shared.destroy_channel(&world(engine), self.key);
-        let release = |id: &IdKey| CmAction::Port(PortHolder(id.0), None);
-        engine.services.client.submit(&ids.iter().map(release).collect::<Vec<_>>());
+        release_ports(&engine.services, &ids);
     }
 }
 
 impl Drop for Acknowledgement {
     fn drop(&mut self) {
-        if let Some(receipt) = self.receipt.take() {
-            self.service.acknowledge(receipt);
+        if let (Some(receipt), Ok(engine)) = (self.receipt.take(), self.service.engine()) {
+            engine.cm.shared.acknowledge(receipt);
         }
     }
 }

@@ -172,10 +172,12 @@ impl Id {
 
     pub fn disconnect(&self, qp: Option<&dyn ManagedQp>) -> Result<()> {
         let _local = self.lock()?;
-        self.inspect(|_| Ok(()))?;
-        self.service
-            .with(|state| Ok(state.manager.connection(self.key).ok_or(Refusal::NotConnected)?))?;
-        self.service.catch_up();
+        self.service.with(|state| {
+            state.manager.id(self.key)?;
+            Ok(state.manager.connection(self.key).ok_or(Refusal::NotConnected)?)
+        })?;
+        // Delayed ACKs go first, or the peer would flush sends that have arrived.
+        self.service.engine()?.catch_up();
         break_qp(qp);
         self.service.with(|state| Ok(state.manager.disconnect(self.key, Instant::now())?))
     }

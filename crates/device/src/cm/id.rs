@@ -102,8 +102,7 @@ impl Id {
 
     /// Queues an event of the application's own.
     pub fn write_event(&self, status: i32, argument: u64) -> Result<()> {
-        let engine = self.service.engine()?;
-        Ok(engine.cm.shared.write_event(&world(engine), self.key, status, argument)?)
+        self.service.with(|state| Ok(state.manager.write_event(self.key, status, argument)?))
     }
 
     /// Whether the id, or its channel, is being destroyed.
@@ -138,12 +137,9 @@ impl Id {
     pub fn destroy(&self) {
         // In a forked child this fails, and leaves the parent's id alone.
         let (Ok(engine), Ok(mut local)) = (self.service.engine(), self.lock()) else { return };
-        if self
-            .service
-            .with(|state| Ok(state.manager.connection(self.key)))
-            .is_ok_and(|it| it.is_some())
-        {
-            self.service.catch_up();
+        if engine.cm.step(&engine.services, |state| state.manager.connection(self.key).is_some()) {
+            // As in a disconnect, delayed ACKs go first.
+            engine.catch_up();
         }
         let wait = engine.cm.shared.destroy_id(&world(engine), self.key);
         local.lease = None;

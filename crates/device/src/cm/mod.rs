@@ -13,7 +13,6 @@ mod qp;
 use std::sync::Arc;
 
 pub use cm::Handle;
-use cm::Receipt;
 use os::fork::Generation;
 
 pub use self::channel::{Acknowledgement, Channel, Fetched};
@@ -54,17 +53,5 @@ impl Service {
     fn with<T>(&self, action: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         let engine = self.engine()?;
         engine.cm.step(&engine.services, action)
-    }
-
-    /// Sends the acknowledgements that the QPs are holding back. A peer that hears of a disconnect
-    /// first would flush sends that have arrived.
-    fn catch_up(&self) {
-        self.engine().into_iter().for_each(|engine| _ = engine.catch_up());
-    }
-
-    fn acknowledge(&self, receipt: Receipt) {
-        if let Ok(engine) = self.engine() {
-            engine.cm.shared.acknowledge(receipt);
-        }
     }
 }

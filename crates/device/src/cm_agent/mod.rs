@@ -14,8 +14,7 @@ use control::tap::Direction;
 use control::{CmAction, PortHolder};
 use os::tokens::Tokens;
 use wire::Slot;
-use wire::cm::{CommId, Datagram};
-use wire::cm::{Message, RejectReason};
+use wire::cm::{CommId, Datagram, Message, RejectReason};
 
 pub use self::locate::Location;
 pub(crate) use self::locate::locate;
@@ -92,9 +91,7 @@ impl Agent {
     pub fn on_removal(&self, services: &Services, is_gone: impl Fn(u32) -> bool) {
         let is_gone = |at: &Location| is_gone(at.device.interface);
         let ids = self.step(services, |state| state.manager.remove_device(is_gone, Instant::now()));
-        let releases: Vec<_> =
-            ids.iter().map(|id| CmAction::Port(PortHolder(id.0), None)).collect();
-        services.client.submit(&releases);
+        release_ports(services, &ids);
     }
 
     /// Until the application has been given an id, it cannot leak it. The manager's lock is held.
@@ -154,6 +151,12 @@ impl cm::World<Location> for World<'_> {
     fn report(&self, message: fmt::Arguments<'_>) {
         say(message);
     }
+}
+
+/// For ids that have ended while the application still holds them.
+pub(crate) fn release_ports(services: &Services, ids: &[IdKey]) {
+    let releases: Vec<_> = ids.iter().map(|id| CmAction::Port(PortHolder(id.0), None)).collect();
+    services.client.submit(&releases);
 }
 
 /// For a connect that has found no listener on this host.
