@@ -22,7 +22,7 @@ pub fn now() -> Instant {
 /// Sleeps. Unlike `std`'s, this is no cancellation point, and a signal may end it early.
 pub fn pause(time: Duration) {
     if simulation::ask(|kernel| kernel.pause(time)).is_none() {
-        let _ = rustix::thread::nanosleep(&Timespec::try_from(time).unwrap_or_default());
+        crate::lock::nap(time);
     }
 }
 

@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-const USUAL_HOP_LIMIT: u8 = 64;
+/// What Linux gives a packet whose route names no other.
+pub const USUAL_HOP_LIMIT: u8 = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Route {

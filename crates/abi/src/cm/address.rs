@@ -10,13 +10,13 @@ use device::{Error, Result};
 use queue::limits::PORT;
 use sys::*;
 use wire::cm::TimeCode;
+use wire::packet::DEFAULT_PKEY;
 
 use super::event::finish;
 use super::id::CmId;
 use super::{devices, sockaddr};
 use crate::edge::{call, input};
 
-const DEFAULT_PKEY: be16 = 0xffff;
 /// A path record's selector for "exactly this value".
 const EXACTLY: u8 = 2;
 

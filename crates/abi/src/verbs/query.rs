@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use device::{Device, Error, GidKind, Kind, Limit, Result};
 use queue::limits;
 use sys::*;
+use wire::packet::DEFAULT_PKEY;
 
 use super::context;
 use super::device_list::copy_text;
@@ -21,7 +22,7 @@ pub const DEVICE_CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_MEM_MGT_EXTENSIONS
     | IBV_DEVICE_XRC
     | IBV_DEVICE_RC_RNR_NAK_GEN;
-const DEFAULT_PKEY: be16 = 0xffff;
+
 /// Four lanes of 25 Gb/s, for programs that rank devices or size their windows by speed.
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;

@@ -8,8 +8,6 @@ use wire::Gid;
 use super::{Delivery, Id, ManagedQp, Refusal, world};
 use crate::Result;
 
-const HOP_LIMIT: u8 = 64;
-
 impl Id {
     /// The QP is attached when the event is fetched. `context` comes back with that.
     pub fn join(&self, group: Gid, send_only: bool, context: usize) -> Result<()> {
@@ -49,7 +47,7 @@ impl Id {
                 is_global: true,
                 destination: group,
                 source_index: id.port.as_ref().ok_or(Refusal::Unbound)?.device.gid_index,
-                hop_limit: HOP_LIMIT,
+                hop_limit: os::route::USUAL_HOP_LIMIT,
                 traffic_class: id.options.traffic_class,
                 ..AddressVector::default()
             })

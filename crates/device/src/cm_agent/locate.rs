@@ -10,9 +10,6 @@ use crate::Result;
 use crate::error::Refusal;
 use crate::services::Services;
 
-/// For peers on this host, and for answering a look-up.
-const DEFAULT_HOP_LIMIT: u8 = 64;
-
 /// The device and GID table entry that an id uses.
 #[derive(Clone, Debug)]
 pub struct Location {
@@ -53,7 +50,7 @@ fn locate_among(
             guid: interface.guid(),
             gid: interface.gid(index)?,
             interface_mtu: interface.mtu,
-            hop_limit: DEFAULT_HOP_LIMIT,
+            hop_limit: os::route::USUAL_HOP_LIMIT,
         })
     });
     found.ok_or_else(|| Refusal::NoDevice { address: ip, interface: owner.name.as_str().into() })

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use control::tap::Direction;
 use os::fork::Private;
+use os::route::USUAL_HOP_LIMIT;
 use os::udp::Addressing;
 use rustix::net::SendFlags;
 use wire::Grh;
@@ -14,8 +15,6 @@ use wire::packet::{Carrier, PORT};
 
 const UDP_LEN: usize = 8;
 const IPV4_LEN: usize = 20;
-/// What Linux gives a packet whose route names no other.
-const USUAL_HOP_LIMIT: u8 = 64;
 /// Stands for the broker's, which a process does not know.
 const CM_SOURCE_PORT: u16 = 0xc000;
 

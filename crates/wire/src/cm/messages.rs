@@ -5,9 +5,9 @@ use super::codec::{Codec, Layout};
 use super::{
     CommId, IpHeader, LookupStatus, PrivateData, RejectReason, ServiceId, Subject, TimeCode,
 };
+use crate::packet::DEFAULT_PKEY;
 use crate::{Gid, Mtu, Psn, Qpn};
 
-const DEFAULT_PKEY: u64 = 0xffff;
 /// A RoCE port has no LID, which a request shows with this value.
 const PERMISSIVE_LID: u64 = 0xffff;
 
@@ -131,7 +131,7 @@ impl Layout for Req {
         codec.field(24, &mut self.psn);
         codec.field(5, &mut self.sender_response_time);
         codec.field(3, &mut self.retry_count);
-        codec.filler(16, DEFAULT_PKEY);
+        codec.filler(16, DEFAULT_PKEY.into());
         codec.field(4, &mut self.mtu);
         codec.skip(1);
         codec.field(3, &mut self.offer.rnr_retry_count);
@@ -280,7 +280,7 @@ pub struct SidrReq {
 impl Layout for SidrReq {
     fn fields(&mut self, codec: &mut impl Codec) {
         codec.field(32, &mut self.sender);
-        codec.filler(16, DEFAULT_PKEY);
+        codec.filler(16, DEFAULT_PKEY.into());
         codec.skip(16);
         codec.field(64, &mut self.service);
         codec.bytes(&mut self.ip_header.0);
