@@ -5,6 +5,7 @@
 //! manual page says, and an object is one that we returned and that has not been destroyed.
 
 pub mod ah;
+mod async_event;
 mod buffer;
 mod builders;
 pub mod context;
