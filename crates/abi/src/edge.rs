@@ -102,6 +102,11 @@ fn fail(name: &str, about: impl FnOnce() -> Option<String>, error: Error) -> c_i
     set_errno(error.errno())
 }
 
+pub fn errno() -> c_int {
+    // SAFETY: the location is valid for as long as this thread runs.
+    unsafe { libc::__errno_location().read() }
+}
+
 /// Returns its argument.
 pub fn set_errno(errno: c_int) -> c_int {
     // SAFETY: the location is valid for as long as this thread runs.

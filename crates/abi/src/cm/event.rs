@@ -12,7 +12,7 @@ use wire::Qpn;
 
 use super::id::CmId;
 use super::{channel, poison};
-use crate::edge::{Ended, Output, call, input, set_errno, take_token};
+use crate::edge::{Ended, Output, call, errno, input, set_errno, take_token};
 use crate::quarantine::Quarantine;
 use crate::verbs::ah::ah_attr_of;
 
@@ -59,7 +59,7 @@ pub unsafe fn next(channel: *mut rdma_event_channel) -> Option<*mut rdma_cm_even
     let open = || unsafe { channel::get(channel) };
     while let Some(fd) = call(NAME, || Ok(open()?.map(|channel| channel.fd()))).0.ok()? {
         if !take_token(fd) {
-            let errno = std::io::Error::last_os_error().raw_os_error()?;
+            let errno = errno();
             if errno == libc::EBADF && call(NAME, || Ok(open()?.is_none())).0 == Ok(true) {
                 break;
             }
@@ -245,9 +245,7 @@ impl CmId {
             Ok(())
         });
         // SAFETY: the channel is the id's own.
-        let Some(event) = (unsafe { next(self.channel().get()) }) else {
-            return Err(std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO));
-        };
+        let event = unsafe { next(self.channel().get()) }.ok_or_else(errno)?;
         self.event().set(event);
         // SAFETY: it was just fetched.
         match unsafe { ((*event).event, (*event).status) } {
@@ -260,17 +258,13 @@ impl CmId {
 
 /// Ends an entry point that began with [`CmId::after`].
 pub fn finish(started: Ended<Option<&CmId>>) -> c_int {
-    let end = |waiter: Option<&CmId>| {
-        waiter.map_or_else(
-            || {
-                call(NAME, || {
-                    device::pause_after_cm_call();
-                    Ok(())
-                })
-                .0
-            },
-            CmId::await_event,
-        )
+    let pause = || {
+        device::pause_after_cm_call();
+        Ok(())
+    };
+    let end = |waiter: Option<&CmId>| match waiter {
+        Some(id) => id.await_event(),
+        None => call(NAME, pause).0,
     };
     Ended(started.0.and_then(end)).minus_one()
 }

@@ -7,20 +7,20 @@ use device::Error;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::edge::call;
+use crate::edge::{call, errno, set_errno};
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_sysfs_path() -> *const c_char {
     c"/sys".as_ptr()
 }
 
-/// Where a path with one of the preloaded object's prefixes really is, if not there. After a failure
-/// it is the empty path, which does not exist.
+/// The plain file that stands for a path of our devices, or `None` for any other path. After a
+/// failure it is the empty path, which does not exist.
 fn relocate(path: &[u8], room: usize) -> Option<Vec<u8>> {
     if device::sysfs::is_left_to_interface(path) {
         return None;
     }
-    let errno = std::io::Error::last_os_error().raw_os_error();
+    let errno = errno();
     let located = call("reading sysfs", || {
         let real = device::sysfs::locate(path)?.map(|it| it.into_os_string().into_vec());
         match real {
@@ -28,7 +28,7 @@ fn relocate(path: &[u8], room: usize) -> Option<Vec<u8>> {
             real => Ok(real),
         }
     });
-    errno.map(crate::edge::set_errno);
+    set_errno(errno);
     located.0.unwrap_or(Some(Vec::new()))
 }
 
@@ -39,10 +39,7 @@ unsafe extern "C" fn softverbs_locate(path: *const c_char, real: *mut u8, room: 
         return false;
     };
     // SAFETY: its buffer has `room` bytes, which is more than `found` has.
-    unsafe {
-        real.copy_from_nonoverlapping(found.as_ptr(), found.len());
-        real.add(found.len()).write(0);
-    }
+    unsafe { write_c_string(real, &found) };
     true
 }
 
@@ -67,10 +64,7 @@ unsafe extern "C" fn ibv_read_sysfs_file(
     match read_text(dir.to_bytes(), file.to_bytes(), size) {
         Ok(text) => {
             // SAFETY: the caller's buffer holds `size` bytes, which is more than `text` has.
-            unsafe {
-                buf.copy_from_nonoverlapping(text.as_ptr().cast(), text.len());
-                buf.add(text.len()).write(0);
-            }
+            unsafe { write_c_string(buf.cast(), &text) };
             text.len() as c_int
         }
         Err(errno) => fail(errno),
@@ -105,8 +99,18 @@ fn read_text(dir: &[u8], file: &[u8], capacity: usize) -> Result<Vec<u8>, Errno>
     if text.len() < capacity { Ok(text) } else { Err(Errno::OVERFLOW) }
 }
 
+/// # Safety
+/// `to` has room for `text` and a terminator.
+unsafe fn write_c_string(to: *mut u8, text: &[u8]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.copy_from_nonoverlapping(text.as_ptr(), text.len());
+        to.add(text.len()).write(0);
+    }
+}
+
 fn fail(errno: Errno) -> c_int {
-    crate::edge::set_errno(errno.raw_os_error());
+    set_errno(errno.raw_os_error());
     -1
 }
 

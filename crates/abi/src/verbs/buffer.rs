@@ -81,11 +81,8 @@ unsafe extern "C" fn ibv_reg_mr_ex(pd: *mut ibv_pd, attr: *const ibv_mr_init_att
         let (addr, length) =
             if attr.is_null() { Default::default() } else { ((*attr).addr, (*attr).length) };
         memory::create("ibv_reg_mr", pd, addr, length, |pd: &Pd| {
-            let mask = if attr.is_null() {
-                return Err(Error::Null("mr_init_attr"));
-            } else {
-                (*attr).comp_mask
-            };
+            input(attr.cast::<u8>(), "mr_init_attr")?;
+            let mask = (*attr).comp_mask;
             if mask & !(IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_BUF) != IBV_REG_MR_MASK_ADDR {
                 return Err(Error::Unsupported(
                     "a region without an address, or with a DMA handle,",

@@ -26,7 +26,7 @@ pub unsafe extern "C" fn create(
         IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
     // SAFETY: see the module's comment. A field is read only if the mask says that it exists.
     call("ibv_create_cq_ex", || unsafe {
-        input(attr, "cq_attr")?;
+        input(attr.cast::<u8>(), "cq_attr")?;
         let (mask, wc_flags) = ((*attr).comp_mask, (*attr).wc_flags);
         if mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) != 0 {
             return Err(Error::invalid("comp_mask", mask));
