@@ -29,9 +29,7 @@ pub fn admit_call(name: &str) -> Result<()> {
 /// Explains why the entry point `call` has failed, unless correct programs meet that too.
 /// `about` names what it was called on.
 pub fn explain_failure(call: &str, about: impl FnOnce() -> Option<String>, error: &Error) {
-    // Correct programs, such as Open MPI, post until a queue is full.
-    let is_full = matches!(error, Error::Queue(queue::Error::QueueFull { .. }));
-    if error.is_routine() || is_full {
+    if error.is_routine() {
         return;
     }
     let about = about().map(|about| format!("({about})")).unwrap_or_default();

@@ -60,7 +60,7 @@ impl Records {
     pub fn hand_over(&self, reporter: &Reporter, key: IdKey) -> Result<()> {
         let Some(Tracked { record, .. }) = self.by_id.get(&key) else { return Ok(()) };
         record.amend(|object| object.origin = Origin::Application);
-        record.trace(reporter)
+        record.note_stack(reporter)
     }
 
     fn update(&mut self, services: &Services, key: IdKey, id: &cm::Id<Location>) -> Result<()> {

@@ -29,7 +29,7 @@ pub fn for_library<T>(make: impl FnOnce() -> T) -> T {
 pub(crate) struct Record {
     pub label: Label,
     written: Mutex<(Entry, Object)>,
-    trace: OnceLock<Entry>,
+    stack: OnceLock<Entry>,
 }
 
 impl Record {
@@ -43,17 +43,17 @@ impl Record {
         let (origin, detail, also_uses) = (ORIGIN.get(), Detail::None, Vec::new());
         let object = Object { label, origin, device, context, detail, also_uses };
         let entry = reporter.record_file.add(&records::Record::Object(object.clone()))?;
-        let record = Self { label, written: Mutex::new((entry, object)), trace: OnceLock::new() };
+        let record = Self { label, written: Mutex::new((entry, object)), stack: OnceLock::new() };
         if ORIGIN.get() == Origin::Application {
-            record.trace(reporter)?;
+            record.note_stack(reporter)?;
         }
         Ok(record)
     }
 
     /// Notes the application's call as the one that has created the object.
-    pub fn trace(&self, reporter: &Reporter) -> Result<()> {
-        if reporter.is_tracing {
-            let _ = self.trace.set(reporter.record_file.trace(self.label)?);
+    pub fn note_stack(&self, reporter: &Reporter) -> Result<()> {
+        if reporter.takes_stacks {
+            let _ = self.stack.set(reporter.record_file.trace(self.label)?);
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ pub(crate) struct Reporter {
     pub record_file: Arc<RecordFile>,
     /// Whether the run wants to hear of findings, and of the call that created each object.
     audited: bool,
-    pub(super) is_tracing: bool,
+    pub(super) takes_stacks: bool,
     misuses: AtomicU32,
 }
 
@@ -52,14 +52,14 @@ impl Reporter {
             owner: welcome.owner.clone(),
             record_file: welcome.record_file.clone(),
             audited: welcome.audited,
-            is_tracing: welcome.audited && settings.backtrace,
+            takes_stacks: welcome.audited && settings.backtrace,
             misuses: AtomicU32::new(0),
         }
     }
 
     /// This thread's, under `--backtrace`.
     pub fn stack(&self) -> Option<Arc<Stack>> {
-        self.is_tracing.then(|| Stack::of_this_thread().into())
+        self.takes_stacks.then(|| Stack::of_this_thread().into())
     }
 
     #[cfg(feature = "simulation")]

@@ -166,9 +166,14 @@ impl Error {
     }
 
     /// Whether correct programs meet this error, so that it deserves no message.
-    pub fn is_routine(&self) -> bool {
-        matches!(self, Self::Unsupported(_) | Self::Probe(_))
-            || matches!(self, Self::Cm(refusal) if refusal.is_routine())
+    pub(crate) fn is_routine(&self) -> bool {
+        match self {
+            Self::Unsupported(_) | Self::Probe(_) => true,
+            // Open MPI, for one, posts until a queue is full.
+            Self::Queue(queue::Error::QueueFull { .. }) => true,
+            Self::Cm(refusal) => refusal.is_routine(),
+            _ => false,
+        }
     }
 }
 

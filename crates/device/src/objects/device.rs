@@ -156,7 +156,7 @@ impl Device {
 
     /// A reference to what a slot holds now. Only if the broker is just then giving away slots
     /// does this wait for it.
-    pub(crate) fn hold_gid(&self, index: u8, holder: Label) -> Result<GidRef> {
+    fn hold_gid(&self, index: u8, holder: Label) -> Result<GidRef> {
         let services = self.services();
         self.gid(index.into())?;
         let hold = || {

@@ -27,7 +27,7 @@ impl Pd {
 
     pub fn parent(context: &Context, pd: &Pd, td: Option<&Td>) -> Result<Self> {
         context.check_owns(Kind::Pd, pd.context())?;
-        td.map(|td| context.check_owns(Kind::Td, &td.0.1)).transpose()?;
+        td.map(|td| context.check_owns(Kind::Td, &td.0.context)).transpose()?;
         pd.0.wrapped.is_none().then_some(()).ok_or(Error::ParentDomain { wanted: false })?;
         let (number, context) = (context.number(Kind::Pd)?, context.clone());
         [pd.number()].into_iter().chain(td.map(Td::number)).for_each(|it| number.uses(it));
@@ -46,7 +46,8 @@ impl Pd {
 
     /// The check on its thread domain, if there is one.
     pub(crate) fn single_thread(&self) -> Option<Arc<SingleThread>> {
-        self.0.wrapped.as_ref()?.1.as_ref()?.0.2.clone()
+        let (_, td) = self.0.wrapped.as_ref()?;
+        td.as_ref()?.0.single_thread.clone()
     }
 
     pub(crate) fn own_id(&self) -> u32 {
@@ -68,17 +69,23 @@ impl Pd {
 
 /// A promise of use by one thread at a time, which only `--strict` looks at.
 #[derive(Clone)]
-pub struct Td(Arc<(Number, Context, Option<Arc<SingleThread>>)>);
+pub struct Td(Arc<SharedTd>);
+
+struct SharedTd {
+    number: Number,
+    context: Context,
+    single_thread: Option<Arc<SingleThread>>,
+}
 
 impl Td {
     pub fn new(context: &Context) -> Result<Self> {
         let number = context.number(Kind::Td)?;
         let single_thread = context.check_single_thread(&number);
-        Ok(Self(Arc::new((number, context.clone(), single_thread))))
+        Ok(Self(Arc::new(SharedTd { number, context: context.clone(), single_thread })))
     }
 
     pub(crate) fn number(&self) -> &Number {
-        &self.0.0
+        &self.0.number
     }
 
     pub fn retire(&self) -> Result<()> {

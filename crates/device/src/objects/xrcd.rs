@@ -31,7 +31,13 @@ static DOMAINS: PerProcess<Mutex<HashMap<FileId, Weak<Domain>>>> = PerProcess::n
 
 /// Each clone counts as a user.
 #[derive(Clone)]
-pub struct Xrcd(Arc<(Arc<Domain>, Number, Context)>);
+pub struct Xrcd(Arc<Shared>);
+
+struct Shared {
+    domain: Arc<Domain>,
+    number: Number,
+    context: Context,
+}
 
 impl Xrcd {
     /// Within a process, all who name the same file get the same domain.
@@ -48,19 +54,19 @@ impl Xrcd {
                 None => drop(domains.insert(name, Arc::downgrade(&domain))),
             }
         }
-        Ok(Self(Arc::new((domain, number, context.clone()))))
+        Ok(Self(Arc::new(Shared { domain, number, context: context.clone() })))
     }
 
     pub(crate) fn domain(&self) -> &Arc<Domain> {
-        &self.0.0
+        &self.0.domain
     }
 
     pub(crate) fn number(&self) -> &Number {
-        &self.0.1
+        &self.0.number
     }
 
     pub(crate) fn context(&self) -> &Context {
-        &self.0.2
+        &self.0.context
     }
 
     pub fn retire(&self) -> Result<()> {
