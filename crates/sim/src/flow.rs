@@ -39,7 +39,7 @@ pub struct Flow {
     receives: Vec<(u64, u32)>,
     posted: [usize; 2],
     /// The requests that have completed, and the receives that have succeeded.
-    pub statuses: Vec<Status>,
+    statuses: Vec<Status>,
     received: usize,
 }
 

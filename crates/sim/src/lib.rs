@@ -1,5 +1,6 @@
 //! Runs the queues, the transport, the connection manager and the packet format on a virtual clock
-//! and a bad network, and checks them against a model. [`load`] runs whole processes. A seed decides everything about a run.
+//! and a bad network, and checks them against a model. [`load`] runs whole processes.
+//! A seed decides everything about a run.
 
 #![deny(unsafe_code)]
 
@@ -11,3 +12,7 @@ mod network;
 pub mod run;
 #[cfg(test)]
 mod scripted;
+
+fn pick<T: Copy>(rng: &mut fastrand::Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}

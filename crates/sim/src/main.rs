@@ -31,7 +31,7 @@ fn run_all(seeds: Range<u64>, trace: bool) -> Result<Totals, String> {
         let replay =
             || format!("seed {seed} failed: cargo run -p softverbs-sim -- --replay {seed}");
         let run = || {
-            data.add(run::run(seed, trace));
+            run::run(seed, trace, &mut data);
             connections::run(seed, trace, &mut events);
             load::run(seed, trace, &mut load);
         };

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::pick;
+
 /// The time that a byte takes at the narrowest point, and how long the queue there can be.
 const NANOS_PER_BYTE: u32 = 1;
 const BUFFERS: [Duration; 3] =
@@ -30,15 +32,14 @@ impl Network {
     pub const LONGEST_DELAY: Duration = Duration::from_millis(200);
 
     pub fn random(rng: &mut Rng) -> Self {
-        let mut chance = |options: &[f32]| options[rng.usize(..options.len())];
         Self {
-            loss: chance(&[0.0, 0.0, 0.01, 0.1, 0.2]),
-            burst: (chance(&[0.0, 0.0, 0.003]), 0),
-            duplication: chance(&[0.0, 0.02, 0.2]),
-            corruption: chance(&[0.0, 0.02]),
-            reordering: chance(&[0.0, 0.0, 0.01, 0.1]),
+            loss: pick(rng, &[0.0, 0.0, 0.01, 0.1, 0.2]),
+            burst: (pick(rng, &[0.0, 0.0, 0.003]), 0),
+            duplication: pick(rng, &[0.0, 0.02, 0.2]),
+            corruption: pick(rng, &[0.0, 0.02]),
+            reordering: pick(rng, &[0.0, 0.0, 0.01, 0.1]),
             latency: Duration::from_micros(1 << rng.u32(..14)),
-            buffer: BUFFERS[rng.usize(..BUFFERS.len())],
+            buffer: pick(rng, &BUFFERS),
             busy_until: Duration::ZERO,
             partition: Duration::ZERO..Duration::ZERO,
         }

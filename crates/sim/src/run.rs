@@ -26,16 +26,6 @@ pub struct Totals {
     pub lost: u64,
 }
 
-impl Totals {
-    pub fn add(&mut self, other: Self) {
-        self.succeeded += other.succeeded;
-        self.refused += other.refused;
-        self.timed_out += other.timed_out;
-        self.packets += other.packets;
-        self.lost += other.lost;
-    }
-}
-
 /// Something that happens at one host. A number is that of a QP.
 enum Event {
     Arrival(Vec<u8>),
@@ -66,8 +56,8 @@ struct Run {
 }
 
 /// Panics if anything differs from the model.
-pub fn run(seed: u64, trace: bool) -> Totals {
-    let mut run = Run::new(Rng::with_seed(seed), trace);
+pub fn run(seed: u64, trace: bool, totals: &mut Totals) {
+    let mut run = Run::new(Rng::with_seed(seed), trace, *totals);
     for step in 0.. {
         assert!(step < MOST_STEPS, "the run does not end");
         let Some((side, event)) = run.next_event() else { break };
@@ -79,7 +69,7 @@ pub fn run(seed: u64, trace: bool) -> Totals {
         run.flows[side].iter().for_each(|flow| flow.check_end(&run.hosts[1 - side].ram));
         assert_eq!(run.hosts[side].peer.in_flight(), 0, "part of the window was never given back");
     }
-    run.totals
+    *totals = run.totals;
 }
 
 fn random_pairing(rng: &mut Rng) -> Pairing {
@@ -94,7 +84,7 @@ fn random_pairing(rng: &mut Rng) -> Pairing {
 }
 
 impl Run {
-    fn new(mut rng: Rng, trace: bool) -> Self {
+    fn new(mut rng: Rng, trace: bool, totals: Totals) -> Self {
         let pairings: Vec<_> = (0..rng.usize(1..=3)).map(|_| random_pairing(&mut rng)).collect();
         let (ipv6, spoil) = (rng.bool(), rng.u32(..6) == 0);
         let hosts = [0, 1].map(|side| Host::new(side, ipv6, &pairings));
@@ -129,7 +119,7 @@ impl Run {
             last_success: [(); 2].map(|()| vec![Duration::ZERO; pairings.len()]),
             last_post: Duration::ZERO,
             cut,
-            totals: Totals::default(),
+            totals,
         };
         run.schedule_posts();
         run

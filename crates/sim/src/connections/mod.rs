@@ -12,6 +12,7 @@ use fastrand::Rng;
 use wire::cm::{Datagram, Denial, EndKey, Mad};
 
 use self::process::{Call, Process};
+use crate::pick;
 
 /// A run that needs more steps is going round in circles.
 const MOST_STEPS: u32 = 20_000;
@@ -82,12 +83,11 @@ impl Run {
             let process = Some(Process::new(&mut rng, address));
             Host { address, process, on_exit_messages: Some(Vec::new()), alarm: None }
         });
-        let mut chance = |options: &[f32]| options[rng.usize(..options.len())];
         let start = Instant::now();
         let mut run = Self {
-            loss: chance(&[0.0, 0.0, 0.1, 0.4, 0.85]),
-            duplication: chance(&[0.0, 0.1, 0.5]),
-            hesitation: chance(&[0.0, 0.1, 0.6]),
+            loss: pick(&mut rng, &[0.0, 0.0, 0.1, 0.4, 0.85]),
+            duplication: pick(&mut rng, &[0.0, 0.1, 0.5]),
+            hesitation: pick(&mut rng, &[0.0, 0.1, 0.6]),
             rng,
             trace,
             start,

@@ -6,6 +6,8 @@ use std::time::Duration;
 use control::ChaosKinds;
 use fastrand::Rng;
 
+use crate::pick;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PollPattern {
     /// Polls without a pause, and naps between polls once it has long found nothing.
@@ -71,10 +73,6 @@ pub struct Scenario {
     pub chaos: Option<(ChaosKinds, u64)>,
     pub processes: Vec<ProcessPlan>,
     pub flows: Vec<FlowPlan>,
-}
-
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
-    choices[rng.usize(..choices.len())]
 }
 
 impl Scenario {
