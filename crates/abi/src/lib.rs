@@ -1,4 +1,4 @@
-//! The C structs and entry points of libibverbs and librdmacm.
+//! The entry points of libibverbs and librdmacm.
 //!
 //! The command's build script links this crate into a shared library. `exports/` gives each
 //! symbol its version, and a symbol that this crate does not define becomes a stub that fails.

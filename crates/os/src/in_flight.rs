@@ -31,7 +31,7 @@ impl InFlightFds {
         [self.entrance.as_fd(), self.queue.as_fd()]
     }
 
-    /// Parks up to [`unix::MAX_FDS`], all or none. There is room for about 250 calls.
+    /// Keeps up to [`unix::MAX_FDS`], all or none. There is room for about 250 calls.
     pub fn keep(&self, fds: &[OwnedFd]) -> io::Result<()> {
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
         unix::send(&self.entrance, &[0], &fds)?.then_some(()).ok_or(Errno::NOBUFS.into())

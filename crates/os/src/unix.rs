@@ -46,7 +46,7 @@ pub fn claim(name: &str) -> io::Result<Option<OwnedFd>> {
 /// Like [`claim`], for a name that [`MarkerProbe`] can find. The two kinds of name do not collide.
 pub fn mark(name: &str) -> io::Result<Option<OwnedFd>> {
     let socket = datagram_socket()?;
-    // Or anybody could fill it. gVisor refuses this, but has only our own processes.
+    // Keeps others from sending to it. gVisor refuses this, so there their datagrams wait unread.
     let _ = net::shutdown(&socket, net::Shutdown::Read);
     bind(socket, name)
 }

@@ -1,4 +1,4 @@
-//! RoCEv2 identifiers and CM messages as checked types.
+//! RoCEv2 identifiers, packets and CM messages as checked types.
 
 #![forbid(unsafe_code)]
 

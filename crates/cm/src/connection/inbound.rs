@@ -65,7 +65,8 @@ impl Connection {
         }
     }
 
-    /// Each sending of the request makes at most one end reply, so more are not remembered.
+    /// Remembers an end whose reply was rejected as stale. Each sending of the request makes at most
+    /// one end reply, which bounds the list.
     pub fn spurn(&mut self, replier: CommId) {
         if self.spurned.len() <= self.max_retries.into() {
             self.spurned.push(replier);

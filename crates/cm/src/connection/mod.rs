@@ -25,7 +25,7 @@ pub(crate) const MAX_RETRIES: u8 = 15;
 /// How long our devices may take to acknowledge a packet.
 pub(crate) const ACK_DELAY: TimeCode = TimeCode::new(15);
 
-/// The states that the specification gives for an MRA are the same ones here, with a longer timer.
+/// The specification's states, less those for an MRA, which here only lengthens the timer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ConnectionState {
     ReqSent,
@@ -290,7 +290,8 @@ impl Connection {
         }
     }
 
-    /// What the peer is told if this end vanishes now, with its id or its process.
+    /// What the peer is told if this end vanishes now, with its id or its process. For the latter
+    /// the broker keeps a copy, the on-exit message.
     pub fn farewell(&self) -> Option<Datagram> {
         let message: Message = match self.state {
             State::ReqSent => {

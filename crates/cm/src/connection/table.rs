@@ -42,7 +42,7 @@ impl Connections {
         }
     }
 
-    /// Ids go round, so each rests for as long as it can.
+    /// Ids are used in turn, so that a late message is unlikely to find a new end.
     pub fn unused_id(&mut self) -> CommId {
         loop {
             self.last_serial = self.last_serial.wrapping_add(1);

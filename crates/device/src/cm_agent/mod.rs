@@ -74,7 +74,8 @@ impl Agent {
         self.step(services, |state| state.manager.receive(arrival, locate, Instant::now()));
     }
 
-    /// A new broker has found only these processes left, so nobody else speaks for the others.
+    /// A new broker has found only these processes left. The old one sent no disconnects for the
+    /// others, so this ends the connections to them.
     pub fn on_survivors(&self, services: &Services, survivors: &[Slot]) {
         let host = services.host.get();
         let is_dead =
@@ -94,7 +95,8 @@ impl Agent {
         release_ports(services, &ids);
     }
 
-    /// Until the application has been given an id, it cannot leak it. The manager's lock is held.
+    /// Marks an id as the application's, so that it can be reported as a leak. The manager's lock
+    /// is held.
     pub fn hand_over(&self, services: &Services, key: IdKey) -> Result<()> {
         lock(&self.records).hand_over(&services.reporter, key)
     }

@@ -22,7 +22,7 @@ pub(super) struct Records {
     accepting: HashMap<IdKey, Qpn>,
 }
 
-/// The id alone holds its GID. Its events, read or not, have none to lose.
+/// Only the id holds a reference to its GID, so an event that is never read leaks none.
 struct Tracked {
     source: Option<GidRef>,
     record: Record,

@@ -73,7 +73,7 @@ impl Record {
     }
 }
 
-/// A reference to an entry of a GID table. If the address is deleted, no other takes its slot
+/// A reference to an entry of a GID table. If the address is deleted, no other takes its index
 /// until every one of these in every process has been dropped. Making one costs no message.
 pub(crate) struct GidRef {
     pub entry: GidEntry,

@@ -72,8 +72,8 @@ impl Reporter {
         self.report_as(FindingKind::Misuse, misuse, what);
     }
 
-    /// A program can cause such a finding again and again, so both its ways out are limited.
-    /// It does not wait for the broker.
+    /// A program can cause such a finding again and again, so only so many are printed, and only so
+    /// many reach the run. It does not wait for the broker.
     pub fn report_as(&self, kind: FindingKind, misuse: Misuse, what: impl Display) {
         let Misuse { rule, subject, device, stack } = misuse;
         let next = |count| (count < MOST_MISUSES).then_some(count + 1);

@@ -62,7 +62,7 @@ impl Attachment {
         let background = attach(regions, endpoint, files, tid)?;
         let (engine, generation) = (background.engine.clone(), Generation::current());
         give_work.send(background).map_err(|_| Error::Panic)?;
-        // The application has a thread for at least as long as it has this one.
+        // Until the calling thread ends, the background thread cannot be the process's last.
         let services = Arc::downgrade(&engine.services);
         os::thread::at_thread_exit(move || {
             if let Some(services) = services.upgrade().filter(|_| !generation.is_inherited()) {

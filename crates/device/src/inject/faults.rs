@@ -26,7 +26,7 @@ struct Faults {
     plan: Plan,
     /// The process's place in its run, once it has attached.
     ordinal: Option<u32>,
-    /// Whether even the first call needs that, and the plan.
+    /// Whether the first call must attach before it is counted, to get the ordinal and the plan.
     is_needed_at_once: bool,
     call_log: Option<Private<OwnedFd>>,
     profile: DeviceProfile,

@@ -125,7 +125,7 @@ impl Device {
         self.inspect(Port::of)
     }
 
-    /// The entry in a slot of the GID table, or `None` if the slot is empty.
+    /// The entry at an index of the GID table, or `None` if that is empty.
     pub fn gid(&self, index: u32) -> Result<Option<Gid>> {
         queue::Error::check_limit("the GID index", index, 0, self.port()?.gid_table_len - 1)?;
         self.inspect(|interface| interface.gid(index as usize))
@@ -154,8 +154,8 @@ impl Device {
         })
     }
 
-    /// A reference to what a slot holds now. Only if the broker is just then giving away slots
-    /// does this wait for it.
+    /// A reference to what an index of the GID table holds now. It waits for the broker only if
+    /// that is just then giving indices to new addresses.
     fn hold_gid(&self, index: u8, holder: Label) -> Result<GidRef> {
         let services = self.services();
         self.gid(index.into())?;
