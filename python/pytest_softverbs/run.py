@@ -69,17 +69,20 @@ class Run:
 
     def __init__(self) -> None:
         self._address = f"\0softverbs-run-{os.environ['SOFTVERBS_RUN']}"
-        # Suites patch `socket.socket` to keep their tests off the network.
-        self._socket = socket.socket
+        # Suites patch these, to keep their tests off the network or to fake a file system.
+        self._socket, self._open = socket.socket, open
 
     def _ask(self, question: object) -> Any:
         __tracebackhide__ = True
-        with self._socket(socket.AF_UNIX) as connection:
+        with self._socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(None)
             connection.connect(self._address)
-            connection.sendall(json.dumps(question).encode() + b"\n")
-            with connection.makefile("rb") as stream:
-                answer = json.load(stream)
+            connection.send(json.dumps(question).encode())
+            _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+        if not descriptors:
+            raise ConnectionError("the run has not answered")
+        with self._open(descriptors[0], "rb") as file:
+            answer = json.load(file)
         if "Err" in answer:
             raise Refused(answer["Err"])
         return answer["Ok"]

@@ -1,7 +1,11 @@
-//! JSON that is safe to show on a terminal.
+//! Writing JSON, for a terminal or for another process.
 
 use std::fmt::Write;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
 
+use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
 /// One line of ASCII. JSON itself would let some control characters through.
@@ -14,6 +18,14 @@ pub fn line(value: &impl Serialize) -> serde_json::Result<String> {
         };
     }
     Ok(line + "\n")
+}
+
+/// A file to pass over a socket, for a value that may be longer than any message.
+pub fn in_memory(value: &impl Serialize) -> io::Result<File> {
+    let bytes = serde_json::to_vec(value)?;
+    os::file_size::check(bytes.len() as u64)?;
+    let file = File::from(rustix::fs::memfd_create("softverbs-json", MemfdFlags::CLOEXEC)?);
+    file.write_all_at(&bytes, 0).map(|()| file)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod askers;
 mod cluster;
 mod demo;
 mod doctor;

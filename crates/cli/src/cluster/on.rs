@@ -2,8 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, ExitStatus};
@@ -14,7 +13,7 @@ use control::agent::{Agent, FromAgent, ToAgent};
 use control::connection::{Buffer, Connection, Delivery};
 use control::{Node, Settings};
 use os::signals::{Received, Signals};
-use rustix::fs::{MemfdFlags, Mode};
+use rustix::fs::Mode;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -96,10 +95,7 @@ pub fn run(settings: &Settings, node: &str, words: Vec<OsString>) -> Result<Exit
     let (umask, is_runs_own) =
         (rustix::process::umask(Mode::empty()).as_raw_mode(), settings.node.is_none());
     let job = Job { words, environment: env::vars_os().collect(), folder, umask, is_runs_own };
-    // An environment can be longer than any message.
-    let mut file = File::from(rustix::fs::memfd_create("softverbs-job", MemfdFlags::CLOEXEC)?);
-    file.write_all(&serde_json::to_vec(&job)?)?;
-    file.rewind()?;
+    let file = crate::json::in_memory(&job)?;
     let (input, output, errors) = (io::stdin(), io::stdout(), io::stderr());
     let fds: [BorrowedFd; 4] = [file.as_fd(), input.as_fd(), output.as_fd(), errors.as_fd()];
     let ended = agent.send(&ToAgent::Run, &fds, Delivery::Reliable).and_then(|()| {

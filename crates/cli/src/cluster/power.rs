@@ -1,12 +1,14 @@
 //! The faults `crash` and `start`, which the run that owns the cluster carries out.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use control::connection::{Connection, Delivery};
 use control::{FaultSpec, When, agent};
+
+use crate::askers::Askers;
 
 const SOCKET: &str = "power";
 
@@ -26,19 +28,23 @@ pub fn is_run_ending(cluster: &Path) -> bool {
 
 /// What the run has been asked for.
 pub struct Requests {
-    listener: OwnedFd,
+    askers: Askers,
     waiting: Vec<(Instant, FaultSpec)>,
 }
 
 impl Requests {
     /// With the `faults` that the run starts with.
     pub fn listen(cluster: &Path, faults: &[FaultSpec]) -> Result<Self> {
-        let listener = os::unix::listen_in(cluster, SOCKET)?;
+        let askers = Askers::new(os::unix::listen_in(cluster, SOCKET)?);
         let now = Instant::now();
         Ok(Self {
-            listener,
+            askers,
             waiting: faults.iter().map(|spec| (now + wait_of(spec), *spec)).collect(),
         })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.askers.descriptors()
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -47,7 +53,7 @@ impl Requests {
 
     /// Calls `perform` for each that is due.
     pub fn serve(&mut self, mut perform: impl FnMut(FaultSpec) -> Result<()>) -> Result<()> {
-        while let Some(socket) = os::unix::accept(&self.listener)? {
+        for socket in self.askers.take_ready() {
             // The asker can go at any time, as when it is on the node that crashes.
             let mut asker = Connection::new(socket);
             let Ok(spec) = agent::await_message(&asker).map(|it| it.message) else { continue };
@@ -68,10 +74,4 @@ impl Requests {
 
 fn wait_of(spec: &FaultSpec) -> Duration {
     if let When::After(time) = spec.when { time } else { Duration::ZERO }
-}
-
-impl AsFd for Requests {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.listener.as_fd()
-    }
 }

@@ -104,7 +104,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     let entrance = is_shared.then(|| Entrance::open(&session.settings)).transpose()?;
     // A cluster's run is in a network namespace that none of its programs can reach.
     let is_asked = audit.is_some() && nodes.is_none();
-    let questions = is_asked.then(|| Questions::open(&session.settings)).transpose()?;
+    let mut questions = is_asked.then(|| Questions::open(&session.settings)).transpose()?;
     check_devices(&session.settings, node_count)?;
 
     capture.as_mut().map(Capture::start).transpose()?;
@@ -123,10 +123,10 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         let limit = timeout.filter(|_| diagnosis.is_none());
         let (end, requests) =
             (limit.and_then(|it| started.checked_add(it)), nodes.as_ref().map(|it| &it.requests));
-        let sources =
-            monitors.descriptors().chain([signals.as_fd()]).chain(requests.map(AsFd::as_fd));
-        let sources = sources.chain(entrance.as_ref().map(AsFd::as_fd));
-        let sources = sources.chain(questions.as_ref().map(AsFd::as_fd));
+        let sources = (monitors.descriptors().chain([signals.as_fd()]))
+            .chain(entrance.iter().map(AsFd::as_fd))
+            .chain(requests.iter().flat_map(|it| it.descriptors()))
+            .chain(questions.iter().flat_map(Questions::descriptors));
         await_input(sources, end.into_iter().chain(requests.and_then(|it| it.next_due())).min())?;
         let mut hear = |event| audit.as_mut().map_or((), |audit| audit.hear(event));
         monitors.receive(&mut hear);
@@ -134,7 +134,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
         if let Some(nodes) = &mut nodes {
             nodes.serve(&mut monitors, hear)?;
         }
-        if let Some((questions, audit)) = questions.as_ref().zip(audit.as_mut()) {
+        if let Some((questions, audit)) = questions.as_mut().zip(audit.as_mut()) {
             questions.serve(audit, &mut monitors);
         }
         while let Some(received) = signals.take()? {

@@ -1,12 +1,11 @@
 //! The socket on which a run that collects findings answers `softverbs expect` and the pytest plugin.
 //!
-//! A connection carries one line of JSON each way: a [`Question`], then `{"Ok":…}` or `{"Err":"…"}`.
+//! A connection carries one message each way. The first is a [`Question`] in JSON. An answer can be
+//! longer than any message, so the second brings a file, which has `{"Ok":…}` or `{"Err":"…"}`.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::Duration;
+use std::fs::File;
+use std::io::BufReader;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use control::{Client, FaultSpec, Finding, LinkChoice, Role, RunId, Scope, Settings};
@@ -16,12 +15,12 @@ use serde_json::{Value, json};
 use super::Ignored;
 use super::audit::Audit;
 use super::monitors::Monitors;
+use crate::askers::Askers;
 use crate::inspect::why;
 use crate::list::List;
 use crate::{fault, hosts, json};
 
-/// The run forwards no signal while it waits for an asker, which may have been stopped.
-const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_QUESTION: usize = 1 << 16;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -38,63 +37,60 @@ pub enum Question {
 }
 
 pub struct Questions {
-    listener: UnixListener,
+    askers: Askers,
     settings: Settings,
     run: RunId,
 }
 
-fn address(run: RunId) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("softverbs-run-{run}"))
+fn socket_name(run: RunId) -> String {
+    format!("softverbs-run-{run}")
 }
 
 /// `None` if that run does not listen where we are, or is another user's.
 pub fn ask(run: RunId, question: &Question) -> Result<Option<Value>> {
-    let mut stream = match UnixStream::connect_addr(&address(run)?) {
-        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
-        stream => stream?,
-    };
-    if !is_own_user(&stream)? {
+    let Some(socket) = os::unix::connect(&socket_name(run))? else { return Ok(None) };
+    if !is_own_user(&socket)? {
         return Ok(None);
     }
-    stream.write_all(json::line(question)?.as_bytes())?;
-    let answer: Result<_, String> =
-        serde_json::from_reader(stream).context("the run has not answered")?;
+    os::unix::send(&socket, &serde_json::to_vec(question)?, &[])?;
+    os::poller::await_input([socket.as_fd()], None)?;
+    let reply = os::unix::receive(&socket, &mut [0]).ok().flatten();
+    let file = reply.and_then(|it| it.fds?.pop()).context("the run has not answered")?;
+    let answer: Result<_, String> = serde_json::from_reader(BufReader::new(File::from(file)))?;
     answer.map(Some).map_err(|cause| anyhow!(cause))
 }
 
-fn is_own_user(stream: &UnixStream) -> Result<bool> {
-    Ok(os::unix::peer_uid(stream)? == rustix::process::geteuid().as_raw())
+fn is_own_user(socket: &OwnedFd) -> Result<bool> {
+    Ok(os::unix::peer_uid(socket)? == rustix::process::geteuid().as_raw())
 }
 
 impl Questions {
     pub fn open(settings: &Settings) -> Result<Self> {
         let run = settings.run.context("there is no run")?;
-        let listener = UnixListener::bind_addr(&address(run)?)?;
-        listener.set_nonblocking(true)?;
-        Ok(Self { listener, settings: settings.clone(), run })
+        let listener = os::unix::listen(&socket_name(run))?.context("the run's socket is taken")?;
+        Ok(Self { askers: Askers::new(listener), settings: settings.clone(), run })
     }
 
-    /// Answers one who is waiting.
-    pub fn serve(&self, audit: &mut Audit, monitors: &mut Monitors) {
-        if let Ok((stream, _)) = self.listener.accept() {
-            // The asker sees the connection close.
-            let _ = self.converse(stream, audit, monitors);
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.askers.descriptors()
+    }
+
+    /// Answers those who have asked.
+    pub fn serve(&mut self, audit: &mut Audit, monitors: &mut Monitors) {
+        for asker in self.askers.take_ready() {
+            // After an error, the asker sees the connection close.
+            let _ = self.reply(&asker, audit, monitors);
         }
     }
 
-    fn converse(
-        &self,
-        mut stream: UnixStream,
-        audit: &mut Audit,
-        monitors: &mut Monitors,
-    ) -> Result<()> {
-        ensure!(is_own_user(&stream)?);
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
-        let mut line = String::new();
-        BufReader::new(&stream).read_line(&mut line)?;
-        let answer = self.answer(serde_json::from_str(&line)?, audit, monitors);
-        Ok(stream.write_all(json::line(&answer.map_err(|it| format!("{it:#}")))?.as_bytes())?)
+    fn reply(&self, asker: &OwnedFd, audit: &mut Audit, monitors: &mut Monitors) -> Result<()> {
+        ensure!(is_own_user(asker)?);
+        let mut text = vec![0; LONGEST_QUESTION];
+        let len = os::unix::receive(asker, &mut text)?.map_or(0, |it| it.len);
+        let answer = self.answer(serde_json::from_slice(&text[..len])?, audit, monitors);
+        let file = json::in_memory(&answer.map_err(|it| format!("{it:#}")))?;
+        os::unix::send(asker, &[0], &[file.as_fd()])?;
+        Ok(())
     }
 
     fn answer(
@@ -158,11 +154,5 @@ impl Questions {
         );
         let request = fault::Request::for_own_run(text, self.settings.seed.unwrap_or_default());
         request.perform(&self.settings)?.map_err(|mistake| anyhow!(mistake))
-    }
-}
-
-impl AsFd for Questions {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.listener.as_fd()
     }
 }

@@ -83,6 +83,25 @@ fn signals_are_forwarded() {
 }
 
 #[test]
+fn an_asker_that_says_nothing_holds_up_neither_others_nor_signals() {
+    let rig = Rig::new(HOST);
+    let program = r#"if True:
+        import os, signal, socket, subprocess
+        silent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        silent.connect("\0softverbs-run-" + os.environ["SOFTVERBS_RUN"])
+        subprocess.run(["softverbs", "expect", "leak"], check=True)
+        # The run has not given up on it, so it has not waited for it either.
+        silent.send(b'"why"')
+        assert silent.recv(1)
+        print("answered", flush=True)
+        signal.pause()"#;
+    let mut run = rig.command("softverbs run --strict -- /usr/bin/python3 -c").arg(program).start();
+    run.wait_for_output("answered");
+    run.signal(Signal::TERM);
+    assert_eq!(run.finish().status.signal(), Some(Signal::TERM.as_raw()));
+}
+
+#[test]
 fn killing_run_kills_the_program() {
     let rig = Rig::new(HOST);
     let mut run = rig.run_script(REPORT_SIGNALS).start();
