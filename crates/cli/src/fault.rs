@@ -1,6 +1,6 @@
 //! `softverbs fault`, and the faults that a run starts with.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use control::{
     ActiveFaults, ChaosKinds, Client, Fault, FaultSpec, LinkChoice, Name, Node, Peer, Scope,
@@ -71,13 +71,15 @@ fn take_seed() -> u64 {
     seed.into()
 }
 
-/// Refuses a node that a cluster of `nodes` lacks, or a device that is none of `devices`.
-pub fn check_aim(spec: &FaultSpec, nodes: u8, devices: &[Name]) -> Result<(), String> {
-    let peer =
-        spec.aim.peer.and_then(|peer| if let Peer::Node(it) = peer { Some(it) } else { None });
-    for node in spec.aim.node.into_iter().chain(peer) {
-        Node::find(&node.to_string(), nodes)?;
-    }
+/// Refuses a fault that names a node which a cluster of `nodes` lacks.
+pub fn check_nodes(spec: &FaultSpec, nodes: u8) -> Result<(), String> {
+    let peer = if let Some(Peer::Node(node)) = spec.aim.peer { Some(node) } else { None };
+    let mut named = spec.aim.node.into_iter().chain(peer);
+    named.try_for_each(|node| Node::find(&node.to_string(), nodes).map(drop))
+}
+
+/// Refuses a fault that names a device which is none of `devices`.
+pub fn check_device(spec: &FaultSpec, devices: &[Name]) -> Result<(), String> {
     match spec.aim.device {
         Some(name) if !devices.iter().any(|it| spec.aim.includes_device(it.raw())) => {
             let names: Vec<_> = devices.iter().map(Name::to_string).collect();
@@ -100,30 +102,21 @@ impl Request {
             Err(mistake) => return Ok(Err(mistake)),
         };
         if spec.fault.is_of_power() {
-            if let Err(mistake) = check_aim(&spec, settings.nodes, &[]) {
-                return Ok(Err(mistake));
-            }
-            ensure!(
-                settings.as_other_user().is_none(),
-                "in root's cluster, only root can crash or start a node"
-            );
-            return power::ask(settings.cluster.as_ref().context("there is no cluster")?, spec)
-                .map(Ok);
+            return power::ask(settings, spec).map(Ok);
         }
         let hosts = match (self.pid, settings.run) {
             (Some(pid), _) => hosts::of_pid(settings, pid)?,
             (None, Some(run)) if !self.all => hosts::all(settings, Scope::Run(run))?,
             _ => hosts::all(settings, Scope::All)?,
         };
-        let mut devices = Vec::new();
         if spec.aim.device.is_some() {
-            devices =
-                census::devices(&Client::connect(settings)?, settings, &census::take(&hosts)?)?;
+            let (client, processes) = (Client::connect(settings)?, census::take(&hosts)?);
+            let devices = census::devices(&client, settings, &processes)?;
+            if let Err(mistake) = check_device(&spec, &devices) {
+                return Ok(Err(mistake));
+            }
         }
-        match check_aim(&spec, settings.nodes, &devices) {
-            Err(mistake) => Ok(Err(mistake)),
-            Ok(()) => self.inject(spec, settings, &hosts).map(Ok),
-        }
+        self.inject(spec, settings, &hosts).map(Ok)
     }
 
     fn parse(&self, settings: &Settings) -> Result<FaultSpec, String> {
@@ -134,7 +127,7 @@ impl Request {
                 "outside `softverbs run`, say whom the fault is for: --pid PID or --all".into()
             );
         }
-        Ok(spec)
+        check_nodes(&spec, settings.nodes).map(|()| spec)
     }
 
     fn inject(&self, spec: FaultSpec, settings: &Settings, hosts: &[Reached]) -> Result<()> {

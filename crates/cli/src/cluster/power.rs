@@ -4,16 +4,21 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use control::connection::{Connection, Delivery};
-use control::{FaultSpec, When, agent};
+use control::{FaultSpec, Settings, When, agent};
 
 use crate::askers::Askers;
 
 const SOCKET: &str = "power";
 
 /// Returns once the run has done it, or has begun to wait for its time.
-pub fn ask(cluster: &Path, spec: FaultSpec) -> Result<()> {
+pub fn ask(settings: &Settings, spec: FaultSpec) -> Result<()> {
+    ensure!(
+        settings.as_other_user().is_none(),
+        "in root's cluster, only root can crash or start a node"
+    );
+    let cluster = settings.cluster.as_ref().context("there is no cluster")?;
     let mut run = agent::connect_in(cluster, SOCKET)?.context("the cluster has ended")?;
     run.send(&spec, &[], Delivery::Reliable)?;
     // The run may first wait for a broker that is stopped.

@@ -82,16 +82,19 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     settings.trace = trace.as_ref().map(Trace::events_path).or(settings.trace);
     let mut audit = Audit::begin(options, settings.quiet)?;
     settings.audited |= audit.is_some();
-    let node_count = settings.nodes;
+    for spec in &settings.faults {
+        ensure!(
+            cluster.is_some() || !spec.fault.is_of_power(),
+            "--fault {spec} is only for a run that has --nodes"
+        );
+        fault::check_nodes(spec, settings.nodes).map_err(|cause| anyhow!(cause))?;
+    }
     if audit.is_some() && cluster.is_none() {
         // Only the cluster's own run knows when another node crashes or starts.
         (settings.cluster, settings.nodes) = (None, 0);
     }
+    // The run carries these out itself, so its processes are not told of them.
     let of_power: Vec<_> = settings.faults.extract_if(.., |it| it.fault.is_of_power()).collect();
-    for spec in &of_power {
-        ensure!(cluster.is_some(), "--fault {spec} is only for a run that has --nodes");
-        fault::check_aim(spec, settings.nodes, &[]).map_err(|cause| anyhow!(cause))?;
-    }
     // A cluster has a folder for this already, and an entrance on each node.
     let is_shared =
         rustix::process::geteuid().is_root() && cluster.is_none() && settings.node.is_none();
@@ -105,7 +108,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     // A cluster's run is in a network namespace that none of its programs can reach.
     let is_asked = audit.is_some() && nodes.is_none();
     let mut questions = is_asked.then(|| Questions::open(&session.settings)).transpose()?;
-    check_devices(&session.settings, node_count)?;
+    check_devices(&session.settings)?;
 
     capture.as_mut().map(Capture::start).transpose()?;
     let mut command = match &nodes {
@@ -168,15 +171,15 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     Ok(if verdict? { stand_in::end_like(status, &signals) } else { ExitCode::from(FINDINGS) })
 }
 
-/// Refuses a device or a fault's aim that does not exist. The nodes of a cluster are all alike.
-fn check_devices(settings: &Settings, nodes: u8) -> Result<()> {
+/// Refuses a device that does not exist, also as a fault's aim. The nodes of a cluster are all alike.
+fn check_devices(settings: &Settings) -> Result<()> {
     let first = settings.of_each_host().into_iter().next().filter(|_| settings.node.is_none());
     let devices = session::host(first.as_ref().unwrap_or(settings))?.devices(settings)?;
     if devices.is_empty() && !settings.quiet {
         complain(NO_DEVICES);
     }
     let names: Vec<_> = devices.iter().map(|device| control::Name::from(&*device.name)).collect();
-    let check = |spec| fault::check_aim(spec, nodes, &names);
+    let check = |spec| fault::check_device(spec, &names);
     settings.faults.iter().try_for_each(check).map_err(|cause| anyhow!(cause))
 }
 
