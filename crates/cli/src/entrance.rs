@@ -19,7 +19,7 @@ impl Entrance {
         let folder = settings.cluster.as_ref().or(settings.shared.as_ref());
         let (folder, name) = (folder.context("there is no run")?, agent::entrance(settings.node));
         let listener = os::unix::listen_in(folder, &name)?;
-        crate::libraries::open_to_run(&folder.join(name))?;
+        crate::scratch::open_to_run(&folder.join(name))?;
         Ok(Self { listener, settings: settings.clone() })
     }
 

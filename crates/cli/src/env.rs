@@ -13,9 +13,8 @@ pub fn print(settings: &Settings) -> Result<()> {
     if !settings.devices.is_empty() {
         session::host(settings)?.devices(settings)?;
     }
-    let libraries = Libraries::unpack()?;
-    let sysfs = Some(libraries.users_folder().join("sys"));
-    let variables = session::environment(&Settings { sysfs, ..settings.clone() }, &libraries)?;
+    let sysfs = Some(Libraries::unpack()?.users_folder().join("sys"));
+    let variables = session::environment(&Settings { sysfs, ..settings.clone() })?;
     let mut script = Vec::new();
     for name in Settings::VARIABLES {
         if std::env::var_os(name).is_some() && variables.iter().all(|(set, _)| *set != name) {

@@ -5,12 +5,11 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use control::RunId;
 use rustix::fs::StatVfsMountFlags;
-use tempfile::TempDir;
 
 mod embedded {
     include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
@@ -29,7 +28,16 @@ pub struct Libraries {
 
 impl Libraries {
     /// Writes the libraries to the first place that can hold them, unless they are there already.
-    pub fn unpack() -> Result<Self> {
+    /// Only the first call looks.
+    pub fn unpack() -> Result<&'static Self> {
+        static UNPACKED: OnceLock<Libraries> = OnceLock::new();
+        match UNPACKED.get() {
+            Some(libraries) => Ok(libraries),
+            None => Self::unpack_anywhere().map(|it| UNPACKED.get_or_init(|| it)),
+        }
+    }
+
+    fn unpack_anywhere() -> Result<Self> {
         if let Some(place) = named(TRUSTED_PLACE) {
             let folder = unpack_in(&place);
             return Ok(Self {
@@ -65,30 +73,6 @@ pub fn is_ours(path: &Path) -> bool {
     let user_folder = path.ancestors().nth(2).and_then(Path::file_name);
     user_folder.is_some_and(|name| name.as_bytes().starts_with(FOLDER_PREFIX.as_bytes()))
         && embedded::FILES.iter().any(|(name, _)| path.ends_with(name))
-}
-
-/// A folder beside the libraries, which goes when it is dropped.
-pub fn scratch_folder() -> Result<TempDir> {
-    scratch_folder_with(0o711)
-}
-
-/// One in which any user can make files.
-pub fn shared_folder() -> Result<TempDir> {
-    scratch_folder_with(0o1733)
-}
-
-/// Nobody else can list the folder above it, so its name admits only those who are told.
-fn scratch_folder_with(mode: u32) -> Result<TempDir> {
-    let (name, above) = (RunId::random()?.to_string(), Libraries::unpack()?);
-    let folder =
-        tempfile::Builder::new().prefix(&name).rand_bytes(0).tempdir_in(above.users_folder())?;
-    fs::set_permissions(&folder, Permissions::from_mode(mode))?;
-    Ok(folder)
-}
-
-/// Lets any user write to a file in a scratch folder.
-pub fn open_to_run(path: &Path) -> io::Result<()> {
-    fs::set_permissions(path, Permissions::from_mode(0o666))
 }
 
 /// No other place would do any better.

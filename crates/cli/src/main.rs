@@ -17,6 +17,7 @@ mod json;
 mod libraries;
 mod list;
 mod run;
+mod scratch;
 mod session;
 mod stand_in;
 mod sweep;
@@ -168,7 +169,7 @@ fn check_link(settings: &Settings) -> Result<()> {
 impl Options {
     /// The environment's settings, overridden by the flags.
     fn settings(self) -> Result<Settings> {
-        let mut settings = Settings::of_command()?;
+        let mut settings = settings_in_run()?;
         self.devices.apply(&mut settings);
         settings.quiet |= self.quiet;
         settings.link = self.link.unwrap_or(settings.link);
@@ -179,7 +180,6 @@ impl Options {
         settings.nest();
         // Only an enclosing run can have asked for it.
         settings.backtrace &= settings.audited;
-        settings.executable = Some(std::env::current_exe()?);
         Ok(settings)
     }
 }

@@ -18,7 +18,6 @@ const ASAN_OPTION: &str = "verify_asan_link_order=0";
 /// One run.
 pub struct Session {
     pub settings: Settings,
-    pub libraries: Libraries,
     _monitor: Option<RunMonitor>,
     _published: Published,
 }
@@ -32,24 +31,15 @@ impl Session {
     }
 
     pub fn without_broker(settings: Settings) -> Result<Self> {
-        let libraries = Libraries::unpack()?;
         let run = RunId::random()?;
-        let sysfs = Some(libraries.users_folder().join(format!("sys-{run}")));
+        let sysfs = Some(Libraries::unpack()?.users_folder().join(format!("sys-{run}")));
         let settings = Settings { run: Some(run), sysfs, ..settings };
         let _published = Published::new(&settings)?;
-        Ok(Self { settings, libraries, _monitor: None, _published })
+        Ok(Self { settings, _monitor: None, _published })
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
-        self.command_with(program, &self.settings)
-    }
-
-    /// It inherits no other settings.
-    pub fn command_with(&self, program: impl AsRef<OsStr>, settings: &Settings) -> Result<Command> {
-        let mut command = Command::new(program);
-        Settings::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
-        command.envs(environment(settings, &self.libraries)?);
-        Ok(command)
+        command(program, &self.settings)
     }
 }
 
@@ -60,19 +50,24 @@ impl Drop for Session {
     }
 }
 
+/// It runs on softverbs with these `settings`, and inherits no others.
+pub fn command(program: impl AsRef<OsStr>, settings: &Settings) -> Result<Command> {
+    let mut command = Command::new(program);
+    Settings::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+    command.envs(environment(settings)?);
+    Ok(command)
+}
+
 pub fn host(settings: &Settings) -> Result<Host> {
     Ok(Client::connect(settings)?.host()?)
 }
 
 /// The variables to set. Applying them twice changes nothing.
-pub fn environment(
-    settings: &Settings,
-    libraries: &Libraries,
-) -> Result<Vec<(&'static str, OsString)>> {
+pub fn environment(settings: &Settings) -> Result<Vec<(&'static str, OsString)>> {
     // The user's libraries stay first, so that they can wrap our functions.
     let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
     let theirs = preloads(&inherited).filter(|path| !libraries::is_ours(path));
-    let preload = env::join_paths(theirs.chain(libraries.paths()))?;
+    let preload = env::join_paths(theirs.chain(Libraries::unpack()?.paths()))?;
 
     let mut asan = env::var_os("ASAN_OPTIONS").unwrap_or_default();
     if !asan.to_string_lossy().contains("verify_asan_link_order") {

@@ -30,7 +30,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
 
 use self::network::Switches;
-use crate::session::Session;
+use crate::session::{self, Session};
 
 /// What a node's agent says when a step of its start has worked. Anything else is an error.
 const READY: &str = "ready\n";
@@ -132,7 +132,7 @@ impl Cluster {
             let _ = sysfs.as_ref().map(std::fs::remove_dir_all);
             let settings = Settings { node: Some(node), sysfs, ..session.settings.clone() };
             let (ours, theirs) = UnixStream::pair()?;
-            let mut command = session.command_with(env::current_exe()?, &settings)?;
+            let mut command = session::command(env::current_exe()?, &settings)?;
             command.args(["node-keeper", &self.shape.nics.to_string()]);
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
             let keeper =

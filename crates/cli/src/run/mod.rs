@@ -36,7 +36,7 @@ use self::trace::Trace;
 use crate::cluster::{Cluster, Shape};
 use crate::entrance::Entrance;
 use crate::session::{self, NO_DEVICES, Session};
-use crate::{complain, fault, libraries, stand_in};
+use crate::{complain, fault, scratch, stand_in};
 
 // The exit codes of `timeout` and its kind.
 pub const TIMED_OUT: u8 = 124;
@@ -98,7 +98,7 @@ pub fn run(settings: Settings, request: Request) -> Result<ExitCode> {
     // A cluster has a folder for this already, and an entrance on each node.
     let is_shared =
         rustix::process::geteuid().is_root() && cluster.is_none() && settings.node.is_none();
-    let shared = is_shared.then(libraries::shared_folder).transpose()?;
+    let shared = is_shared.then(scratch::shared_folder).transpose()?;
     settings.shared = shared.as_ref().map(|it| it.path().to_owned()).or(settings.shared);
     let (session, signals) = (Session::without_broker(settings)?, Signals::capture()?);
     let mut nodes =

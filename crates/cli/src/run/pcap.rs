@@ -36,11 +36,11 @@ impl Capture {
         let header = [&MAGIC.to_ne_bytes()[..], &version, &rest].concat();
         let file = File::create(&path).and_then(|mut file| file.write_all(&header).map(|()| file));
         let file = file.with_context(|| cannot_write(&path))?;
-        let folder = crate::libraries::scratch_folder()?;
+        let folder = crate::scratch::folder()?;
         let socket = UnixDatagram::unbound()?;
         os::unix::in_folder(folder.path(), "s", |address| rustix::net::bind(&socket, address))
             .context("cannot make a socket for the capture")?;
-        crate::libraries::open_to_run(&folder.path().join("s"))?;
+        crate::scratch::open_to_run(&folder.path().join("s"))?;
         Ok(Self { path, file, socket, folder, writer: None })
     }
 

@@ -49,8 +49,7 @@ pub struct Request {
 pub fn sweep(settings: Settings, is_of_chaos: bool, request: Request) -> Result<ExitCode> {
     let Request { timeout, first, seeds, ignore, shape, command } = request;
     let ignore = ignore.into_iter().flatten().map(|it| it.to_string()).collect();
-    let runner =
-        Runner { command, timeout, ignore, shape, folder: crate::libraries::scratch_folder()? };
+    let runner = Runner { command, timeout, ignore, shape, folder: crate::scratch::folder()? };
     let has_found_trouble = match is_of_chaos {
         true => chaos::sweep(&runner, &settings, seeds.get())?,
         false => calls::sweep(&runner, &settings, first.map_or(u64::MAX, NonZeroU64::get))?,

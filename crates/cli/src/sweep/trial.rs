@@ -68,7 +68,7 @@ impl Runner {
         let [report, output] = ["report", "output"].map(|name| self.folder.path().join(name));
         let calls = self.call_log();
         fs::write(&calls, "")?;
-        crate::libraries::open_to_run(&calls)?;
+        crate::scratch::open_to_run(&calls)?;
         fs::write(&report, "")?;
 
         let (log, mut run) = (File::create(&output)?, Command::new(std::env::current_exe()?));

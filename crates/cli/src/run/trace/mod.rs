@@ -22,9 +22,9 @@ pub struct Trace {
 impl Trace {
     pub fn create(path: PathBuf) -> Result<Self> {
         let file = File::create(&path).with_context(|| cannot_write(&path))?;
-        let trace = Self { path, file, folder: crate::libraries::scratch_folder()? };
+        let trace = Self { path, file, folder: crate::scratch::folder()? };
         File::create(trace.events_path()).context("cannot make a file for the trace's events")?;
-        crate::libraries::open_to_run(&trace.events_path())?;
+        crate::scratch::open_to_run(&trace.events_path())?;
         Ok(trace)
     }
 
