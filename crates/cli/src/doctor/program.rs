@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use memchr::memmem;
-use object::elf::{EM_X86_64, PT_INTERP};
+use object::elf::{EM_AARCH64, EM_X86_64, PT_INTERP};
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
 use object::{Object, ObjectSymbol};
 use rustix::fs::Mode;
@@ -39,10 +39,11 @@ pub fn examine(session: &Session, program: &OsStr) -> Result<Vec<Finding>> {
     }
 
     let name = path.display();
-    let elf = Elf::parse(&*content)
-        .ok()
-        .filter(|elf| elf.elf_header().e_machine(elf.endian()) == EM_X86_64);
-    let elf = elf.with_context(|| format!("{name} is neither a script nor an x86-64 program"))?;
+    let ours = if cfg!(target_arch = "aarch64") { EM_AARCH64 } else { EM_X86_64 };
+    let elf =
+        Elf::parse(&*content).ok().filter(|elf| elf.elf_header().e_machine(elf.endian()) == ours);
+    let elf = elf
+        .with_context(|| format!("{name} is neither a script nor a program for this processor"))?;
     match obstacle(&path, &elf)? {
         Some(obstacle) => findings.push(Finding::Problem(format!("{name} {obstacle}"))),
         None => findings.extend(linkage(session, &path)?),
