@@ -118,8 +118,8 @@ fn await_end(job: &Job, agent: &mut Connection, signals: &Signals) -> io::Result
             Some(FromAgent::Ended(status)) => {
                 return Ok(stand_in::end_like(ExitStatus::from_raw(status), signals));
             }
-            Some(FromAgent::Failed { errno, .. }) => {
-                let error = io::Error::from_raw_os_error(errno);
+            Some(FromAgent::Failed { errno, message }) => {
+                let error = io::Error::new(io::Error::from_raw_os_error(errno).kind(), message);
                 return Ok(stand_in::cannot_run(&job.words[0], &error));
             }
             Some(FromAgent::Broker) | None => {}
