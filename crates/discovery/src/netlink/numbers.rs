@@ -22,9 +22,13 @@ impl Command {
     pub const RES_MR_GET: Self = Self(13);
     pub const RES_PD_GET: Self = Self(14);
     pub const STAT_GET: Self = Self(17);
+    pub const RES_QP_GET_RAW: Self = Self(19);
+    pub const RES_CQ_GET_RAW: Self = Self(20);
+    pub const RES_MR_GET_RAW: Self = Self(21);
     pub const RES_CTX_GET: Self = Self(22);
     pub const RES_SRQ_GET: Self = Self(23);
     pub const STAT_GET_STATUS: Self = Self(24);
+    pub const RES_SRQ_GET_RAW: Self = Self(25);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +95,7 @@ pub enum Attribute {
     StatHwcounterEntryName = 82,
     StatHwcounterEntryValue = 83,
     DevDim = 84,
+    ResRaw = 85,
     ResCtx = 86,
     ResCtxEntry = 87,
     ResSrq = 88,

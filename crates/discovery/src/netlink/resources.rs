@@ -90,7 +90,9 @@ pub fn list(request: &Request, client: &Client, device: &Device, kind: Kind) -> 
         for object in process.objects(device, kind) {
             let number = object.label.id as u32;
             if wanted.is_none_or(|wanted| wanted == number) {
-                let entry = process.describe(process.owned().u32(id, number), object);
+                // `rdma -r` insists on the hardware's own state of the object, and we have none.
+                let entry = process.owned().u32(id, number).bytes(ResRaw, &[]);
+                let entry = process.describe(entry, object);
                 messages.push(naming(device).table(nesting, [entry]));
             }
         }

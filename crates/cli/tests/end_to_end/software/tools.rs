@@ -118,6 +118,10 @@ fn rdma_lists_the_resources_of_all_processes() {
             }
         }
     }
+    for kind in ["qp", "cq", "mr"] {
+        let raw = rows(&rig, &format!("rdma -r -j resource show {kind}"));
+        assert_eq!(json!(raw.len()), summary[kind], "{kind}");
+    }
     script(&rig, "rdma resource show cm_id")
         .prints("state LISTEN ps TCP")
         .prints("comm rping src-addr 10.99.0.1:7000 dst-addr 0.0.0.0:0")
