@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use control::connection::{Connection, Delivery};
-use control::protocol::{FromBroker, Identity, MAX_PEER_INFO_FDS, Reach};
+use control::protocol::{CallId, FromBroker, Identity, MAX_PEER_INFO_FDS, Reach, Refusal, Reply};
 use control::{MemberKey, Owner, RunId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::FallocateFlags;
@@ -142,6 +142,11 @@ impl Clients {
         self.by_id.get(&id)?.other_user
     }
 
+    /// `None` unless the client is a process.
+    pub fn record_file(&self, id: ClientId) -> Option<&OwnedFd> {
+        self.members.get(&id)?.record_file.as_ref()
+    }
+
     /// Starts to serve a connection, unless it is another user's or cannot be watched.
     pub fn admit(&mut self, socket: OwnedFd) {
         let user = rustix::process::geteuid().as_raw();
@@ -223,6 +228,16 @@ impl Clients {
         self.write(id, |connection| connection.send(message, fds, delivery));
     }
 
+    pub fn reply(
+        &mut self,
+        id: ClientId,
+        call: CallId,
+        reply: Result<Reply, Refusal>,
+        fds: &[BorrowedFd<'_>],
+    ) {
+        self.send(id, &FromBroker::Reply(call, reply), fds, Delivery::Reliable);
+    }
+
     /// Sends to every process.
     pub fn broadcast(&mut self, message: &impl Serialize, delivery: Delivery) {
         for id in self.processes.values().map(|process| process.client).collect::<Vec<_>>() {
@@ -247,7 +262,8 @@ impl Clients {
     }
 }
 
-/// Calls off the direct copies that peers were about to make to a process that has ended.
+/// Calls off the direct copies that peers were about to make to a process that has ended. The second
+/// half of its doorbell's file has their address ranges, which the kernel reads as it copies.
 fn zero_second_half(file: &OwnedFd) -> io::Result<()> {
     let half = rustix::fs::fstat(file)?.st_size as u64 / 2;
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

@@ -48,10 +48,7 @@ impl Broker {
 fn counters_of(member: &Member) -> Totals {
     let mut totals = Totals::new();
     // A record file is a memfd, so this fails only if its process has sent one that cannot be read.
-    let _ = member
-        .record_file
-        .as_ref()
-        .map(|record_file| records::add_counters(record_file, &mut totals));
+    let _ = member.record_file.as_ref().map(|file| records::add_counters(file, &mut totals));
     totals
 }
 

@@ -42,8 +42,7 @@ impl Broker {
                 && faults.injections().len() > ActiveFaults::MOST
         };
         if self.runs.iter().any(overflows) {
-            let refusal = FromBroker::Reply(call, Err(Refusal::TooManyFaults));
-            return self.clients.send(asker, &refusal, &[], Delivery::Reliable);
+            return self.clients.reply(asker, call, Err(Refusal::TooManyFaults), &[]);
         }
         let (mut reached, mut waiting) = (0, BTreeSet::new());
         let members = self.clients.members.iter();
@@ -77,12 +76,7 @@ impl Broker {
                 return true;
             }
             let reply = Ok(Reply::Injected(Effect { reached: fault.reached, late }));
-            clients.send(
-                fault.asker,
-                &FromBroker::Reply(fault.call, reply),
-                &[],
-                Delivery::Reliable,
-            );
+            clients.reply(fault.asker, fault.call, reply, &[]);
             false
         });
     }

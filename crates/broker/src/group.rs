@@ -34,7 +34,7 @@ pub struct Group {
 
 impl Group {
     /// Takes the port.
-    pub fn found() -> Result<Self, Refusal> {
+    pub fn open() -> Result<Self, Refusal> {
         let lock = [lock_port()?];
         let in_flight = InFlightFds::new().map_err(refusal)?;
         in_flight.keep(&lock).map_err(refusal)?;
@@ -106,7 +106,7 @@ impl Group {
         }
     }
 
-    /// Adds as many members as one message parks. After a failure they close again, which
+    /// Adds as many members as one message can keep in flight. After a failure they close again, which
     /// renumbers nobody else because they are the last.
     fn grow(&mut self, relayed: bool) -> Result<(), Refusal> {
         // Once a user has more descriptors in flight than the limit, no more can be passed at all.

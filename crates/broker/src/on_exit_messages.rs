@@ -25,7 +25,7 @@ pub struct OnExitMessages {
 
 impl OnExitMessages {
     pub fn holder(&self, end: &EndKey) -> Option<Slot> {
-        self.by_end.get(end).map(|on_exit_message| on_exit_message.holder)
+        self.by_end.get(end).map(|it| it.holder)
     }
 
     /// Records what the process itself has said.
@@ -58,9 +58,8 @@ impl OnExitMessages {
 
     pub fn take_all(&mut self, holder: Slot) -> Vec<Datagram> {
         self.unread.remove(&holder);
-        let on_exit_messages =
-            self.by_end.extract_if(|_, on_exit_message| on_exit_message.holder == holder);
-        on_exit_messages.map(|(_, on_exit_message)| on_exit_message.message).collect()
+        let held = self.by_end.extract_if(|_, it| it.holder == holder);
+        held.map(|(_, it)| it.message).collect()
     }
 }
 

@@ -28,29 +28,27 @@ impl Clients {
     /// is to have been in it, since its id is a secret.
     pub fn restrict(&self, id: ClientId, message: &mut ToBroker) -> bool {
         let Some(OtherUser { uid, run }) = self.other_user(id) else { return true };
-        let may_inspect = |key: &MemberKey| self.may_inspect(id, (*key).into());
+        // One that is no member may have ended just now, which is no fault of the asker's.
+        let may_name = |key: &MemberKey| {
+            self.may_inspect(id, (*key).into()) || !self.members.contains_key(&(*key).into())
+        };
         let is_own = |client| self.other_user(client).is_some_and(|it| it.uid == uid);
         match message {
             ToBroker::OnBehalfOf { .. } => false,
             ToBroker::Call(_, Call::Counters(scope) | Call::Inject(scope, ..)) => match scope {
-                Scope::Process(key) => {
-                    // It may have ended just now.
-                    may_inspect(key) || !self.members.contains_key(&(*key).into())
-                }
+                Scope::Process(key) => may_name(key),
                 Scope::Run(_) => true,
                 Scope::All => {
                     *scope = Scope::Run(run);
                     true
                 }
             },
-            ToBroker::StatsSnapshot(key) => {
-                may_inspect(key) || !self.members.contains_key(&(*key).into())
-            }
+            ToBroker::StatsSnapshot(key) => may_name(key),
             // The monitor of a run gets the record file of each process that ends.
-            ToBroker::Keep { run: kept, .. } => {
+            ToBroker::Monitor { run: monitored, .. } => {
                 let mut members = self.members.iter();
-                *kept != run
-                    && members.all(|(id, it)| is_own(*id) || it.runs().all(|it| it != *kept))
+                *monitored != run
+                    && members.all(|(id, it)| is_own(*id) || it.runs().all(|it| it != *monitored))
             }
             ToBroker::Resume { slot, .. } => {
                 self.processes.get(slot).is_none_or(|earlier| is_own(earlier.client))

@@ -44,7 +44,7 @@ impl Qp1 {
     }
 
     pub fn open(&mut self) -> Result<&mut Group, Refusal> {
-        let group = self.group.take().map_or_else(Group::found, Ok)?;
+        let group = self.group.take().map_or_else(Group::open, Ok)?;
         Ok(self.group.insert(group))
     }
 
@@ -155,13 +155,15 @@ fn check(
     } else if is_ours(source) {
         (header.psn == watermark).then_some((datagram, Origin::ThisHost)).ok_or(Discard::Address)
     } else {
-        is_candid(&datagram).then_some((datagram, Origin::OtherHost)).ok_or(Discard::Address)
+        names_its_own_addresses(&datagram)
+            .then_some((datagram, Origin::OtherHost))
+            .ok_or(Discard::Address)
     }
 }
 
 /// Whether a request names the addresses that it travelled between. Otherwise it could reach a
 /// listener on loopback, or point the listener's QP at a third party.
-fn is_candid(datagram: &Datagram) -> bool {
+fn names_its_own_addresses(datagram: &Datagram) -> bool {
     let header = datagram.request().and_then(|(_, header)| header);
     header.is_none_or(|header| Gid::from(header.destination) == datagram.destination)
         && !matches!(&datagram.mad.message, Message::Req(req) if req.path.source != datagram.source)

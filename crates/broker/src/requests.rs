@@ -90,18 +90,13 @@ impl Broker {
                     _ => return Err(io::ErrorKind::InvalidData.into()),
                 };
                 let fd = reply_fd.as_ref().map(AsFd::as_fd);
-                self.clients.send(
-                    id,
-                    &FromBroker::Reply(call_id, reply),
-                    fd.as_slice(),
-                    Delivery::Reliable,
-                );
+                self.clients.reply(id, call_id, reply, fd.as_slice());
             }
             (ToBroker::Resume { slot, identity, host }, None) => {
                 self.resume(id, slot, identity, fds?, &host)?
             }
-            (ToBroker::Keep { run, owner, audit, counted }, None) => {
-                self.keep(id, (run, owner, audit), &counted, fds.unwrap_or_default().pop())?
+            (ToBroker::Monitor { run, owner, audit, counted }, None) => {
+                self.add_monitor(id, (run, owner, audit), &counted, fds.unwrap_or_default().pop())?
             }
             (ToBroker::Mention(finding), Some(_)) => self.pass_on(id, vec![finding]),
             (ToBroker::StatsSnapshot(key), None) => self.pass_stats_request(key.into(), &fds?),

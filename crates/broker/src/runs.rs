@@ -30,7 +30,7 @@ pub struct Run {
 }
 
 impl Broker {
-    pub fn keep(
+    pub fn add_monitor(
         &mut self,
         id: ClientId,
         (run, owner, audit): (RunId, Owner, bool),
@@ -76,8 +76,7 @@ impl Broker {
         let fds =
             next.iter().flat_map(|(_, member)| member.record_file.iter().chain(&member.pidfd));
         let fds: Vec<_> = fds.map(AsFd::as_fd).collect();
-        let reply = FromBroker::Reply(call, Ok(Reply::Member(profile)));
-        self.clients.send(asker, &reply, &fds, Delivery::Reliable);
+        self.clients.reply(asker, call, Ok(Reply::Member(profile)), &fds);
     }
 
     pub fn pass_stats_request(&mut self, to: ClientId, request: &[OwnedFd]) {

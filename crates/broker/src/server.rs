@@ -221,9 +221,7 @@ impl Broker {
     }
 
     fn remove(&mut self, id: ClientId) {
-        if let Some(record_file) =
-            self.clients.members.get(&id).and_then(|it| it.record_file.as_ref())
-        {
+        if let Some(record_file) = self.clients.record_file(id) {
             self.cm_router.qp1.send_owed_acks(record_file);
         }
         self.leave_run(id);

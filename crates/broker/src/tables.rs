@@ -56,9 +56,7 @@ impl Broker {
 
     /// Tells a process that has just come which tables are current.
     pub fn announce_stamp(&self, id: ClientId) {
-        if let Some(record_file) =
-            self.clients.members.get(&id).and_then(|it| it.record_file.as_ref())
-        {
+        if let Some(record_file) = self.clients.record_file(id) {
             let _ = records::announce(record_file, self.host.stamp);
         }
     }

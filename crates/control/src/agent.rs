@@ -56,7 +56,7 @@ impl Agent {
     }
 }
 
-/// The name of its socket.
+/// The name of the entrance's socket.
 pub fn entrance(node: Option<Node>) -> String {
     node.map_or("broker".into(), |node| format!("broker-{node}"))
 }

@@ -72,9 +72,10 @@ impl Holdings {
     /// The actions that bring a new broker up to date.
     pub fn restoration(&self) -> Vec<CmAction> {
         let ports = self.ports.iter().map(|(holder, claim)| CmAction::Port(*holder, Some(*claim)));
-        let on_exit_messages = self.on_exit_messages.iter().map(|(key, on_exit_message)| {
-            CmAction::OnExitMessage(*key, Some(on_exit_message.clone()))
-        });
+        let on_exit_messages = self
+            .on_exit_messages
+            .iter()
+            .map(|(key, it)| CmAction::OnExitMessage(*key, Some(it.clone())));
         let groups = self.groups.iter().map(|(group, how)| CmAction::Member(*group, Some(*how)));
         ports.chain(on_exit_messages).chain(groups).collect()
     }

@@ -21,7 +21,8 @@ pub enum Role {
     RunMonitor,
 }
 
-/// Its descriptors are a process's record file, then a pidfd if there is one.
+/// What the broker says of a member. Its descriptors are a process's record file, then a pidfd if
+/// there is one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Profile {
     pub key: MemberKey,

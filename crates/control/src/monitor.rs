@@ -49,10 +49,10 @@ impl RunMonitor {
         let mut connection = rendezvous::meet(settings, Duration::ZERO)?;
         if let Some(run) = settings.run {
             let (owner, pidfd) = (Owner::this_process(None), owner::own_pidfd());
-            let keep = ToBroker::Keep { run, owner, audit, counted: counted.clone() };
+            let message = ToBroker::Monitor { run, owner, audit, counted: counted.clone() };
             let pidfd = pidfd.as_ref().map(AsFd::as_fd);
             // If the broker has gone already, `receive` says so.
-            let _ = connection.send(&keep, pidfd.as_slice(), Delivery::Reliable);
+            let _ = connection.send(&message, pidfd.as_slice(), Delivery::Reliable);
         }
         Ok(Self { connection, buffer: Buffer::default(), audit, counted })
     }

@@ -45,8 +45,8 @@ impl fmt::Display for Version {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CallId(pub u64);
 
-/// Who a process is. Its descriptors are those of the peer info, its record file, then a pidfd if the kernel gave
-/// one.
+/// Who a process is. Its descriptors are those of the peer info, its record file, then a pidfd if
+/// the kernel gave one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub peer_info: Vec<u8>,
@@ -78,7 +78,7 @@ pub enum ToBroker {
         identity: Identity,
         host: Host,
     },
-    /// Its descriptors are the in-flight descriptors of the earlier broker's sockets on the RoCEv2 port.
+    /// Its descriptors are an `InFlightFds`, which has the earlier broker's sockets on the RoCEv2 port.
     InFlightSockets,
     /// The process has told this broker all that it held under the earlier one.
     Resumed,
@@ -86,7 +86,7 @@ pub enum ToBroker {
     Forget(Slot),
     Cm(Vec<CmAction>),
     /// The first message of `softverbs run`. Its descriptor is a pidfd, if the kernel gave one.
-    Keep {
+    Monitor {
         run: RunId,
         owner: Owner,
         /// Whether it wants the run's findings, and the record file of each process that ends.
@@ -125,6 +125,7 @@ pub enum Call {
     },
     /// The next change to any group then brings [`FromBroker::GroupsChanged`].
     Members(MulticastGroup),
+    /// The next process or run in the order of their keys. Each reply has room for one's files.
     MemberAfter(MemberKey),
     /// With its seed. The reply comes once the fault has been taken.
     Inject(Scope, FaultSpec, u64),
@@ -140,8 +141,8 @@ pub enum Call {
 pub enum FromBroker {
     Reply(CallId, Result<Reply, Refusal>),
     Host(Host),
-    /// Its descriptors are the socket for the process's packets, then for the broker's own user the
-    /// in-flight descriptors of all such.
+    /// Its descriptors are the socket for the process's packets, then, for the broker's own user, an
+    /// `InFlightFds` that keeps every process's socket open.
     Wire,
     /// Its descriptors are the socket, the shared memory, then those of the peer info.
     Peer {

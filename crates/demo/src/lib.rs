@@ -1,6 +1,6 @@
 //! A small verbs program, which the command runs to show that the libraries work.
 //!
-//! It is a client like any other: it loads `libibverbs.so.1` and takes only C types from `abi`.
+//! It is a client like any other: it loads `libibverbs.so.1` and takes only C types from `sys`.
 //! Two processes run [`client`] and [`server`], and swap addresses over a socket.
 
 mod endpoint;

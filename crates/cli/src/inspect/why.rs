@@ -253,8 +253,8 @@ impl Case<'_> {
             return Some("has overrun, and takes no more completions".into());
         }
         let object = self.process.records.object(Label { kind: Kind::Cq, id })?;
-        let cause = match (matches!(object.detail, Detail::Cq { channel: Some(_), .. }), now.arming)
-        {
+        let has_channel = matches!(object.detail, Detail::Cq { channel: Some(_), .. });
+        let cause = match (has_channel, now.arming) {
             (false, _) => "and nobody is polling",
             (true, Arming::None) => "and is not armed, so no event will come: poll it",
             (true, Arming::Solicited) => "and is armed only for solicited ones",
@@ -262,8 +262,7 @@ impl Case<'_> {
                 "from before it was armed, which raise no event: poll after arming"
             }
         };
-        let is_lost_event = now.arming == Arming::Any
-            && matches!(object.detail, Detail::Cq { channel: Some(_), .. });
+        let is_lost_event = has_channel && now.arming == Arming::Any;
         let rule = if is_lost_event { format!(" {}", Rule::ArmThenPoll) } else { String::new() };
         (now.waiting > 0).then(|| {
             format!("has {} waiting {cause}{rule}", count(now.waiting.into(), "completion"))

@@ -1,7 +1,7 @@
 //! Faults that the user asks for.
 //!
 //! A [`FaultSpec`] comes from the environment, or from the broker to each process in its [`Scope`],
-//! and the process lays it over the host's real state. The broker keeps a run's in a [`ActiveFaults`],
+//! and the process lays it over the host's real state. The broker keeps a run's in [`ActiveFaults`],
 //! for the processes that start later.
 
 mod aim;
@@ -93,6 +93,7 @@ impl Fault {
         matches!(self, Self::Packets(..))
     }
 
+    /// Whether it is for a node's power, and not for any process.
     pub fn is_of_power(self) -> bool {
         matches!(self, Self::Crash | Self::Start)
     }

@@ -1,4 +1,4 @@
-//! The layout of a record file's file: a header, then a record in each cell that is in use.
+//! The layout of a record file: a header, then a record in each cell that is in use.
 //!
 //! A cell's first word is zero if it is free, [`COUNTERS`] or [`OWED_ACK`] if it has plain words, and otherwise a
 //! checksum of the rest. So a reader needs no lock, and can tell a record that is being written

@@ -63,7 +63,7 @@ fn counters(word: impl Fn(usize) -> u64) -> Counters {
     counters
 }
 
-/// Adds the counts of all the QPs that the writer of `record file` has had.
+/// Adds the counts of all the QPs that the writer of `record_file` has had.
 pub fn add_counters(record_file: impl AsFd, totals: &mut Totals) -> io::Result<()> {
     cell::for_each(&record_file, |_, bytes| {
         if cell::word(bytes, 0) == cell::COUNTERS {
@@ -83,7 +83,7 @@ mod tests {
     use crate::records::Snapshot;
 
     #[test]
-    fn counts_outlast_their_meters_whose_cells_are_used_again() {
+    fn counts_outlast_their_qps_whose_cells_are_used_again() {
         let record_file = RecordFile::new().unwrap();
         let _standing =
             CounterCell::new(&record_file, "a").inspect(|it| it.set(Counter::Sends, 5)).unwrap();

@@ -1,6 +1,6 @@
 //! The record that a process keeps of each of its objects and GID references.
 //!
-//! The process writes them to a [`RecordFile`], whose file the broker holds too. So anybody can take a
+//! The process writes them to a [`RecordFile`], which the broker holds too. So anybody can take a
 //! [`Snapshot`] without the process's help, even once it is dead. A record is a copy of all that
 //! it says, and refers to nothing in the process's memory.
 

@@ -53,7 +53,7 @@ impl OwedAck {
     }
 }
 
-/// The packets that the writer of `record file` has yet to send.
+/// The packets that the writer of `record_file` has yet to send.
 pub fn owed_acks(record_file: impl AsFd) -> io::Result<Vec<(Addressing, Header)>> {
     let mut acks = Vec::new();
     cell::for_each(&record_file, |_, bytes| {

@@ -40,7 +40,7 @@ struct Cells {
     free: Vec<u32>,
     devices: HashMap<String, DeviceKey>,
     modules: HashMap<PathBuf, ModuleKey>,
-    /// The cells of counter cells whose QPs have gone.
+    /// The counter cells whose QPs have gone.
     idle_counter_cells: HashMap<DeviceKey, Vec<counter_cell::Words>>,
 }
 
@@ -171,7 +171,7 @@ impl AsFd for RecordFile {
     }
 }
 
-/// Tells the process that writes `record file` that GID tables with another stamp are out of date.
+/// Tells the process that writes `record_file` that GID tables with another stamp are out of date.
 pub fn announce(record_file: impl AsFd, stamp: Stamp) -> io::Result<()> {
     rustix::io::pwrite(record_file, &stamp.0.to_ne_bytes(), 8 * cell::STAMP as u64)?;
     fence(SeqCst);
