@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use control::records::{Detail, Kind, Label, QpDetail};
+use control::records::{Detail, Kind, Label, Origin, QpDetail};
 use control::stats::{Arming, Counter, CqStats, Handshake, PendingEvents, QpStats, StatsSnapshot};
 use control::{Name, Node, Rule, Scope, Settings};
 
@@ -101,7 +101,9 @@ impl Case<'_> {
             if lasting.contains(pending) || self.before.events.iter().any(has_piled_up) {
                 let is_news = MERE_NEWS.contains(&pending.event.raw());
                 if is_news { &mut news } else { &mut causes }.extend(unread_events(pending));
-                causes.extend(unacknowledged_events(pending));
+                if !self.is_synchronous_id(pending.object) {
+                    causes.extend(unacknowledged_events(pending));
+                }
             }
         }
         causes.extend(self.pending_connects());
@@ -121,6 +123,15 @@ impl Case<'_> {
             causes.extend(hints.into_iter().chain(news));
         }
         causes
+    }
+
+    /// Such an id holds its last event until its next call, and its destroy does not wait for that.
+    /// Records do not name an id's channel, so this is known only if the program has made none.
+    fn is_synchronous_id(&self, object: Label) -> bool {
+        let mut objects = self.process.records.objects.iter();
+        object.kind == Kind::CmId
+            && !objects
+                .any(|it| it.label.kind == Kind::CmChannel && it.origin == Origin::Application)
     }
 
     fn stuck_qp(&self, qp: &QpDetail, before: &QpStats, now: &QpStats) -> Option<String> {

@@ -101,6 +101,9 @@ fn rdma_lists_the_resources_of_all_processes() {
     let mut client = rig.run("connects").start();
     client.wait_for_output("connected");
 
+    // Both ends have a synchronous id, which still holds the event of its last call.
+    assert!(!script(&rig, "softverbs why").prints("(connects)").stdout.contains("unacknowledged"));
+
     let summary = &rows(&rig, "rdma -j resource")[0];
     for kind in ["qp", "cq", "mr", "pd", "cm_id", "srq", "ctx"] {
         let (theirs, ours) = (
