@@ -106,7 +106,6 @@ pub struct Id<D> {
     pub route: Option<Route>,
     /// The QP with which it has connected or accepted.
     pub qpn: Option<Qpn>,
-
     /// What the application offers its peer.
     pub ece: Ece,
     /// Oldest first.

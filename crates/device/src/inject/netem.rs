@@ -72,7 +72,7 @@ impl Netem {
         Duration::from_nanos(self.delay_nanoseconds.load(Relaxed))
     }
 
-    /// Captures an arrival and applies the faults. Returns how many copies the caller is to handle now.
+    /// Captures an arrival and applies the faults. Returns how many copies to handle now.
     #[cold]
     pub fn intercept(&self, arrival: Arrival, host: &HostView, timers: &Timers) -> usize {
         let (source, destination, peer) = match &arrival {
