@@ -198,8 +198,16 @@ impl Entry {
         self.place.words()
     }
 
-    pub fn rewrite(&mut self, record: &Record) {
-        self.place.write(record);
+    /// The cell has the only copy of the record, which keeps each object small.
+    pub fn amend(&mut self, change: impl FnOnce(&mut Record)) {
+        let mut bytes = [0; cell::LEN];
+        for (bytes, word) in bytes.as_chunks_mut().0.iter_mut().zip(self.words()) {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
+        if let cell::Content::Whole(mut record) = cell::decode(&bytes) {
+            change(&mut record);
+            self.place.write(&record);
+        }
     }
 }
 

@@ -170,7 +170,7 @@ mod tests {
         let mut entries: Vec<_> = (0..10_000).map(add).collect();
         assert!(ids(&record_file).into_iter().eq(0..10_000));
         entries.drain(1..9_999);
-        entries[0].rewrite(&object(7, Detail::None));
+        entries[0].amend(|record| *record = object(7, Detail::None));
         assert_eq!(ids(&record_file), [7, 9_999]);
 
         let size = || rustix::fs::fstat(&record_file).unwrap().st_size;

@@ -28,7 +28,7 @@ pub fn for_library<T>(make: impl FnOnce() -> T) -> T {
 /// An object's record, which goes when this is dropped.
 pub(crate) struct Record {
     pub label: Label,
-    written: Mutex<(Entry, Object)>,
+    entry: Mutex<Entry>,
     stack: OnceLock<Entry>,
 }
 
@@ -42,8 +42,8 @@ impl Record {
         let device = device.map(|name| reporter.record_file.device(name)).transpose()?;
         let (origin, detail, also_uses) = (ORIGIN.get(), Detail::None, Vec::new());
         let object = Object { label, origin, device, context, detail, also_uses };
-        let entry = reporter.record_file.add(&records::Record::Object(object.clone()))?;
-        let record = Self { label, written: Mutex::new((entry, object)), stack: OnceLock::new() };
+        let entry = reporter.record_file.add(&records::Record::Object(object))?;
+        let record = Self { label, entry: entry.into(), stack: OnceLock::new() };
         if ORIGIN.get() == Origin::Application {
             record.note_stack(reporter)?;
         }
@@ -59,9 +59,11 @@ impl Record {
     }
 
     pub fn amend(&self, change: impl FnOnce(&mut Object)) {
-        let (entry, object) = &mut *lock(&self.written);
-        change(object);
-        entry.rewrite(&records::Record::Object(object.clone()));
+        lock(&self.entry).amend(|record| {
+            if let records::Record::Object(object) = record {
+                change(object);
+            }
+        });
     }
 
     pub fn uses(&self, other: &Self) {
