@@ -9,3 +9,6 @@ mod held;
 mod quarantine;
 mod util;
 mod verbs;
+
+#[global_allocator]
+static ALLOCATOR: os::reserve::Malloc = os::reserve::Malloc;

@@ -19,6 +19,7 @@ pub mod multicast;
 pub mod namespaces;
 pub mod netlink;
 pub mod poller;
+pub mod reserve;
 pub mod route;
 pub mod sanitizer;
 pub mod signals;

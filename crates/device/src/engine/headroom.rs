@@ -6,7 +6,7 @@ use crate::lock;
 
 /// More than the small allocations of any one create.
 const NEEDED: usize = 48 << 10;
-const RESERVE: usize = 16 << 10;
+const FOR_FAILURE: usize = 16 << 10;
 
 /// Holds memory that is freed when a check fails, for the message and for destroying objects.
 #[derive(Default)]
@@ -15,10 +15,12 @@ pub(crate) struct Headroom(Mutex<Vec<u8>>);
 impl Headroom {
     /// A create calls this first, and again after each allocation that may be large.
     pub fn check(&self) -> Result<(), queue::Error> {
-        let (mut reserve, mut spare) = (lock(&self.0), Vec::<u8>::new());
+        let (mut held, mut trial) = (lock(&self.0), Vec::<u8>::new());
+        // A trial allocation touches a page, so it is made only when memory is short.
+        let needed = if os::reserve::replenish() { 0 } else { NEEDED };
         let found =
-            reserve.try_reserve_exact(RESERVE).and_then(|()| spare.try_reserve_exact(NEEDED));
-        std::hint::black_box(spare);
-        Ok(found.inspect_err(|_| *reserve = Vec::new())?)
+            held.try_reserve_exact(FOR_FAILURE).and_then(|()| trial.try_reserve_exact(needed));
+        std::hint::black_box(trial);
+        Ok(found.inspect_err(|_| *held = Vec::new())?)
     }
 }
