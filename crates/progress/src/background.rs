@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use crate::Work;
 use crate::tuning::*;
 
 /// What the application has done since the last look.
@@ -34,6 +35,8 @@ pub struct Plan {
 pub enum Rest {
     /// Look again at once. Peers need not wake the thread.
     StayAwake,
+    /// The same after a yield, since a stream has paused and its sender may need this core.
+    Yield,
     /// Look again after [`LEASE`]. Peers need not wake the thread.
     UntilLeaseEnds,
     /// Ask peers for a wake-up, look for work once more, and sleep.
@@ -54,6 +57,8 @@ pub struct Background {
     /// Looks in a row that found the application doing nothing.
     absences: u32,
     worked_at: Option<Duration>,
+    /// Since it last slept.
+    worked: Work,
     quiet_peers_checked_at: Duration,
 }
 
@@ -91,7 +96,7 @@ impl Background {
     }
 
     /// `found_backlog` says whether peers had been kept waiting for that work.
-    pub fn rest(&mut self, now: Duration, has_worked: bool, found_backlog: bool) -> Rest {
+    pub fn rest(&mut self, now: Duration, work: Work, found_backlog: bool) -> Rest {
         if self.ended_lease.is_some() {
             self.was_harmless = !found_backlog;
         }
@@ -105,24 +110,34 @@ impl Background {
             };
             self.banned_until = now + self.ban;
         }
-        if has_worked {
-            self.worked_at = Some(now);
+        if work.is_any() {
+            (self.worked_at, self.worked) = (Some(now), self.worked + work);
         }
         // Staying awake beside an application that is running could take its core.
-        let lingers = self.absences >= 2 && self.worked_at.is_some_and(|then| now - then < LINGER);
-        match self.leased_since {
-            Some(_) => Rest::UntilLeaseEnds,
-            None if lingers => Rest::StayAwake,
-            None => Rest::UntilWoken,
-        }
+        let idle = self.worked_at.filter(|_| self.absences >= 2).map(|then| now - then);
+        let rest = match (self.leased_since, idle) {
+            (Some(_), _) => Rest::UntilLeaseEnds,
+            (_, Some(idle)) if idle < LINGER => return Rest::StayAwake,
+            (_, Some(idle)) if idle < self.worked.duration().min(LONGEST_LINGER) => {
+                return Rest::Yield;
+            }
+            _ => Rest::UntilWoken,
+        };
+        self.worked = Work::NONE;
+        rest
+    }
+
+    /// Whether a single poll should leave the work to this thread, which it would only hold up.
+    pub fn serves_stream(&self) -> bool {
+        self.worked.duration() >= WORK_OF_STREAM
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Poller;
     use crate::poller::tests::MICROSECOND;
-    use crate::{Poller, Work};
 
     /// The share of 200 ms for which a thread holds the lease, if peers always have work, and it
     /// begins a poll of `length` microseconds at each for which `polls` holds.
@@ -147,8 +162,9 @@ mod tests {
             if now >= next_look {
                 let plan = background.look(now, observed);
                 observed = Observed { covered_at: observed.covered_at, ..Observed::default() };
+                let served = if plan.is_leased { Work::NONE } else { Work::REQUEST };
                 let is_timed =
-                    background.rest(now, !plan.is_leased, !plan.is_leased) == Rest::UntilLeaseEnds;
+                    background.rest(now, served, !plan.is_leased) == Rest::UntilLeaseEnds;
                 next_look = now + if is_timed { LEASE } else { 10 * MICROSECOND };
             }
             leased += u32::from(background.leased_since.is_some());
@@ -185,6 +201,22 @@ mod tests {
                 .look(LEASE + MICROSECOND, Observed { has_armed: true, ..polling })
                 .is_leased
         );
-        assert_eq!(background.rest(LEASE + MICROSECOND, true, true), Rest::UntilWoken);
+        assert_eq!(background.rest(LEASE + MICROSECOND, Work::REQUEST, true), Rest::UntilWoken);
+    }
+
+    #[test]
+    fn it_stays_awake_as_long_as_it_has_worked_within_bounds() {
+        for (worked, awake) in [(1, LINGER), (400, 400 * MICROSECOND), (9000, LONGEST_LINGER)] {
+            let (mut background, work) = (Background::default(), Work::packets(1000 * worked));
+            let mut turn = |now, work| {
+                background.look(now, Observed::default());
+                (background.rest(now, work, false), background.serves_stream())
+            };
+            turn(Duration::ZERO, Work::NONE);
+            assert_eq!(turn(Duration::ZERO, work), (Rest::StayAwake, worked > 1));
+            let last = if worked > 1 { Rest::Yield } else { Rest::StayAwake };
+            assert_eq!(turn(awake - MICROSECOND, Work::NONE).0, last);
+            assert_eq!(turn(awake, Work::NONE), (Rest::UntilWoken, false));
+        }
     }
 }

@@ -63,6 +63,12 @@ impl Work {
         Self { nanoseconds: bytes }
     }
 
+    /// One call that sends or receives `count` packets. On one host it also delivers them.
+    #[inline]
+    pub const fn socket_call(count: u32, bytes: u32) -> Self {
+        Self { nanoseconds: 4000 + 300 * count + Self::packets(bytes).nanoseconds }
+    }
+
     #[inline]
     pub fn is_any(self) -> bool {
         self.nanoseconds > 0

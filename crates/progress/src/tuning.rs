@@ -65,6 +65,11 @@ pub const QUICK_LEASE_AFTER: Duration = Duration::from_micros(125);
 /// How long it stays awake for a peer's next request, while the application is away. Row: READ
 /// latency on the wire.
 pub const LINGER: Duration = Duration::from_micros(30);
+/// In a stream it stays as long as it has worked, up to this. Each time that it sleeps, the kernel
+/// may wake it on the sender's core. Row: a target that polls every 500 µs.
+pub const LONGEST_LINGER: Duration = Duration::from_millis(1);
+/// After so much work without sleeping, it is serving a stream. The same row.
+pub const WORK_OF_STREAM: Duration = Duration::from_micros(250);
 /// How often polls stop looking at local peers that have gone quiet, which costs a barrier on every
 /// core of the host. Row: latency beside idle peers.
 pub const QUIET_PEER_CHECK: Duration = Duration::from_millis(50);

@@ -90,13 +90,14 @@ impl Background {
                 work += engine.run_task();
             }
         }
+        let rest = self.schedule.rest(uptime(), work, found_backlog);
+        engine.activity.spare_next_poll(self.schedule.serves_stream());
         // Beside a long stream, the poll would otherwise wait for a whole time slice.
-        if work.is_any() && engine.activity.waits_for_this_core() {
+        if rest == Rest::Yield || work.is_any() && engine.activity.waits_for_this_core() {
             rustix::thread::sched_yield();
         }
-        let rest = self.schedule.rest(uptime(), work.is_any(), found_backlog);
         match rest {
-            Rest::StayAwake => doorbell.stay_awake(),
+            Rest::StayAwake | Rest::Yield => doorbell.stay_awake(),
             Rest::UntilLeaseEnds => {}
             Rest::UntilWoken => {
                 doorbell.ask_for_wake_up(std::mem::take(&mut self.announced_polling))
@@ -107,7 +108,7 @@ impl Background {
         }
         let owes_acks = udp.rest(qps, rest == Rest::UntilWoken);
         match rest {
-            Rest::StayAwake => Some(Duration::ZERO),
+            Rest::StayAwake | Rest::Yield => Some(Duration::ZERO),
             Rest::UntilLeaseEnds => Some(LEASE),
             Rest::UntilWoken if !tasks.ask_for_wake_up() => Some(Duration::ZERO),
             Rest::UntilWoken => shm.next_look().or(owes_acks.then_some(LEASE)),
@@ -201,8 +202,8 @@ impl Background {
                     engine.links.shm.note_missed(slot);
                 }
             }
-            // Its socket tells us too, unless a child of that process has kept it open.
             Notice::PeerOfOtherUser(slot) => engine.links.shm.set_other_user(slot, true),
+            // Its socket tells us too, unless a child of that process has kept it open.
             Notice::PeerLeft(slot) => {
                 engine.links.shm.set_other_user(slot, false);
                 self.peers.remove_if(engine, |it| it.peer_slot() == slot && !it.peer_is_alive())

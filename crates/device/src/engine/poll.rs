@@ -18,6 +18,7 @@ use crate::schedule::{Alarm, POLLER, WAITER, uptime};
 pub(super) struct Activity {
     has_polled: AtomicBool,
     has_armed: AtomicBool,
+    is_next_poll_spared: AtomicBool,
     covered_nanoseconds: AtomicU64,
     covered_at_nanoseconds: AtomicU64,
     /// One more than the number of the core that a poll has yielded and not got back, or 0.
@@ -28,6 +29,11 @@ impl Activity {
     /// Whether the calling thread runs on a core that a poll is waiting to get back.
     pub fn waits_for_this_core(&self) -> bool {
         self.yielded_core.load(Relaxed) == sched_getcpu() + 1
+    }
+
+    /// Has the first poll after this look leave all the work to the background thread, or not.
+    pub fn spare_next_poll(&self, is_spared: bool) {
+        self.is_next_poll_spared.store(is_spared, Relaxed);
     }
 
     /// Whoever the thread waits for may need its core.
@@ -57,6 +63,9 @@ impl Engine {
     pub fn poll(&self, most: usize, waiting: &AtomicUsize) {
         // Only the first poll after a look writes, so that polling threads can share the cache line.
         if !self.activity.has_polled.load(Relaxed) {
+            if self.activity.is_next_poll_spared.swap(false, Relaxed) {
+                return;
+            }
             self.activity.has_polled.store(true, Relaxed);
         }
         let (wants_gap, owes_turn) = POLLER.with_borrow(|it| (it.wants_gap(), it.owes_turn()));
@@ -97,10 +106,10 @@ impl Engine {
 
     /// For a thread that is about to sleep until it `has_event`: until when it should spin instead.
     pub fn plan_wait(&self, has_event: impl Fn() -> bool) -> Option<Duration> {
-        let may_spin = self.services.has_fast_paths() && self.links.shm.has_active_peers();
         if has_event() {
             return None;
         }
+        let may_spin = self.services.has_fast_paths() && self.links.shm.has_active_peers();
         let end = may_spin.then(|| WAITER.with_borrow_mut(|it| it.begin(uptime()))).flatten();
         if end.is_none() && WAITER.with_borrow(Waiter::has_spared_peers) {
             self.stop_spinning();

@@ -88,7 +88,7 @@ impl Turn<'_> {
     }
 
     fn send_packet(&mut self, datagram: &Datagram, payload: &impl Outbound) -> Result<(), Unsent> {
-        self.work += Work::SYSTEM_CALL + Work::packets(payload.size());
+        self.work += Work::socket_call(1, payload.size());
         let Datagrams { packets, resumption, .. } = self.state;
         packets.send(
             &self.links.udp,

@@ -48,7 +48,8 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
         bytes: &[u8],
         mut owing: Option<&mut Owing>,
     ) -> Handled {
-        let (way, work) = (&received.way, Work::SYSTEM_CALL + Work::packets(bytes.len() as u32));
+        let (way, count) = (&received.way, bytes.len().div_ceil(received.segment.max(1)));
+        let work = Work::socket_call(count as u32, bytes.len() as u32);
         let mut handled = Handled { work, ..Handled::default() };
         // The address is for what was queued before the kernel began to empty such datagrams.
         let is_foreign =

@@ -155,7 +155,7 @@ impl Batch<'_> {
         if self.buffer.count == 0 {
             return Ok(());
         }
-        self.work += Work::SYSTEM_CALL + Work::packets(self.buffer.len as u32);
+        self.work += Work::socket_call(self.buffer.count as u32, self.buffer.len as u32);
         self.buffer.capture(self.way);
         self.buffer.send(self.way)
     }
@@ -197,7 +197,7 @@ impl PacketLink for Batch<'_> {
         if !self.port_is_up {
             return Ok(payload.pieces(|_| Ok(()))?);
         }
-        if self.buffer.send_unsent().is_err() {
+        if self.buffer.unsent.is_some() && self.buffer.send_unsent().is_err() {
             return self.add_to_backlog(header, payload);
         }
         let size = payload.size() as usize;
@@ -243,7 +243,7 @@ impl GsoBuffer {
         }
     }
 
-    #[inline]
+    #[cold]
     fn send_unsent(&mut self) -> Result<(), Unsent> {
         let Some((way, _still_owed)) = self.unsent.take() else { return Ok(()) };
         self.send(&way)?;
