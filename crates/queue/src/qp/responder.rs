@@ -186,7 +186,7 @@ impl QueuePair {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn place_write(
         &mut self,
         remote: Remote,

@@ -59,7 +59,7 @@ impl Reader<'_> {
         Ok(Ack { syndrome, msn: word & 0xff_ffff })
     }
 
-    #[inline]
+    #[inline(always)]
     fn body(&mut self, code: u8) -> Result<Body, Malformed> {
         let (service, operation) = (code & opcode::SERVICE, code & !opcode::SERVICE);
         let reliable = service == opcode::RC;
@@ -119,7 +119,7 @@ impl Reader<'_> {
 }
 
 /// Splits a packet into its headers and its payload. [`super::Carrier::verify`] checks the CRC.
-#[inline]
+#[inline(always)]
 pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
     let (covered, _) = packet.split_last_chunk::<ICRC_LEN>().ok_or(Malformed::Truncated)?;
     let mut reader = Reader(covered);

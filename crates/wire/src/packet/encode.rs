@@ -33,6 +33,7 @@ impl Writer<'_> {
         self.put(target.len.to_be_bytes());
     }
 
+    #[inline(always)]
     fn end(&mut self, end: Option<ImmOrInv>) {
         match end.unwrap_or_default() {
             ImmOrInv::None => {}
@@ -52,6 +53,7 @@ impl Writer<'_> {
 }
 
 impl Body {
+    #[inline(always)]
     fn opcode(&self) -> u8 {
         let service = |reliable| if reliable { opcode::RC } else { opcode::UC };
         let part = |reliable: bool, first: bool, end: Option<ImmOrInv>| {
