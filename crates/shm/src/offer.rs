@@ -18,6 +18,12 @@ const COPIED: u64 = 3;
 /// The requester has stopped watching, and wants its doorbell rung.
 const AWAITED: u64 = 1 << 2;
 const CANCELLED: u64 = 1 << 3;
+
+/// Whether an offer has ended that its requester waits for.
+#[inline]
+fn is_news(state: u64) -> bool {
+    state & AWAITED != 0 && state & PHASE != TAKEN
+}
 const CORE_SHIFT: u32 = 32;
 
 /// The kinds of request that can be copied directly.
@@ -105,15 +111,13 @@ impl OfferWords<'_> {
 
     #[inline]
     pub fn has_news(self) -> bool {
-        let state = self.0[0].load(Relaxed);
-        state & AWAITED != 0 && state & PHASE != TAKEN
+        is_news(self.0[0].load(Relaxed))
     }
 
     /// The QP whose awaited offer has ended.
     pub fn take_news(self) -> Option<Qpn> {
         let state = self.state();
-        let is_news = state & AWAITED != 0 && state & PHASE != TAKEN;
-        (is_news && self.change(state, state & !AWAITED))
+        (is_news(state) && self.change(state, state & !AWAITED))
             .then(|| Qpn::new(self.0[1].load(Relaxed) as u32))
     }
 

@@ -221,7 +221,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         };
         let left = send.len - place.offset;
         // The last word is not worth another turn.
-        if (left == send.len || left > 8) && self.ends_turn() {
+        if (left == send.len || left > size_of::<u64>() as u32) && self.ends_turn() {
             return Shortcut::Later;
         }
         let has_more = qp.next_send().since(qp.oldest_send()) > 1;
