@@ -41,7 +41,7 @@ impl Set {
         self.place(fd).map(|(word, bit)| word.fetch_and(!bit, AcqRel));
     }
 
-    fn contains(&self, fd: RawFd) -> bool {
+    pub fn contains(&self, fd: RawFd) -> bool {
         self.place(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
     }
 

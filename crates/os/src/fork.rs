@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 
@@ -41,6 +41,11 @@ fn own_pid() -> i32 {
 /// with its parent, and is about to call `exec`.
 pub(crate) fn is_unannounced_child() -> bool {
     PID.load(Relaxed) != own_pid()
+}
+
+/// Whether a [`Private`] owns `fd`.
+pub(crate) fn is_private(fd: RawFd) -> bool {
+    PRIVATE.contains(fd)
 }
 
 extern "C" fn in_child() {

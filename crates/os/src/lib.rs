@@ -10,6 +10,7 @@ pub mod features;
 pub mod file_size;
 pub mod fork;
 pub mod in_flight;
+pub mod input;
 pub mod lease;
 pub mod liveness;
 pub mod lock;

@@ -28,6 +28,13 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     thread
 }
 
+/// Whether more than one thread is not ours. This is slow.
+pub fn program_has_several() -> bool {
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let names = threads.filter_map(|thread| std::fs::read(thread.path().join("comm")).ok());
+    names.filter(|name| !name.starts_with(b"softverbs")).count() > 1
+}
+
 /// Has `exit` call `handler`.
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: this library is never unloaded, so the handler stays where it is.

@@ -9,6 +9,7 @@
 mod next;
 
 mod descriptors;
+mod input;
 mod mappings;
 mod netlink;
 mod paths;
@@ -19,6 +20,7 @@ mod signals;
 #[unsafe(no_mangle)]
 pub extern "C" fn softverbs_bind_wrappers() {
     descriptors::bind();
+    input::bind();
     netlink::bind();
     paths::bind();
     ptracer::bind();

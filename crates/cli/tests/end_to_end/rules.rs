@@ -57,6 +57,26 @@ fn mistakes_are_found_and_their_correct_twins_are_not() {
 }
 
 #[test]
+fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() {
+    const SEEN: [&str; 5] = ["read", "spinning-recv", "epoll", "exit", "own-receive"];
+    const UNSEEN: [&str; 3] = ["stdio", "shared-memory", "own-thread"];
+
+    let rig = Rig::new(HOST);
+    rig.compile("answers", &["-libverbs", "-lpthread"]);
+    let run = |options, way: &str| rig.run_on(Host::Client, options, &format!("answers {way}"));
+    for way in SEEN.into_iter().chain(["reading-thread"]) {
+        assert_eq!(run("--strict", way).finish().success().stderr, "", "{way}");
+    }
+    for way in SEEN.map(|way| format!("{way} early")).into_iter().chain(["file".into()]) {
+        run("--strict", &way).finish().exits_with(99).complains("[buffer-ownership]");
+    }
+    for way in UNSEEN {
+        run("--strict", way).finish().success().complains("That is no finding");
+        run("--strict --fault late=1s", &format!("{way} early")).finish().exits_with(99);
+    }
+}
+
+#[test]
 fn a_receive_buffer_is_the_programs_again_once_its_region_or_its_queue_has_gone() {
     let rig = Rig::new(HOST);
     rig.compile("rules", &["-libverbs", "-lrdmacm"]);

@@ -110,7 +110,7 @@ impl ChaoticWrites {
         let start = word.bytes.start().0;
         // Another process's share of the device would not wait for our lock.
         let is_private =
-            |_: &_| os::memory::inspect(start..start + 8, true).is_some_and(|it| it.is_empty());
+            |_: &_| memory.maps.inspect(start..start + 8, true).is_some_and(|it| it.is_empty());
         let Some(pause) = memory.monitors.chaos.choose(ChaosKind::Atomics).filter(is_private)
         else {
             return memory.write_with(word, || memory.atomic(word.bytes, operation));

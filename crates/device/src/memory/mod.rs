@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU8;
 
 use control::ChaosKind;
 use memory::RegionTable;
-use os::memory::Access;
+use os::memory::{Access, Maps};
 use os::sanitizer::Unreported;
 use queue::{
     Address, Atomic, Completion, Fault, Inbound, Key, Loss, Memory, Placement, Purpose, Region,
@@ -40,6 +40,7 @@ struct Keys {
 
 pub(crate) struct AppMemory {
     keys: Keys,
+    pub maps: Maps,
     pub windows: Windows,
     pub monitors: Monitors,
     chaotic: ChaoticWrites,
@@ -51,7 +52,8 @@ impl AppMemory {
     pub fn new(regions: RegionTable, endpoint: Arc<Endpoint>, monitors: Monitors) -> Self {
         let (windows, chaotic, has_marks) =
             (Windows::default(), ChaoticWrites::default(), monitors.marks.is_some());
-        Self { keys: Keys { regions, endpoint }, windows, monitors, chaotic, has_marks }
+        let (keys, maps) = (Keys { regions, endpoint }, Maps::default());
+        Self { keys, maps, windows, monitors, chaotic, has_marks }
     }
 
     /// Runs `copy`, which writes `to` while the monitors are on.

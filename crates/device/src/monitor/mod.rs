@@ -2,6 +2,7 @@
 //! direct copies, so that no write to this process escapes them.
 
 mod chaos;
+mod checksum;
 mod holds;
 mod marks;
 mod ownership;
@@ -43,10 +44,14 @@ impl Monitors {
         let trace =
             settings.trace.as_ref().and_then(|path| Trace::open(path, &reporter.owner).ok());
         let is_asked_for = settings.audited || kinds != ChaosKinds::NONE || trace.is_some();
+        let ownership = Ownership::new(reporter.clone());
+        if is_asked_for {
+            ownership.observe_input();
+        }
         Self {
             chaos: Chaos::new(kinds, settings.seed.unwrap_or_default()),
             holds: Holds::default(),
-            ownership: Ownership::new(reporter.clone()),
+            ownership,
             marks: settings.audited.then(Sanitizer::of_program).flatten().map(Marks::new),
             trace,
             is_asked_for,

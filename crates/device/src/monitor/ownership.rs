@@ -1,22 +1,25 @@
 //! What a request owns until a completion covers it: its buffer, its regions and its address handle.
 //!
-//! A program may also know from its peer that a request is over. So once anything arrives that could
-//! be an answer, the requests that have left are checked for the last time.
+//! A program may also know from its peer that a request is over. So before it gets anything that could
+//! be an answer, by RDMA or otherwise, the requests that have left are checked for the last time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use control::records::{Kind, Label};
 use control::{Name, Rule};
+use os::fork::PerProcess;
 use os::lock::{Guard, Lock};
 use os::sanitizer::Unreported;
 use os::stack::Stack;
-use queue::{Address, Key, Occupancy, SendWqe, Span, Stretch};
+use os::thread::Tid;
+use queue::{Completion, Key, Occupancy, Operation, SendWqe, Span, Stretch};
 use wire::Qpn;
 
-use crate::diag::{Misuse, Reporter};
+use super::checksum::{ENDS, checksum};
+use crate::diag::{Misuse, Reporter, say};
 
 /// Beyond this many, the oldest request is checked early.
 const MOST_REQUESTS: usize = 1024;
@@ -26,7 +29,9 @@ const MOST_READ: u64 = 1 << 20;
 /// the others.
 const READ_IN_FULL: u64 = 256 << 20;
 const SHARE: u64 = 16;
-const ENDS: u64 = 256;
+
+/// The requests that are checked before an input.
+static OBSERVED: PerProcess<Lock<Option<Arc<Lock<Requests>>>>> = PerProcess::new();
 
 /// What all the requests of a QP have in common.
 pub(crate) struct Poster {
@@ -47,6 +52,13 @@ pub(crate) struct Posted {
     pub stack: Option<Arc<Stack>>,
 }
 
+impl Posted {
+    fn name(&self) -> String {
+        let SendWqe { wr_id, operation, .. } = self.send;
+        format!("qp {} wr_id {wr_id} {}", self.poster.qpn, operation.opcode())
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Released {
     Region(Key),
@@ -57,10 +69,44 @@ struct Request {
     posted: Posted,
     /// How many bytes of each stretch the checksum covers.
     reach: u64,
+    /// `None` after the last check.
     checksum: Option<u32>,
+    changed: Option<Moment>,
+    thread: Tid,
+    /// [`os::input::count`] from before it left.
+    inputs: u64,
+    /// It is a WRITE that this process has begun to place, so its threads can see that.
+    is_visible: bool,
     /// Programs that are shutting down release things in any order, and never poll again. So this
     /// is reported only if the completion is polled.
-    released: Option<Label>,
+    released: Option<(Label, Moment)>,
+}
+
+/// When the program has touched what a request owns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Moment {
+    BeforeItLeft,
+    AfterItLeft,
+}
+
+impl Request {
+    /// `None` if an input may have told the program that the request is over.
+    fn moment(&self) -> Option<Moment> {
+        match self.posted.is_held {
+            true => Some(Moment::BeforeItLeft),
+            false => (self.inputs == os::input::count()).then_some(Moment::AfterItLeft),
+        }
+    }
+
+    /// It neither allocates nor waits.
+    fn compare(&mut self) {
+        let _unreported = os::sanitizer::is_under_valgrind().then(Unreported::begin);
+        let differs =
+            |then| checksum(&self.posted.buffer, self.reach).is_some_and(|now| now != then);
+        if self.checksum.is_some_and(differs) {
+            (self.checksum, self.changed) = (None, self.moment());
+        }
+    }
 }
 
 #[derive(Default)]
@@ -71,32 +117,35 @@ pub(crate) struct Requests {
 }
 
 pub(crate) struct Ownership {
-    requests: Lock<Requests>,
+    requests: Arc<Lock<Requests>>,
     /// It changes only under the lock.
     arrivals: AtomicU64,
     reporter: Arc<Reporter>,
-    is_under_valgrind: bool,
+    /// Whether we know that the program may hear answers that we do not.
+    misses_answers: AtomicBool,
 }
 
 impl Ownership {
     pub fn new(reporter: Arc<Reporter>) -> Self {
-        Self {
-            requests: Lock::default(),
-            arrivals: 0.into(),
-            reporter,
-            is_under_valgrind: os::sanitizer::is_under_valgrind(),
-        }
+        Self { requests: Arc::default(), arrivals: 0.into(), reporter, misses_answers: true.into() }
+    }
+
+    pub fn observe_input(&self) {
+        let _earlier = OBSERVED.get().lock().replace(self.requests.clone());
+        os::input::observe(before_input);
+        self.misses_answers.store(false, Relaxed);
     }
 
     /// For [`Self::add`].
     pub fn arrivals(&self) -> u64 {
-        self.arrivals.load(Relaxed)
+        self.arrivals.load(Relaxed) + os::input::count()
     }
 
     /// A request that has left already comes with the count of `arrivals` from before it did, since
     /// its answer may have come meanwhile.
     pub fn add(&self, posted: Posted, arrivals: Option<u64>) {
-        let _unreported = self.is_under_valgrind.then(Unreported::begin);
+        let _unreported = os::sanitizer::is_under_valgrind().then(Unreported::begin);
+        let inputs = os::input::count();
         let Requests { list, bytes_posted, bytes_read } = &mut *self.requests.lock();
         if arrivals.is_some_and(|before| before != self.arrivals()) {
             return;
@@ -108,7 +157,7 @@ impl Ownership {
         let reach =
             if is_read_in_full { MOST_READ / posted.buffer.len().max(1) as u64 } else { ENDS };
         if list.len() == MOST_REQUESTS {
-            list.pop_front().inspect(|oldest| self.check_buffer(oldest));
+            list.pop_front().iter_mut().for_each(|oldest| self.check_buffer(oldest));
         }
         let is_behind_held = || {
             list.iter()
@@ -120,13 +169,17 @@ impl Ownership {
             checksum: checksum(&posted.buffer, reach),
             posted,
             reach,
+            changed: None,
+            thread: Tid::current(),
+            inputs,
+            is_visible: false,
             released: None,
         });
     }
 
     /// Checks the requests that `are_over` for the last time.
     fn end(&self, requests: &mut Requests, are_over: impl Fn(&Posted) -> bool) {
-        requests.list.retain(|request| {
+        requests.list.retain_mut(|request| {
             let is_over = are_over(&request.posted);
             if is_over {
                 self.check_buffer(request);
@@ -137,7 +190,7 @@ impl Ownership {
     }
 
     pub fn on_send_polled(&self) {
-        self.requests.lock().list.retain(|request| {
+        self.requests.lock().list.retain_mut(|request| {
             let is_over = request.posted.poster.slots.has_freed(request.posted.slot);
             if is_over {
                 self.check_buffer(request);
@@ -152,14 +205,21 @@ impl Ownership {
     pub fn on_arrival(&self, qpn: Qpn, from: Qpn) -> Guard<'_, Requests> {
         let is_itself = |it: &Posted| from != qpn && (it.poster.qpn, it.peer) == (from, qpn);
         let mut requests = self.requests.lock();
-        self.arrivals.store(self.arrivals() + 1, Relaxed);
+        self.arrivals.store(self.arrivals.load(Relaxed) + 1, Relaxed);
         self.end(&mut requests, |it| !it.is_held && !is_itself(it));
+        for request in requests.list.iter_mut().filter(|it| is_itself(&it.posted)) {
+            request.is_visible =
+                matches!(request.posted.send.operation, Operation::Write { immediate: None, .. });
+        }
         requests
     }
 
-    /// Datagrams cross, so UCX takes one for the answer to its own even if it had come before that left.
-    pub fn on_datagram_polled(&self) {
-        self.end(&mut self.requests.lock(), |it| !it.is_held && it.ah.is_some());
+    /// A receive shows that this process's own requests to that QP have arrived. And datagrams cross,
+    /// so UCX takes one for the answer to its own even if it had come before that left.
+    pub fn on_receive_polled(&self, receive: &Completion) {
+        let is_answered =
+            |it: &Posted| it.peer == receive.qpn || receive.origin.is_some() && it.ah.is_some();
+        self.end(&mut self.requests.lock(), |it| !it.is_held && is_answered(it));
     }
 
     /// The device writes `bytes` while the result lives, so that no checksum sees half of that.
@@ -172,8 +232,11 @@ impl Ownership {
     /// The QP's requests may leave from now on.
     pub fn on_let_go(&self, qpn: Qpn) {
         let mut requests = self.requests.lock();
-        let own = requests.list.iter_mut().filter(|it| it.posted.poster.qpn == qpn);
-        own.for_each(|request| request.posted.is_held = false);
+        let is_held = |it: &&mut Request| it.posted.is_held && it.posted.poster.qpn == qpn;
+        for request in requests.list.iter_mut().filter(is_held) {
+            request.compare();
+            (request.posted.is_held, request.inputs) = (false, os::input::count());
+        }
     }
 
     pub fn on_released(&self, released: Released) {
@@ -186,7 +249,8 @@ impl Ownership {
                 Released::Ah(number) => (*ah == Some(number), Kind::Ah, number),
             };
             if is_used {
-                (request.checksum, request.released) = (None, Some(Label { kind, id: id.into() }));
+                let label = Label { kind, id: id.into() };
+                (request.checksum, request.released) = (None, Some(label).zip(request.moment()));
             }
         }
     }
@@ -197,12 +261,18 @@ impl Ownership {
         let is_it = |it: &&Request| {
             (it.posted.poster.qpn, it.posted.send.wr_id) == (qpn, wr_id) && it.released.is_some()
         };
-        requests.list.iter().find(is_it).inspect(|it| self.check_release(it)).is_some()
+        let Some(Request { posted, released: Some((label, _)), .. }) =
+            requests.list.iter().find(is_it)
+        else {
+            return false;
+        };
+        self.report(posted, Rule::ReleaseInFlight, label.kind, release_message(*label));
+        true
     }
 
     /// The QP has failed or been reset, so it owns nothing any more.
     pub fn forget(&self, qpn: Qpn) {
-        self.requests.lock().list.retain(|request| {
+        self.requests.lock().list.retain_mut(|request| {
             let is_own = request.posted.poster.qpn == qpn;
             if is_own && request.posted.is_held {
                 self.check_buffer(request);
@@ -215,64 +285,73 @@ impl Ownership {
         self.requests.lock().list.clear();
     }
 
-    fn check_buffer(&self, Request { posted, reach, checksum: then, .. }: &Request) {
-        let _unreported = self.is_under_valgrind.then(Unreported::begin);
-        if then.is_some_and(|then| checksum(&posted.buffer, *reach).is_some_and(|now| now != then))
-        {
-            let (len, has_result) = (posted.send.len, posted.send.operation.is_rd_atomic());
-            let inline = if has_result { "" } else { ", or send it inline" };
+    fn check_buffer(&self, request: &mut Request) {
+        request.compare();
+        if let Some(moment) = request.changed.take() {
+            let SendWqe { len, operation, .. } = request.posted.send;
+            let inline = if operation.is_rd_atomic() { "" } else { ", or send it inline" };
             let what = format!(
                 "its buffer of {len} bytes changed while it was outstanding; wait for its completion{inline}"
             );
-            self.report(posted, Rule::BufferOwnership, Kind::Qp, what);
+            self.report_if_sure((request, moment), Rule::BufferOwnership, Kind::Qp, what);
         }
     }
 
-    fn check_release(&self, Request { posted, released, .. }: &Request) {
-        if let Some(label) = released {
-            let what = format!(
-                "its {label} was released while it was outstanding; wait for its completion first"
-            );
-            self.report(posted, Rule::ReleaseInFlight, label.kind, what);
+    fn check_release(&self, request: &Request) {
+        if let Some((label, moment)) = request.released {
+            let what = release_message(label);
+            self.report_if_sure((request, moment), Rule::ReleaseInFlight, label.kind, what);
         }
     }
 
+    /// Where an answer may have come unseen, the first such case is explained and none is a finding.
     #[cold]
-    fn report(
+    fn report_if_sure(
         &self,
-        Posted { poster, send, stack, .. }: &Posted,
+        (Request { posted, is_visible, .. }, moment): (&Request, Moment),
         rule: Rule,
         subject: Kind,
         what: String,
     ) {
-        let (qpn, wr_id, opcode) = (poster.qpn, send.wr_id, send.operation.opcode());
-        let misuse = Misuse { rule, subject, device: Some(&poster.device), stack: stack.clone() };
-        self.reporter.report(misuse, format_args!("qp {qpn} wr_id {wr_id} {opcode}: {what}"));
-    }
-}
-
-/// Of the first and the last bytes of each stretch, `reach` in all. `None` if they cannot be read.
-fn checksum(buffer: &[Stretch], reach: u64) -> Option<u32> {
-    let (mut sum, _pages_stay) = (crc32fast::Hasher::new(), os::memory::Access::begin());
-    for Stretch { bytes, .. } in buffer {
-        let (Address(start), len) = (bytes.start(), bytes.size());
-        let head = if len <= reach { len } else { reach / 2 };
-        let tail = len.min(reach) - head;
-        for (start, len) in [(start, head), (start + len - tail, tail)] {
-            match len {
-                0 => {}
-                1..=ENDS => add_bytes::<{ ENDS as usize }>(&mut sum, start, len)?,
-                _ => add_bytes::<8192>(&mut sum, start, len)?,
-            }
+        let may_miss_answer = || {
+            self.misses_answers.load(Relaxed)
+                || os::input::may_go_uncounted()
+                || *is_visible && os::thread::program_has_several()
+        };
+        // No peer can tell the program that a result has been placed here.
+        if moment == Moment::BeforeItLeft
+            || posted.send.operation.is_rd_atomic()
+            || !may_miss_answer()
+        {
+            self.report(posted, rule, subject, what);
+        } else if !self.misses_answers.swap(true, Relaxed) {
+            say(format_args!(
+                "{}: {what}. That is no finding, since the peer may have answered through shared \
+                 memory or a stdio stream; --fault late decides {rule}",
+                posted.name()
+            ));
         }
     }
-    Some(sum.finalize())
+
+    #[cold]
+    fn report(&self, posted: &Posted, rule: Rule, subject: Kind, what: String) {
+        let (device, stack) = (Some(&posted.poster.device), posted.stack.clone());
+        let misuse = Misuse { rule, subject, device, stack };
+        self.reporter.report(misuse, format_args!("{}: {what}", posted.name()));
+    }
 }
 
-fn add_bytes<const STEP: usize>(sum: &mut crc32fast::Hasher, start: u64, len: u64) -> Option<()> {
-    let mut copy = [0; STEP];
-    (0..len).step_by(STEP).try_for_each(|offset| {
-        let part = &mut copy[..STEP.min((len - offset) as usize)];
-        memory::read(Address(start + offset), part).ok().map(|()| sum.update(part))
-    })
+fn release_message(label: Label) -> String {
+    format!("its {label} was released while it was outstanding; wait for its completion first")
+}
+
+/// Checks this thread's requests for the last time. What it finds is reported by a later call.
+fn before_input() {
+    let Some(observed) = OBSERVED.existing().and_then(Lock::try_lock) else { return };
+    let Some(mut requests) = observed.as_deref().and_then(Lock::try_lock) else { return };
+    let thread = Tid::current();
+    for request in requests.list.iter_mut().filter(|it| it.thread == thread && !it.posted.is_held) {
+        request.compare();
+        request.checksum = None;
+    }
 }

@@ -39,12 +39,10 @@ pub(super) fn poll(
         match completion.opcode.is_receive() {
             true => {
                 await_established(engine, completion.qpn);
+                monitors.ownership.on_receive_polled(&completion);
                 memory.fill_receive(&completion)
             }
             false => has_sends = true,
-        }
-        if completion.origin.is_some() {
-            monitors.ownership.on_datagram_polled();
         }
         monitors.marks.iter().for_each(|marks| marks.on_polled(&completion));
         monitors.trace.iter().for_each(|trace| trace.polled(&completion));

@@ -189,7 +189,7 @@ fn in_host_memory(pd: &Pd, extent: Extent, access: Access) -> Result<(Region, Sh
         return Ok((region, None));
     }
     let write = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
-    let shared = os::memory::inspect(touched(&region), write);
+    let shared = pd.context().device().services().memory.maps.inspect(touched(&region), write);
     Ok((region, Some(shared.ok_or(Error::Inaccessible { start: start.0, len, write })?)))
 }
 

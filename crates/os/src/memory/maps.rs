@@ -3,10 +3,15 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::mm::MsyncFlags;
+
+use crate::fork::Private;
+
+const PATH: &str = "/proc/thread-self/maps";
 
 struct Area {
     range: Range<u64>,
@@ -36,11 +41,35 @@ impl SharedPages {
     }
 }
 
-/// The shared mappings that `range` touches, or `None` unless all of it is mapped for reading, and
-/// for writing if `write` is set. Without `/proc` we learn only whether it is mapped.
-pub fn inspect(range: Range<u64>, write: bool) -> Option<Vec<SharedPages>> {
-    let found = with_areas(|next| covers(range.clone(), write, next));
-    found.unwrap_or_else(|_| is_mapped(range).then(Vec::new))
+/// The process's mappings. It keeps their file open, since opening that costs more than a query.
+#[derive(Default)]
+pub struct Maps(OnceLock<Private<File>>);
+
+impl Maps {
+    /// The shared mappings that `range` touches, or `None` unless all of it is mapped for reading, and
+    /// for writing if `write` is set. Without `/proc` we learn only whether it is mapped.
+    pub fn inspect(&self, range: Range<u64>, write: bool) -> Option<Vec<SharedPages>> {
+        let check = |next: NextArea| covers(range.clone(), write, next);
+        let queried = self.file().and_then(|file| check(&mut |address| query(file, address)));
+        let found = queried.or_else(|_| check(&mut scanner(File::open(PATH)?)));
+        found.unwrap_or_else(|_| is_mapped(range).then(Vec::new))
+    }
+
+    fn file(&self) -> io::Result<&File> {
+        match self.0.get() {
+            Some(file) => Ok(file),
+            None => File::open(PATH).map(|file| &**self.0.get_or_init(|| Private::new(file))),
+        }
+    }
+}
+
+/// Whether another process may be writing to a mapping that is not ours.
+pub(crate) fn program_shares_memory() -> bool {
+    let is_programs = |line: &str| {
+        parse(line).is_some_and(|it| it.shared && it.writable) && !line.contains("/memfd:softverbs")
+    };
+    let text = std::fs::read(PATH).ok();
+    text.is_none_or(|text| String::from_utf8_lossy(&text).lines().any(is_programs))
 }
 
 /// `MS_ASYNC` only checks the range.
@@ -55,7 +84,7 @@ fn is_mapped(Range { start, end }: Range<u64>) -> bool {
 
 /// Where the mapping of a file ends that has its first page at `start`. It may be several areas.
 pub(super) fn end_of_file_mapping(start: u64) -> Option<u64> {
-    let found = with_areas(|next| {
+    let find = |next: NextArea| -> io::Result<u64> {
         let (mut end, mut inode) = (start, None);
         while let Some(area) = next(end)?
             && (area.shared, area.range.start, area.offset) == (true, end, end - start)
@@ -64,18 +93,13 @@ pub(super) fn end_of_file_mapping(start: u64) -> Option<u64> {
             end = area.range.end;
         }
         Ok(end)
-    });
-    found.ok()
+    };
+    let file = File::open(PATH).ok()?;
+    find(&mut |address| query(&file, address)).or_else(|_| find(&mut scanner(file))).ok()
 }
 
 /// Gives the first area that ends after an address, if that may hold it. The addresses only rise.
 type NextArea<'a> = &'a mut dyn FnMut(u64) -> io::Result<Option<Area>>;
-
-fn with_areas<T>(work: impl Fn(NextArea) -> io::Result<T>) -> io::Result<T> {
-    let maps = File::open("/proc/thread-self/maps")?;
-    // Before Linux 6.11 there is only the text, whose cost grows with the number of mappings.
-    work(&mut |address| query(&maps, address)).or_else(|_| work(&mut scanner(maps)))
-}
 
 fn covers(
     mut range: Range<u64>,
@@ -130,6 +154,7 @@ fn query(maps: &File, address: u64) -> io::Result<Option<Area>> {
     }
 }
 
+/// Before Linux 6.11 there is only the text, whose cost grows with the number of mappings.
 fn scanner(maps: File) -> impl FnMut(u64) -> io::Result<Option<Area>> {
     let mut lines = BufReader::new(maps).split(b'\n');
     move |address| {
@@ -174,10 +199,21 @@ mod tests {
             (0..0, true, true),
         ] {
             let text = &mut scanner(File::open("/proc/self/maps").unwrap());
-            let answers =
-                [covers(range.clone(), write, text).unwrap(), inspect(range.clone(), write)];
+            let answers = [
+                covers(range.clone(), write, text).unwrap(),
+                Maps::default().inspect(range.clone(), write),
+            ];
             assert_eq!(answers.map(|it| it.is_some()), [expected; 2], "{range:x?}");
         }
+    }
+
+    #[test]
+    fn the_mappings_stay_current_after_the_thread_that_asked_first_has_ended() {
+        let maps = Maps::default();
+        std::thread::scope(|scope| _ = scope.spawn(|| maps.inspect(0..8, false)));
+        let start = three_pages();
+        assert!(maps.inspect(start..start + PAGE, true).is_some());
+        assert!(maps.inspect(start..start + PAGE + 1, true).is_none());
     }
 
     #[test]
@@ -188,9 +224,10 @@ mod tests {
         let start = crate::memory::address_of(mapping.words());
         let (range, inode) = (start..start + 8192, rustix::fs::fstat(file).unwrap().st_ino);
         let text = &mut scanner(File::open("/proc/self/maps").unwrap());
-        for answer in
-            [covers(start..start + 1, true, text).unwrap(), inspect(start..start + 1, true)]
-        {
+        for answer in [
+            covers(start..start + 1, true, text).unwrap(),
+            Maps::default().inspect(start..start + 1, true),
+        ] {
             assert_eq!(answer.unwrap(), [SharedPages { range: range.clone(), inode, offset: 0 }]);
         }
         assert_eq!(end_of_file_mapping(start), Some(range.end));

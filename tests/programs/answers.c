@@ -1,0 +1,115 @@
+/*
+ * answers WAY [early]: a client reuses a buffer before it polls, once its peer has said in that way
+ * that the message has arrived. With `early` it does not wait for that, which is a mistake.
+ */
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include "../../examples/chaos/chaos.h"
+
+#define WAY(name) !strcmp(way, name)
+
+static const char *way;
+static int side;
+static atomic_int *shared_flag, heard;
+
+static void *hear(void *unused)
+{
+    NEED(read(side, &(char){0}, 1) == 1);
+    heard = 1;
+    return NULL;
+}
+
+static void await_answer(void)
+{
+    if (WAY("read"))
+        hear(NULL);
+    if (WAY("spinning-recv"))
+        while (recv(side, &(char){0}, 1, MSG_DONTWAIT) != 1)
+            sched_yield();
+    if (WAY("epoll")) {
+        struct epoll_event event = {EPOLLIN};
+        int set = epoll_create1(0);
+        NEED(!epoll_ctl(set, EPOLL_CTL_ADD, side, &event) && epoll_wait(set, &event, 1, -1) == 1);
+    }
+    if (WAY("exit"))
+        NEED(wait(NULL) > 0);
+    if (WAY("stdio"))
+        NEED(fgetc(fdopen(side, "r")) != EOF);
+    while ((WAY("reading-thread") && !heard) || (WAY("shared-memory") && !*shared_flag))
+        sched_yield();
+}
+
+static void between_processes(int is_early)
+{
+    int sockets[2];
+    NEED(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
+    if (WAY("shared-memory"))
+        shared_flag = mmap(NULL, 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int is_server = !fork();
+    side = sockets[is_server];
+    struct loopback l = open_loopback(IBV_QPT_RC);
+    NEED(write(side, &l.client.qp->qp_num, 4) == 4);
+    NEED(read(side, &l.client.attr.dest_qp_num, 4) == 4);
+    connect_end(&l.client);
+    receive(&l.client, 8);
+    NEED(write(side, "", 1) == 1 && read(side, &(char){0}, 1) == 1);
+    if (is_server) {
+        complete(&l.client);
+        NEED(write(side, "", 1) == 1);
+        if (shared_flag)
+            *shared_flag = 1;
+    } else {
+        if (WAY("reading-thread"))
+            NEED(!pthread_create(&(pthread_t){0}, NULL, hear, NULL) && !usleep(20000));
+        start(&l, IBV_WR_SEND, 8);
+        bytes_of(&l.client)[0] += is_early;
+        await_answer();
+        /* What a file holds is no answer. */
+        if (WAY("file"))
+            NEED(read(open("/proc/self/exe", O_RDONLY), l.client.mr->addr, 8) == 8);
+        else
+            bytes_of(&l.client)[1]++;
+        complete(&l.client);
+        wait(NULL);
+    }
+    close_loopback(&l);
+}
+
+static void *watch_target(void *end)
+{
+    while (!bytes_of(end)[0])
+        sched_yield();
+    heard = 1;
+    for (;;)
+        pause();
+}
+
+static void in_one_process(int is_early)
+{
+    struct loopback l = connect_loopback();
+    int is_send = WAY("own-receive");
+    receive(&l.server, 8);
+    if (!is_send)
+        NEED(!pthread_create(&(pthread_t){0}, NULL, watch_target, &l.server));
+    bytes_of(&l.client)[0] = 1;
+    start(&l, is_send ? IBV_WR_SEND : IBV_WR_RDMA_WRITE, 8);
+    bytes_of(&l.client)[0] += is_early;
+    if (is_send)
+        complete(&l.server);
+    while (!is_send && !heard)
+        sched_yield();
+    bytes_of(&l.client)[1]++;
+    complete(&l.client);
+    close_loopback(&l);
+}
+
+int main(int argc, char **argv)
+{
+    way = argv[1];
+    (WAY("own-receive") || WAY("own-thread") ? in_one_process : between_processes)(argc > 2);
+}
