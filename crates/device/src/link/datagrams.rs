@@ -52,7 +52,7 @@ impl DatagramLink for Turn<'_> {
     fn send(&mut self, datagram: &Datagram, payload: &impl Outbound) -> Result<(), Unsent> {
         let Destination { path, qpn, .. } = &datagram.destination;
         let host = &self.links.services.host;
-        let sent = if !self.port.is_up
+        let sent = if !self.port.is_up()
             || host.is_partitioned(self.port.interface, path.vector.destination)
         {
             Err(Unsent::Unreachable)

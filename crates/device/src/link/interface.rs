@@ -53,13 +53,18 @@ pub(crate) struct QpPort {
     pub interface: u32,
     pub mtu: Mtu,
     pub link_mtu: u32,
-    /// While it is down, all that the QP sends or is sent is lost. Retries bridge a short gap.
-    pub is_up: bool,
-    /// Whether an injected partition cuts the QP off, which makes `is_up` false.
+    pub is_active: bool,
+    /// Whether an injected partition cuts the QP off.
     pub is_partitioned: bool,
 }
 
 impl QpPort {
+    /// While it is down, all that the QP sends or is sent is lost. Retries bridge a short gap.
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        self.is_active && !self.is_partitioned
+    }
+
     /// Whether the packets of a message of `len` bytes fit the link, once `path_mtu` has cut it up.
     #[inline]
     pub fn carries(&self, path_mtu: Mtu, len: u32) -> bool {

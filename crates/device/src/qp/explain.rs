@@ -112,7 +112,7 @@ impl Explainer<'_> {
                 format!("{len} bytes at {iova:#x} with rkey {key}: {cause}")
             }
             Cause::AckTimeout(_) if self.port.is_partitioned => "a partition was injected".into(),
-            Cause::AckTimeout(_) if !self.port.is_up => "the port is down".into(),
+            Cause::AckTimeout(_) if !self.port.is_up() => "the port is down".into(),
             Cause::AckTimeout(AckTimeout { psns: None, .. })
                 if !self.port.carries(mtu, send.len) =>
             {

@@ -30,8 +30,6 @@ pub(crate) struct QpInner {
     datagrams: Datagrams,
     stream: Stream,
     pub port: QpPort,
-    /// Unlike `port.is_up`, it holds during a partition.
-    is_port_active: bool,
     pub results: Results,
     /// From when the monitors first meet the QP.
     monitored: Option<Box<Monitored>>,
@@ -43,18 +41,7 @@ pub(crate) struct QpInner {
 impl QpInner {
     pub fn new(qp: QueuePair, port: QpPort, results: Results, record: QpRecord) -> Self {
         let (route, datagrams, stream, monitored, alarm) = Default::default();
-        Self {
-            qp,
-            route,
-            datagrams,
-            stream,
-            is_port_active: port.is_up,
-            port,
-            results,
-            monitored,
-            record,
-            alarm,
-        }
+        Self { qp, route, datagrams, stream, port, results, monitored, record, alarm }
     }
 
     pub fn attributes(&mut self) -> Attributes {
@@ -81,7 +68,7 @@ impl QpInner {
                 len: send.len,
             }),
             awaits_receive: self.route.as_mut().is_some_and(|it| it.transport().0.awaits_receive()),
-            port_up: self.is_port_active,
+            port_up: self.port.is_active,
             partitioned: self.port.is_partitioned,
             counters: counters(&self.qp),
         }
@@ -109,7 +96,7 @@ impl QpInner {
         }
         if let Some(route) = &mut self.route {
             route.on_modified(&self.qp);
-            if !self.port.is_up {
+            if !self.port.is_up() {
                 links.follow_port(route, &self.qp, false);
             }
             if (before, self.qp.state()) == (QpState::Rtr, QpState::Rts) {
@@ -153,23 +140,22 @@ impl QpInner {
             // The path may no longer fit, which a fast path would not notice.
             self.revoke();
         }
-        self.port.link_mtu = port.link_mtu;
-        self.is_port_active = port.active;
-        if self.follow_partitions(links) {
-            let is_up = self.port.is_up;
+        let was_up = self.port.is_up();
+        (self.port.link_mtu, self.port.is_active) = (port.link_mtu, port.active);
+        self.follow_partitions(links);
+        let is_up = self.port.is_up();
+        if is_up != was_up {
             self.route.iter_mut().for_each(|route| links.follow_port(route, &self.qp, is_up));
             self.transmit(links);
         }
     }
 
-    /// Returns whether `is_up` has changed. Without a peer, only a partition from all counts.
-    fn follow_partitions(&mut self, links: &Links) -> bool {
+    /// Without a peer, only a partition from all counts.
+    fn follow_partitions(&mut self, links: &Links) {
         let host = &links.services.host;
         let peer = || host.peer_of(self.qp.qpn(), self.qp.attributes().vector.destination);
         self.port.is_partitioned =
             host.has_partitions() && host.is_partitioned(self.port.interface, peer());
-        let is_up = self.is_port_active && !self.port.is_partitioned;
-        std::mem::replace(&mut self.port.is_up, is_up) != is_up
     }
 
     /// Flushes as any other error does, but the device's event stands for the QP's.

@@ -257,7 +257,7 @@ impl ShmLink {
                 if qp.attributes().destination.slot() == link.peer_slot()
                     && !connection.uses(link) =>
             {
-                connection.on_peer_returned(qp, port.is_up.then(|| link.clone()));
+                connection.on_peer_returned(qp, port.is_up().then(|| link.clone()));
                 Then::Transmit
             }
             _ => Then::Nothing,

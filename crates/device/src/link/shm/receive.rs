@@ -386,7 +386,7 @@ fn receive_datagram(services: &Services, qp: &mut QueuePair, port: &QpPort, inco
     }
     let is_partitioned = |grh: Grh| services.host.is_partitioned(interface, grh.source);
     let is_lost = services.host.has_partitions() && Grh::decode(&grh).is_some_and(is_partitioned);
-    if interface == port.interface && port.is_up && !is_lost {
+    if interface == port.interface && port.is_up() && !is_lost {
         qp.receive_datagram(&grh, &payload, qkey, origin, last_packet, &services.memory);
     }
 }
@@ -405,7 +405,7 @@ fn drop_reason(
         _ if !same_kind => format!("is of type {qp_type}; check dest_qp_num"),
         _ if state == QpState::Err => "is in ERR; its own first error has the cause".into(),
         _ if !state.receives() => format!("is in {state}; let it reach RTR before sending"),
-        _ if !port.is_up => "is on a port that is down".into(),
+        _ if !port.is_up() => "is on a port that is down".into(),
         _ if peer != from.source => format!("is connected to qp {peer}; check its dest_qp_num"),
         _ if !port.carries(from.mtu, request.bytes_to_move()) => {
             format!("is on a port that carries only {} bytes; lower path_mtu", port.mtu.bytes())

@@ -110,7 +110,7 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
         self.qps.with(qpn, |LockedQp { qp, connection, port, .. }| {
             cause = None;
             match connection {
-                _ if !port.is_up
+                _ if !port.is_up()
                     || self.services.host.is_partitioned(port.interface, way.source.into()) => {}
                 Some(connection) if connection.expects(way) => {
                     let way = &if self.is_congested { way.with_congestion_mark() } else { *way };

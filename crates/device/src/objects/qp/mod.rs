@@ -119,7 +119,7 @@ impl Qp {
             interface: device.interface(),
             mtu,
             link_mtu,
-            is_up: true,
+            is_active: true,
             is_partitioned: false,
         };
         let record = QpRecord::new(number.record.clone(), device.name().into());
