@@ -9,7 +9,8 @@ use queue::{Address, Fault, Memory, Piece, QueuePair, Span, limits};
 
 use crate::start_of;
 
-const WORD: u64 = 8;
+/// The bytes of a word, which no copy may tear.
+pub const WORD: u64 = 8;
 
 /// How many of `len` bytes at `start` are in the last aligned word that they touch.
 pub fn tail_len(start: u64, len: u64) -> u64 {

@@ -11,5 +11,5 @@ mod table;
 
 pub use copy::{atomic, copy_in, copy_to_ring, read, start_of, write};
 pub use device_memory::DeviceMemory;
-pub use direct::{LocalBuffer, tail_len};
+pub use direct::{LocalBuffer, WORD, tail_len};
 pub use table::{PeerRegions, RegionTable, SPARE_WORDS};

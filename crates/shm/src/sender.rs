@@ -1,5 +1,6 @@
 //! Sending a QP's requests and datagrams over a link.
 
+use memory::WORD;
 use progress::Work;
 use progress::tuning::{FRAGMENT, LONG_DIRECT_COPY, SHORT_WRITE, WRITER_PREFETCH};
 use queue::{Fault, Memory, Piece, QueuePair, SendWqe};
@@ -221,7 +222,7 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
         };
         let left = send.len - place.offset;
         // The last word is not worth another turn.
-        if (left == send.len || left > size_of::<u64>() as u32) && self.ends_turn() {
+        if (left == send.len || left > WORD as u32) && self.ends_turn() {
             return Shortcut::Later;
         }
         let has_more = qp.next_send().since(qp.oldest_send()) > 1;

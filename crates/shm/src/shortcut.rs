@@ -3,7 +3,7 @@
 //! A WRITE or READ needs no record. A request that takes a receive sends its last word through the
 //! ring, and a SEND its first fragment too, in answer to which the peer grants the receive's buffer.
 
-use memory::{LocalBuffer, tail_len};
+use memory::{LocalBuffer, WORD, tail_len};
 use os::thread::Direction;
 use progress::tuning::{
     BYTES_PER_TURN, FRAGMENT, HEAD_START, LONG_SEND, SHARED_IF_RELAXED, SHARED_IN_STREAM,
@@ -18,7 +18,6 @@ use crate::sharing::Offered;
 use crate::{ConnHeader, Link};
 
 const CHUNK: u64 = BYTES_PER_TURN as u64;
-const WORD: u64 = 8;
 const PAGE: u64 = 4096;
 
 impl Transfer {

@@ -1,7 +1,6 @@
 //! What the transport needs from a link.
 
 use queue::{Fault, Memory, Piece, QueuePair, ReadSource, ResponderError, SendWqe, SqIndex};
-
 use wire::Psn;
 
 use crate::{Request, Response};
@@ -10,7 +9,14 @@ use crate::{Request, Response};
 pub trait Outbound {
     fn size(&self) -> u32;
     fn pieces(&self, visitor: impl FnMut(Piece) -> Result<(), Fault>) -> Result<(), Fault>;
+
+    /// Checks its keys and copies nothing. A bad lkey fails a send even if that goes nowhere.
+    fn check_keys(&self) -> Result<(), Fault> {
+        self.pieces(|_| Ok(()))
+    }
 }
+
+pub(crate) const NO_PAYLOAD: &Piece = &Piece::Bytes(&[]);
 
 impl Outbound for Piece<'_> {
     #[inline]
@@ -134,6 +140,6 @@ pub trait ResponseLink {
 
     /// Sends a NAK. A link that has room for it tells the requester why.
     fn refuse(&mut self, response: Response, _why: &ResponderError) {
-        let _ = self.respond(response, &Piece::Bytes(&[]));
+        let _ = self.respond(response, NO_PAYLOAD);
     }
 }

@@ -3,14 +3,13 @@
 use std::collections::VecDeque;
 
 use queue::{
-    Atomic, Cqe, Fault, Inbound, LastPacket, Memory, Note, Opcode, Operation, Piece, QueuePair,
-    Refusal, Remote, limits,
+    Atomic, Cqe, Fault, Inbound, LastPacket, Memory, Note, Opcode, Operation, QueuePair, Refusal,
+    Remote, limits,
 };
 use wire::Psn;
 
+use crate::link::NO_PAYLOAD;
 use crate::{Nak, Reply, Request, RequestOp, Response, ResponseLink};
-
-const NO_PAYLOAD: &Piece = &Piece::Bytes(&[]);
 
 #[derive(Debug, Default)]
 pub struct Responder {

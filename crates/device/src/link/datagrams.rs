@@ -68,8 +68,7 @@ impl DatagramLink for Turn<'_> {
             self.send_locally(qpn.slot(), datagram, payload)
         };
         match sent {
-            // Whoever has or has not got it, a bad lkey must fail the send.
-            Err(Unsent::Unreachable) => Ok(payload.pieces(|_| Ok(()))?),
+            Err(Unsent::Unreachable) => Ok(payload.check_keys()?),
             sent => sent,
         }
     }

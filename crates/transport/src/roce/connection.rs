@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use progress::tuning::FULL_SOCKET_PAUSE;
-use queue::{Memory, Piece, QpType, QueuePair};
+use queue::{Memory, QpType, QueuePair};
 use wire::Psn;
 use wire::packet::{Body, Header};
 
@@ -12,6 +12,7 @@ use super::replies::{self, Replies};
 use super::requests::{self, Requests};
 use super::window::{BATCH, LastLoss};
 use super::{DropCause, Pace, PacketLink, RemoteHost};
+use crate::link::NO_PAYLOAD;
 use crate::{Clock, RequestOp, Requester, Responder, Response};
 
 /// DCQCN's interval: a QP sends at most one CNP in this time.
@@ -230,7 +231,7 @@ impl Connection {
             self.cnp_sent_at = Some(now);
             let cnp = Header::new(qp.attributes().destination, Psn::new(0), Body::Cnp);
             // If the congestion lasts, the next mark causes another.
-            let _ = world.link.send(&cnp, &Piece::Bytes(&[]));
+            let _ = world.link.send(&cnp, NO_PAYLOAD);
         }
     }
 

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use progress::tuning::FULL_SOCKET_PAUSE;
-use queue::{Fault, Memory, Piece, QueuePair, Remote, limits};
+use queue::{Fault, Memory, QueuePair, Remote, limits};
 use wire::packet::{Ack, Body, Header, Syndrome};
 use wire::{Mtu, Psn};
 
 use super::{Pace, PacketLink};
+use crate::link::NO_PAYLOAD;
 use crate::requester::wire_bytes;
 use crate::{Clock, Nak, Outbound, Reply, Request, RequestOp, Response, ResponseLink, Unsent};
 
@@ -125,7 +126,7 @@ impl Replies {
             let mut read = match pending {
                 Pending::Read(read) => read,
                 Pending::Bare(psn, body) => {
-                    if link.send(&header(qp, psn, body), &Piece::Bytes(&[])) == Err(Unsent::Full) {
+                    if link.send(&header(qp, psn, body), NO_PAYLOAD) == Err(Unsent::Full) {
                         return self.pause(pending, clock.now() + FULL_SOCKET_PAUSE);
                     }
                     continue;

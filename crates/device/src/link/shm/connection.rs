@@ -378,8 +378,7 @@ impl RequestLink for NullLink {
     }
 
     fn send(&mut self, _: &Request, payload: &impl Outbound) -> Result<(), Unsent> {
-        // A bad lkey is found before the absence of the peer is.
-        payload.pieces(|_| Ok(()))?;
+        payload.check_keys()?;
         Err(Unsent::Unreachable)
     }
 }

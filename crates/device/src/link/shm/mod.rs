@@ -190,8 +190,7 @@ impl ShmLink {
     }
 
     pub fn catch_up(&self, qps: &impl Qps<Connection>) {
-        let (kind, before) =
-            (TurnKind { may_wait: false, ..TurnKind::WHOLE_RING }, self.dismissals.load(SeqCst));
+        let (kind, before) = (TurnKind::WITHOUT_WAITING, self.dismissals.load(SeqCst));
         self.serve(qps, self.active_peers(), kind);
         std::sync::atomic::fence(SeqCst);
         if before % 2 == 1 || self.dismissals.load(SeqCst) != before {
@@ -278,11 +277,7 @@ impl ShmLink {
     /// Handles what the peer has sent, and then lets the timeouts of its QPs run.
     pub fn remove_peer(&self, qps: &impl Qps<Connection>, link: &Link) {
         link.close();
-        self.serve(
-            qps,
-            [link.peer_slot()].into_iter(),
-            TurnKind { may_wait: false, ..TurnKind::WHOLE_RING },
-        );
+        self.serve(qps, [link.peer_slot()].into_iter(), TurnKind::WITHOUT_WAITING);
         self.peers.set(link.peer_slot(), None, false);
         self.share_memory();
         qps.for_each(|locked| match locked.connection.filter(|it| it.uses(link)) {

@@ -34,6 +34,8 @@ impl TurnKind {
         may_wait: true,
         awaits_offers: false,
     };
+    /// Leaves no message in the ring for lack of a receive.
+    pub const WITHOUT_WAITING: Self = Self { may_wait: false, ..Self::WHOLE_RING };
 }
 
 pub(super) struct Turn<'a, Q> {

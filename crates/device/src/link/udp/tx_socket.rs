@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use control::tap::Direction;
 use os::clock;
 use os::lock::{Guard, Lock};
-
 use os::udp::{self, Addressing};
 use progress::Work;
 use progress::tuning::FULL_SOCKET_PAUSE;
@@ -195,7 +194,7 @@ impl PacketLink for Batch<'_> {
     #[inline]
     fn send(&mut self, header: &Header, payload: &impl Outbound) -> Result<(), Unsent> {
         if !self.port_is_up {
-            return Ok(payload.pieces(|_| Ok(()))?);
+            return Ok(payload.check_keys()?);
         }
         if self.buffer.unsent.is_some() && self.buffer.send_unsent().is_err() {
             return self.add_to_backlog(header, payload);
