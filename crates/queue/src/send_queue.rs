@@ -155,7 +155,7 @@ impl SendQueue {
     pub fn takes(&self, sge: Sge, flags: SendFlags) -> bool {
         let fits = !flags.contains(SendFlags::INLINE)
             || sge.len <= self.max_inline && self.inline.is_reserved();
-        fits && self.max_sge > 0 && self.slots.have_room(self.end.0, 1)
+        fits && self.slots.have_room(self.end.0, 1)
     }
 
     /// Like [`Self::post`], for a SEND that the queue [takes](Self::takes).
