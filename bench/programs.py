@@ -23,7 +23,8 @@ class Program:
     """A server and its client. `read` turns the client's output into one figure.
 
     The figure is the median one-way time in microseconds for a latency test, the microseconds
-    for each connection of a connection test, and otherwise the messages per second over the run.
+    for each connection of a connection test, and the messages per second for a stream. Programs
+    that measure anything else have their own unit, which the row's `Unit` scales.
     """
 
     name: str

@@ -199,8 +199,8 @@ impl Attributes {
             RNR_RETRY rnr_retry as "rnr_retry" in 0, 7;
             RQ_PSN rq_psn;
             SQ_PSN sq_psn;
-            MAX_QP_RD_ATOMIC max_rd_atomic ;
-            MAX_DEST_RD_ATOMIC max_dest_rd_atomic ;
+            MAX_QP_RD_ATOMIC max_rd_atomic;
+            MAX_DEST_RD_ATOMIC max_dest_rd_atomic;
             MIN_RNR_TIMER min_rnr_timer as "min_rnr_timer" in 0, 31;
             DEST_QPN destination;
             EN_SQD_ASYNC_NOTIFY notify_drained;

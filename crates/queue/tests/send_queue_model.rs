@@ -162,8 +162,8 @@ fn bytes_at(address: u64, len: u32) -> impl Iterator<Item = u8> {
 fn check(depth: u32, steps: &[Step]) {
     let (mut subject, mut model) = (Subject::new(depth), Model::default());
     // The ending makes every request that is left show itself.
-    let last_packet = [Step::MoveToError, Step::Poll(usize::MAX)];
-    for (wr_id, step) in (1000..).zip(steps.iter().chain(&last_packet)) {
+    let ending = [Step::MoveToError, Step::Poll(usize::MAX)];
+    for (wr_id, step) in (1000..).zip(steps.iter().chain(&ending)) {
         match *step {
             Step::Post { sges, signaled, inline } => {
                 let sge = |at| Sge { iova: wr_id * 7 + at as u64 * 31, len: SGE_LEN, key: Key(1) };

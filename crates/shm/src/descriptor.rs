@@ -1,8 +1,9 @@
 //! Where peers announce their direct copies, so that the owner of the memory can call them off.
 //!
-//! A process has a few copy descriptors for each slot, in the file of its doorbell. The second half of that file
-//! holds only the ranges that the kernel reads. The broker zeroes it when the process ends, so a
-//! copier that was stopped just before its system call cannot reach whoever has the thread id next.
+//! A process has a few copy descriptors for each slot, in the file of its doorbell. The second half
+//! of that file holds only the ranges that the kernel reads. The broker zeroes it when the process
+//! ends, so a copier that was stopped just before its system call cannot reach whoever has the
+//! thread id next.
 
 use std::time::{Duration, Instant};
 

@@ -1,7 +1,7 @@
 //! Direct copies: the bytes of a request go through the kernel, and not through the ring.
 //!
-//! The copier announces each chunk in the owner's copy descriptors, checks its right once more, and has the
-//! kernel read the remote range from there. The owner revokes, then looks at the copy descriptors: either the
+//! The copier announces each chunk in the owner's copy descriptors, checks its right once more, and
+//! has the kernel read the remote range from there. The owner revokes, then looks at them: either the
 //! copier sees the revocation, or the owner sees the chunk and zeroes its length.
 
 use std::sync::atomic::AtomicBool;
@@ -68,7 +68,7 @@ impl Copier {
         self.refused.load(Relaxed)
     }
 
-    /// Takes a copy descriptor for a chunk of `len` bytes. If all are in use, a short request is
+    /// Takes a copy descriptor for a request of `len` bytes. If all are in use, a short request is
     /// quicker through the ring than behind another thread's chunk.
     #[inline]
     pub fn begin(&self, len: u32) -> Option<Copying<'_>> {

@@ -60,7 +60,7 @@ impl<'a> WholeSend<'a> {
         self.0.len
     }
 
-    /// Its PSN, ending and payload, if it is of the connection that `template` stands for.
+    /// Its PSN, [`LastPacket`] and payload, if it is of the connection that `template` stands for.
     #[inline(always)]
     pub fn open(&self, template: &HeaderTemplate) -> Option<(Psn, LastPacket, Payload<'a>)> {
         let (psn, last_packet) = template.recognise(self.0.header)?;

@@ -18,13 +18,14 @@ const COPIED: u64 = 3;
 /// The requester has stopped watching, and wants its doorbell rung.
 const AWAITED: u64 = 1 << 2;
 const CANCELLED: u64 = 1 << 3;
+/// An open offer has the requester's core in the bits from here on.
+const CORE_SHIFT: u32 = 32;
 
 /// Whether an offer has ended that its requester waits for.
 #[inline]
 fn is_news(state: u64) -> bool {
     state & AWAITED != 0 && state & PHASE != TAKEN
 }
-const CORE_SHIFT: u32 = 32;
 
 /// The kinds of request that can be copied directly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +69,7 @@ impl OfferWords<'_> {
         self.0[0].compare_exchange(from, to, AcqRel, Acquire).is_ok()
     }
 
-    /// For the requester, which runs on `core`, once [`Self::outcome`] has one.
+    /// For the requester, which runs on `core`, once the last offer has an [`Self::outcome`].
     pub fn open(self, offer: &Offer, core: u32) {
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let words = [

@@ -34,7 +34,7 @@ pub struct Receiver {
     requests: Position,
     responses: Position,
     answers: Producer,
-    /// Our own requests are in their ring until we know their result, and from here on we do not.
+    /// The oldest of our own requests whose result we do not know. They stay in their ring until then.
     unacked: Position,
     /// How many of them the peer is known to have read.
     read_by_peer: Count,

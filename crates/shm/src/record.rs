@@ -363,7 +363,7 @@ impl<'a> Incoming<'a> {
                 let atomic = Atomic::CompareSwap { expected: operand(0), new: operand(1) };
                 (RequestOp::Atomic { remote, atomic }, 0, 0)
             }
-            kind => unreachable!("`check` has refused kind {kind}, or it has no envelope"),
+            kind => unreachable!("`check` has refused kind {kind}, or it is a datagram"),
         };
         let low = (self.0.header[1] >> (32 + Epoch::BITS)) as u32;
         let srq = fields.has(XRC).then_some(fields.path >> PathTag::BITS << SPARE | low);

@@ -3,6 +3,9 @@
 //! A record is a slot, which the consumer polls by the stamp in its first word, so a small message
 //! costs one cache line. A payload too long for its slot goes to a bulk area, where both sides
 //! work out its place from the stamps alone. Slots never hold old payload where a stamp is read.
+//!
+//! A link's request ring has a third party. The peer is only its *reader*, and leaves the records in
+//! place. The sender's own process consumes each once it knows the result.
 
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU64, fence};
@@ -20,17 +23,18 @@ const TAIL: usize = 0;
 /// Written by the producer: while it waits for room, `WAITING` and the slots consumed until then.
 const STALL: usize = SLOT_WORDS;
 const WAITING: u64 = 1 << 32;
+/// Beside `WAITING`: the stall holds up more than one sender.
 const CONTENDED: u64 = 1 << 33;
 /// Written by a reader that goes ahead of the consumer, if there is one: its [`Count`].
 const READ: usize = 2 * SLOT_WORDS;
-/// Written by the producer, if it likes: its [`Count`], which may lag.
+/// Written by a producer that calls `mark_written`: its [`Count`], which may lag.
 const WRITTEN: usize = 3 * SLOT_WORDS;
 const FIRST_SLOT: usize = 4 * SLOT_WORDS;
 
 /// In a stamp: the payload is at the start of the bulk area, although it would have fitted before the end.
 const RESTART: u64 = 1 << 63;
 
-/// The other side wrote a length that no record has.
+/// The other side has written something that no record can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
 

@@ -97,7 +97,8 @@ impl Link {
             return Err(Unsent::Unreachable);
         }
         let turn = tx.turn.take_if(|(holder, _)| *holder == qpn);
-        // Or a QP with a long message would refill the ring with each acknowledgement.
+        // Nobody overtakes those who wait, or a QP with a long message would refill the
+        // ring with each acknowledgement.
         let is_first = tx.waiting.is_empty() || turn.is_some();
         let reservation = is_first.then(|| ring.reserve(&mut tx.producer, payload.size()));
         let Some(reservation) = reservation.flatten() else {

@@ -96,10 +96,10 @@ impl Responder {
         if psn != self.expected {
             return None;
         }
-        let outcome = qp.receive_express(payload, last_packet, memory)?;
+        let cqe = qp.receive_express(payload, last_packet, memory)?;
         self.expected = psn + qp.attributes().mtu.packets(payload.size());
         self.latest_refused = None;
-        Some(outcome)
+        Some(cqe)
     }
 
     /// Asks for the rest of a message again, unless that has been done.
@@ -309,7 +309,7 @@ fn place(
         qp.pass_copied(request.copied);
     }
     let placed = qp.place(payload, last_packet, memory);
-    // It is the whole of its message, and will come again as that.
+    // After an RNR NAK, a copied WRITE comes again as the first fragment of its message.
     if placed.is_err() && request.copied > 0 {
         qp.abandon_message();
     }

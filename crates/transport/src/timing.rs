@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// Read only when a timer starts.
+/// Passed in place of the time, so that a request which starts no timer need not read it.
 pub trait Clock {
     fn now(&self) -> Instant;
 }

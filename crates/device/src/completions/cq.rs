@@ -118,7 +118,7 @@ impl CqProducer {
         pushed == Pushed::Notify
     }
 
-    /// So many `more` completions were still to come.
+    /// Discards its unpolled completions. `more` counts those that will now never come.
     pub fn purge(&self, qpn: Qpn, more: u32) {
         let purged = self.cq.change(|queue| queue.purge(self.wq));
         self.cq.discards.add(qpn, purged + more);

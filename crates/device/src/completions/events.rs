@@ -130,7 +130,7 @@ impl<T: Acknowledged> EventQueue<T> {
         self.tokens.fd()
     }
 
-    /// Events of one source are not pushed while it is being withdrawn.
+    /// It must not overlap a [`Self::withdraw`] of that source, since the token follows the event.
     pub fn push(&self, source: Cookie, event: T) {
         lock(&self.state).unread.push_back((source, event));
         self.tokens.add();
@@ -209,7 +209,7 @@ impl<T: Acknowledged> EventQueue<T> {
     }
 
     /// Withdraws, then waits until as many events were acknowledged as fetched. As on Linux, too
-    /// many acknowledgements also keep it waiting. `object` tells its state on entry and now.
+    /// many acknowledgements also keep it waiting. `object` names it for the reports.
     pub fn wait_for_acks(&self, source: Cookie, object: impl Fn() -> String) {
         self.withdraw(source);
         lock(&self.state).waiters += 1;

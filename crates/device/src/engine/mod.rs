@@ -44,7 +44,6 @@ pub(crate) struct Engine {
     pub services: Arc<Services>,
     pub links: Links,
     pub qps: QpTable,
-
     pub cm: Agent,
     pub numbers: Numbers,
     pub quotas: Mutex<Quotas>,
@@ -78,7 +77,6 @@ impl Engine {
             links: Links::new(services.clone(), endpoint, random.u32(..)),
             services,
             qps: Default::default(),
-
             cm: Agent::new(welcome.slot, random.u64(..)),
             numbers: Numbers::new(welcome.slot, random, reuses_qpns),
             quotas: Default::default(),

@@ -7,6 +7,5 @@ mod record;
 mod table;
 
 pub(crate) use inner::QpInner;
-
 pub(crate) use record::QpRecord;
 pub(crate) use table::{Cell, Dispatcher, QpTable};

@@ -1,7 +1,7 @@
 //! The commonest case in the fewest steps: a whole SEND with one buffer at each end.
 //!
 //! These calls can only succeed. On any doubt they change nothing, and the general way decides.
-//! They return their completions, so the owner has delivered all earlier ones.
+//! They return their completions, so the owner must have delivered all earlier ones.
 
 use super::Receives;
 use super::responder::Arrival;

@@ -60,7 +60,7 @@ impl QueuePair {
         Rights { pd: self.config.pd, access }
     }
 
-    /// Refuses a READ or an atomic that has so many `in_flight` with it, if that is beyond our depth.
+    /// Refuses a READ or an atomic if more are `in_flight` with it than `max_dest_rd_atomic` allows.
     #[inline]
     pub fn check_depth(&mut self, in_flight: u8) -> Result<(), Refusal> {
         match self.attributes.max_dest_rd_atomic {

@@ -73,7 +73,7 @@ impl QueuePair {
         self.repeated_read = Some(index);
     }
 
-    /// Whether that is to happen to the answer that has just come, for the oldest request.
+    /// Whether the answer that has just come, for the oldest request, is to count as lost.
     #[inline]
     pub fn take_repeated_read(&mut self) -> bool {
         self.repeated_read.take_if(|index| *index == self.sends.oldest()).is_some()

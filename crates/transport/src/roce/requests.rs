@@ -137,7 +137,7 @@ pub(super) fn parse(header: &Header, mtu: Mtu) -> Option<(Request, bool)> {
             let command = Command::Flush(Flush { len, mode });
             (RequestOp::Command { remote: remote(address, rkey), command }, 1, true)
         }
-        // No request takes no PSNs, so in its turn this one is refused as invalid.
+        // A valid request takes at least one PSN, so in its turn this one is refused as invalid.
         Body::Unsupported(_) => (RequestOp::Send { first: true, last_packet: None }, 0, true),
         Body::ReadResponse { .. }
         | Body::Ack(_)

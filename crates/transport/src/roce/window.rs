@@ -25,7 +25,7 @@ pub(super) struct Window {
     size: u64,
     smallest: u64,
     used: u64,
-    /// Those that have a share of it.
+    /// How many QPs have a share of it.
     qps: u32,
     has_lost: bool,
     /// The wire bytes that were in flight at the last loss, and have not been acknowledged since.
@@ -93,7 +93,7 @@ impl Window {
         LONGEST_READ.min(self.size / 2)
     }
 
-    /// Changes one QP's `share` of the wire bytes to `wire_bytes`.
+    /// Changes one QP's `share` of the window to `wire_bytes`.
     pub fn hold(&mut self, share: &mut u64, wire_bytes: u64) {
         self.qps = self.qps - u32::from(*share > 0) + u32::from(wire_bytes > 0);
         self.used = self.used - std::mem::replace(share, wire_bytes) + wire_bytes;

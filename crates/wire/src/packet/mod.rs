@@ -145,7 +145,7 @@ pub enum ImmOrInv {
     None,
     /// In the byte order of the wire, as verbs has it.
     Immediate(u32),
-    /// An rkey of the responder. Only a reliable SEND can carry one.
+    /// An rkey of the responder. Only a SEND of a connected QP can carry one.
     Invalidate(u32),
 }
 

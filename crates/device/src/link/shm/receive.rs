@@ -240,7 +240,8 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
         })
     }
 
-    /// Takes requests of any kind, if there is room to answer them. Says false if one has to wait.
+    /// Takes requests of any kind, if there is room to answer them. `None` if none can be taken,
+    /// and false if one has to wait for a receive.
     #[inline(never)]
     fn take_any(&mut self) -> Option<bool> {
         let request = self.receiver.request(self.link)?;
@@ -360,7 +361,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
     }
 }
 
-/// How many requests we first saw a delay ago, if that is so of anything.
+/// How many requests have waited out the injected delay. `None` if nothing has become due.
 #[cold]
 fn delayed_requests_due(
     services: &Services,

@@ -196,7 +196,7 @@ impl Connection {
         self.act(services, qp, |protocol, qp, _| protocol.on_overflow(qp));
     }
 
-    /// Whether an ACK is delayed that the receiving socket has not been told of. It has after this.
+    /// Whether an ACK is delayed that the receiving socket has not been told of. The caller tells it.
     #[inline]
     pub(super) fn list_delayed_ack(&mut self) -> bool {
         self.delayed_ack.is_some() && !std::mem::replace(&mut self.is_listed, true)

@@ -58,9 +58,9 @@ pub(crate) struct RxSocket {
 #[derive(Default)]
 struct Reader {
     buffer: Box<[u8]>,
-    /// At most the memory that all datagrams so far have taken in the socket.
+    /// A lower bound on the memory that all datagrams so far have taken in the socket.
     memory_read: u64,
-    /// Its value at the last look at overflows, and at the end of what had filled the socket then.
+    /// `memory_read` at the last look at overflows, and at the end of what had filled the socket then.
     looked_at: u64,
     congested_until: u64,
     /// Whether the next packet wakes the background thread. If not, that is on a timer or awake.
