@@ -197,10 +197,8 @@ impl Connection {
             return Then::Nothing;
         }
         let RequestResult { response, payload, .. } = result;
-        if matches!(response.reply, Reply::Dropped | Reply::Nak(_))
-            && queue::Inbound::size(payload) > 0
-        {
-            self.peer_says = Some(payload.reason());
+        if matches!(response.reply, Reply::Dropped | Reply::Nak(_)) {
+            self.peer_says = (queue::Inbound::size(payload) > 0).then(|| payload.reason());
         }
         self.requester.on_response(qp, *response, payload, memory, &SystemClock);
         if self.requester.has_unsent(qp) { Then::Transmit } else { Then::DeliverCompletions }

@@ -301,7 +301,10 @@ impl RxSocket {
             for packet in bytes.chunks(received.segment) {
                 for _ in 0..netem.intercept(Arrival::Packet(received, packet.into()), host, timers)
                 {
-                    handled.work += to.packets(&received, packet, owing.as_deref_mut()).work;
+                    let latest = to.packets(&received, packet, owing.as_deref_mut());
+                    let (work, has_send) =
+                        (handled.work + latest.work, handled.has_send || latest.has_send);
+                    handled = Handled { work, has_send, ..latest };
                 }
             }
         } else {
