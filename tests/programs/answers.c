@@ -2,9 +2,12 @@
  * answers WAY [early]: a client reuses a buffer before it polls, once its peer has said in that way
  * that the message has arrived. With `early` it does not wait for that, which is a mistake.
  */
+#include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdatomic.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -40,6 +43,19 @@ static void await_answer(void)
         NEED(wait(NULL) > 0);
     if (WAY("stdio"))
         NEED(fgetc(fdopen(side, "r")) != EOF);
+    if (WAY("stdin"))
+        NEED(!dup2(side, 0) && getchar() != EOF);
+    if (WAY("closed-stream")) {
+        FILE *stream = fdopen(dup(side), "r");
+        NEED(fgetc(stream) != EOF && !fclose(stream));
+    }
+    if (WAY("reset"))
+        NEED(read(side, &(char){0}, 1) == -1 && errno == ECONNRESET);
+    /* These are no answers. */
+    if (WAY("nothing"))
+        NEED(read(eventfd(0, EFD_NONBLOCK), &(long){0}, 8) == -1 && !poll(NULL, 0, 0));
+    if (WAY("stdio-file"))
+        NEED(fgetc(fdopen(open("/proc/self/exe", O_RDONLY), "r")) != EOF);
     while ((WAY("reading-thread") && !heard) || (WAY("shared-memory") && !*shared_flag))
         sched_yield();
 }
@@ -52,6 +68,7 @@ static void between_processes(int is_early)
         shared_flag = mmap(NULL, 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     int is_server = !fork();
     side = sockets[is_server];
+    close(sockets[!is_server]);
     struct loopback l = open_loopback(IBV_QPT_RC);
     NEED(write(side, &l.client.qp->qp_num, 4) == 4);
     NEED(read(side, &l.client.attr.dest_qp_num, 4) == 4);
@@ -60,12 +77,15 @@ static void between_processes(int is_early)
     NEED(write(side, "", 1) == 1 && read(side, &(char){0}, 1) == 1);
     if (is_server) {
         complete(&l.client);
-        NEED(write(side, "", 1) == 1);
+        NEED(WAY("reset") ? !close(side) : write(side, "", 1) == 1);
         if (shared_flag)
             *shared_flag = 1;
     } else {
         if (WAY("reading-thread"))
             NEED(!pthread_create(&(pthread_t){0}, NULL, hear, NULL) && !usleep(20000));
+        /* A socket that is closed with unread bytes resets its peer. */
+        if (WAY("reset"))
+            NEED(write(side, "", 1) == 1);
         start(&l, IBV_WR_SEND, 8);
         bytes_of(&l.client)[0] += is_early;
         await_answer();
@@ -85,8 +105,8 @@ static void *watch_target(void *end)
     while (!bytes_of(end)[0])
         sched_yield();
     heard = 1;
-    for (;;)
-        pause();
+    pause();
+    return NULL;
 }
 
 static void in_one_process(int is_early)

@@ -3,10 +3,11 @@
 //! The calls that it reports may come from a signal handler, so nothing on their way allocates or waits.
 
 use std::ffi::{c_int, c_void};
+use std::io::IsTerminal;
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::FileType;
 
@@ -20,12 +21,20 @@ struct Observer {
 static OBSERVER: Observer = Observer { before, after };
 static COUNT: AtomicU64 = AtomicU64::new(0);
 static BEFORE_INPUT: OnceLock<fn()> = OnceLock::new();
-/// Unset without the preloaded object.
-static HAS_STREAMS: OnceLock<&AtomicBool> = OnceLock::new();
 
-/// Starts counting inputs, and has a thread call `before_input` before it asks for one.
-pub fn observe(before_input: fn()) {
-    type Observe = extern "C" fn(&'static Observer) -> &'static AtomicBool;
+unsafe extern "C" {
+    fn _IO_list_lock();
+    fn _IO_list_unlock();
+    fn _IO_iter_begin() -> *mut libc::FILE;
+    fn _IO_iter_next(stream: *mut libc::FILE) -> *mut libc::FILE;
+    fn __freading(stream: *mut libc::FILE) -> c_int;
+    fn __fbufsize(stream: *mut libc::FILE) -> usize;
+}
+
+/// Starts counting inputs, and has a thread call `before_input` before it asks for one. Returns
+/// false without the preloaded object.
+pub fn observe(before_input: fn()) -> bool {
+    type Observe = extern "C" fn(&'static Observer);
 
     BEFORE_INPUT.get_or_init(|| before_input);
     // SAFETY: the name is a C string, and the function of that name has this type.
@@ -33,7 +42,7 @@ pub fn observe(before_input: fn()) {
         let found = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_observe_input".as_ptr());
         std::mem::transmute::<*mut c_void, Option<Observe>>(found)
     };
-    observe.inspect(|observe| _ = HAS_STREAMS.set(observe(&OBSERVER)));
+    observe.inspect(|observe| observe(&OBSERVER)).is_some()
 }
 
 /// It rises before the program can act on an input.
@@ -43,7 +52,23 @@ pub fn count() -> u64 {
 
 /// Whether the program has a way to hear from another process that is not counted. This is slow.
 pub fn may_go_uncounted() -> bool {
-    HAS_STREAMS.get().is_none_or(|it| it.load(Relaxed)) || crate::memory::program_shares_memory()
+    reads_news_with_stdio() || crate::memory::program_shares_memory()
+}
+
+/// libc fills a stream by calls that no wrapper sees. A stream gets its buffer when it is first used.
+fn reads_news_with_stdio() -> bool {
+    // SAFETY: while the list of streams is locked, none of them is freed. It ends with null.
+    unsafe {
+        _IO_list_lock();
+        let present = |stream: *mut libc::FILE| (!stream.is_null()).then_some(stream);
+        let reads_news =
+            std::iter::successors(present(_IO_iter_begin()), |it| present(_IO_iter_next(*it)))
+                .filter(|stream| __freading(*stream) != 0 && __fbufsize(*stream) > 0)
+                .map(|stream| libc::fileno(stream))
+                .any(|fd| fd >= 0 && can_bring_news(fd));
+        _IO_list_unlock();
+        reads_news
+    }
 }
 
 extern "C" fn before(fd: c_int) -> bool {
@@ -58,11 +83,11 @@ extern "C" fn after() {
 
 /// Filling a buffer from a file or from `/dev/urandom` says nothing of a peer.
 fn can_bring_news(fd: c_int) -> bool {
-    // SAFETY: the program is about to use this number, and asking about a closed one is harmless.
-    let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) });
-    status.is_ok_and(|status| {
-        use FileType::{BlockDevice, CharacterDevice, RegularFile};
-        ![RegularFile, CharacterDevice, BlockDevice]
-            .contains(&FileType::from_raw_mode(status.st_mode))
+    // SAFETY: the program is using this number, and asking about a closed one is harmless.
+    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+    rustix::fs::fstat(fd).is_ok_and(|status| match FileType::from_raw_mode(status.st_mode) {
+        FileType::RegularFile | FileType::BlockDevice => false,
+        FileType::CharacterDevice => fd.is_terminal(),
+        _ => true,
     })
 }

@@ -58,8 +58,10 @@ fn mistakes_are_found_and_their_correct_twins_are_not() {
 
 #[test]
 fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() {
-    const SEEN: [&str; 5] = ["read", "spinning-recv", "epoll", "exit", "own-receive"];
-    const UNSEEN: [&str; 3] = ["stdio", "shared-memory", "own-thread"];
+    const SEEN: [&str; 7] =
+        ["read", "spinning-recv", "epoll", "exit", "reset", "closed-stream", "own-receive"];
+    const UNSEEN: [&str; 4] = ["stdio", "stdin", "shared-memory", "own-thread"];
+    const NO_ANSWERS: [&str; 3] = ["file", "stdio-file", "nothing"];
 
     let rig = Rig::new(HOST);
     rig.compile("answers", &["-libverbs", "-lpthread"]);
@@ -67,7 +69,9 @@ fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() 
     for way in SEEN.into_iter().chain(["reading-thread"]) {
         assert_eq!(run("--strict", way).finish().success().stderr, "", "{way}");
     }
-    for way in SEEN.map(|way| format!("{way} early")).into_iter().chain(["file".into()]) {
+    for way in
+        SEEN.map(|way| format!("{way} early")).into_iter().chain(NO_ANSWERS.map(String::from))
+    {
         run("--strict", &way).finish().exits_with(99).complains("[buffer-ownership]");
     }
     for way in UNSEEN {

@@ -52,7 +52,7 @@ impl AppMemory {
     pub fn new(regions: RegionTable, endpoint: Arc<Endpoint>, monitors: Monitors) -> Self {
         let (windows, chaotic, has_marks) =
             (Windows::default(), ChaoticWrites::default(), monitors.marks.is_some());
-        let (keys, maps) = (Keys { regions, endpoint }, Maps::default());
+        let (keys, maps) = (Keys { regions, endpoint }, Maps::open());
         Self { keys, maps, windows, monitors, chaotic, has_marks }
     }
 

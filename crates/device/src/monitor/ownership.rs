@@ -75,6 +75,7 @@ struct Request {
     thread: Tid,
     /// [`os::input::count`] from before it left.
     inputs: u64,
+    calls_for_input: u32,
     /// It is a WRITE that this process has begun to place, so its threads can see that.
     is_visible: bool,
     /// Programs that are shutting down release things in any order, and never poll again. So this
@@ -123,17 +124,23 @@ pub(crate) struct Ownership {
     reporter: Arc<Reporter>,
     /// Whether we know that the program may hear answers that we do not.
     misses_answers: AtomicBool,
+    has_explained: AtomicBool,
 }
 
 impl Ownership {
     pub fn new(reporter: Arc<Reporter>) -> Self {
-        Self { requests: Arc::default(), arrivals: 0.into(), reporter, misses_answers: true.into() }
+        Self {
+            requests: Arc::default(),
+            arrivals: 0.into(),
+            reporter,
+            misses_answers: true.into(),
+            has_explained: false.into(),
+        }
     }
 
     pub fn observe_input(&self) {
         let _earlier = OBSERVED.get().lock().replace(self.requests.clone());
-        os::input::observe(before_input);
-        self.misses_answers.store(false, Relaxed);
+        self.misses_answers.store(!os::input::observe(before_input), Relaxed);
     }
 
     /// For [`Self::add`].
@@ -172,6 +179,7 @@ impl Ownership {
             changed: None,
             thread: Tid::current(),
             inputs,
+            calls_for_input: 0,
             is_visible: false,
             released: None,
         });
@@ -314,9 +322,9 @@ impl Ownership {
         what: String,
     ) {
         let may_miss_answer = || {
-            self.misses_answers.load(Relaxed)
-                || os::input::may_go_uncounted()
-                || *is_visible && os::thread::program_has_several()
+            let misses_answers = self.misses_answers.load(Relaxed) || os::input::may_go_uncounted();
+            self.misses_answers.store(misses_answers, Relaxed);
+            misses_answers || *is_visible && os::thread::program_has_several()
         };
         // No peer can tell the program that a result has been placed here.
         if moment == Moment::BeforeItLeft
@@ -324,9 +332,9 @@ impl Ownership {
             || !may_miss_answer()
         {
             self.report(posted, rule, subject, what);
-        } else if !self.misses_answers.swap(true, Relaxed) {
+        } else if !self.has_explained.swap(true, Relaxed) {
             say(format_args!(
-                "{}: {what}. That is no finding, since the peer may have answered through shared \
+                "{}: {what}. That is no finding, since the peer may have answered through \
                  memory or a stdio stream; --fault late decides {rule}",
                 posted.name()
             ));
@@ -345,13 +353,18 @@ fn release_message(label: Label) -> String {
     format!("its {label} was released while it was outstanding; wait for its completion first")
 }
 
-/// Checks this thread's requests for the last time. What it finds is reported by a later call.
+/// Checks this thread's requests while that can still show a mistake. What it finds is reported by a later call.
 fn before_input() {
     let Some(observed) = OBSERVED.existing().and_then(Lock::try_lock) else { return };
     let Some(mut requests) = observed.as_deref().and_then(Lock::try_lock) else { return };
     let thread = Tid::current();
-    for request in requests.list.iter_mut().filter(|it| it.thread == thread && !it.posted.is_held) {
-        request.compare();
-        request.checksum = None;
+    let is_open =
+        |it: &&mut Request| it.thread == thread && it.moment() == Some(Moment::AfterItLeft);
+    for request in requests.list.iter_mut().filter(is_open) {
+        // A program may spin on a socket, so this grows rarer.
+        request.calls_for_input = request.calls_for_input.wrapping_add(1);
+        if request.calls_for_input.is_power_of_two() {
+            request.compare();
+        }
     }
 }

@@ -42,10 +42,16 @@ impl SharedPages {
 }
 
 /// The process's mappings. It keeps their file open, since opening that costs more than a query.
-#[derive(Default)]
 pub struct Maps(OnceLock<Private<File>>);
 
 impl Maps {
+    /// The file is opened now if it can be, since the program may change its root later.
+    pub fn open() -> Self {
+        let maps = Self(OnceLock::new());
+        let _tried_again_later = maps.file();
+        maps
+    }
+
     /// The shared mappings that `range` touches, or `None` unless all of it is mapped for reading, and
     /// for writing if `write` is set. Without `/proc` we learn only whether it is mapped.
     pub fn inspect(&self, range: Range<u64>, write: bool) -> Option<Vec<SharedPages>> {
@@ -66,7 +72,12 @@ impl Maps {
 /// Whether another process may be writing to a mapping that is not ours.
 pub(crate) fn program_shares_memory() -> bool {
     let is_programs = |line: &str| {
-        parse(line).is_some_and(|it| it.shared && it.writable) && !line.contains("/memfd:softverbs")
+        let is_any_of = |names: &[&str]| names.iter().any(|name| line.contains(name));
+        // libc maps some files for reading that nobody writes, and valgrind has one for its debugger.
+        let may_change =
+            |it: &Area| it.writable || is_any_of(&["/dev/shm/", "/dev/zero", "/memfd:", "/SYSV"]);
+        parse(line).is_some_and(|it| it.shared && may_change(&it))
+            && !is_any_of(&["/memfd:softverbs", "/vgdb-pipe-shared-mem"])
     };
     let text = std::fs::read(PATH).ok();
     text.is_none_or(|text| String::from_utf8_lossy(&text).lines().any(is_programs))
@@ -201,16 +212,15 @@ mod tests {
             let text = &mut scanner(File::open("/proc/self/maps").unwrap());
             let answers = [
                 covers(range.clone(), write, text).unwrap(),
-                Maps::default().inspect(range.clone(), write),
+                Maps::open().inspect(range.clone(), write),
             ];
             assert_eq!(answers.map(|it| it.is_some()), [expected; 2], "{range:x?}");
         }
     }
 
     #[test]
-    fn the_mappings_stay_current_after_the_thread_that_asked_first_has_ended() {
-        let maps = Maps::default();
-        std::thread::scope(|scope| _ = scope.spawn(|| maps.inspect(0..8, false)));
+    fn the_mappings_stay_current_after_the_thread_that_opened_them_has_ended() {
+        let maps = std::thread::spawn(Maps::open).join().unwrap();
         let start = three_pages();
         assert!(maps.inspect(start..start + PAGE, true).is_some());
         assert!(maps.inspect(start..start + PAGE + 1, true).is_none());
@@ -226,7 +236,7 @@ mod tests {
         let text = &mut scanner(File::open("/proc/self/maps").unwrap());
         for answer in [
             covers(start..start + 1, true, text).unwrap(),
-            Maps::default().inspect(start..start + 1, true),
+            Maps::open().inspect(start..start + 1, true),
         ] {
             assert_eq!(answer.unwrap(), [SharedPages { range: range.clone(), inode, offset: 0 }]);
         }

@@ -113,7 +113,7 @@ impl Qp {
         let (qpn, config, context) = (qp.qpn(), *qp.config(), context.clone());
         let (device, events) = (context.device(), context.events().clone());
         let counts = Counts::new(&device.services().reporter, device.name())?;
-        number.check_headroom()?;
+        super::check_headroom()?;
         let Port { mtu, link_mtu, .. } = device.port()?;
         let port = QpPort {
             interface: device.interface(),
@@ -259,6 +259,10 @@ impl Qp {
     fn send_express_checked(&self, wr_id: u64, flags: SendFlags, sge: Sge) -> bool {
         let (services, mut locked) = (&self.engine().services, self.lock());
         let Ok(inner) = locked.inner() else { return false };
+        // If it arrived in this process before its checksum was taken, it would pass for an answer.
+        if inner.qp.attributes().destination.slot() == inner.qp.qpn().slot() {
+            return false;
+        }
         let (index, arrivals) = (inner.qp.next_send(), services.monitors().ownership.arrivals());
         let is_posted = inner.post_express(services, wr_id, flags, sge);
         if is_posted {
