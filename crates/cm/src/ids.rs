@@ -1,19 +1,20 @@
 //! The table of ids, which notes each one that may have changed.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 
 use crate::{Id, IdKey};
 
 /// It is read as a map. Every way to change an id is below, so none escapes the caller's records.
 pub(crate) struct Ids<D> {
-    by_key: HashMap<IdKey, Id<D>>,
+    /// Like each table that grows with the objects, a tree needs no large allocation, which could fail.
+    by_key: BTreeMap<IdKey, Id<D>>,
     changed: BTreeSet<IdKey>,
 }
 
 impl<D> Ids<D> {
     pub fn new() -> Self {
-        Self { by_key: HashMap::new(), changed: BTreeSet::new() }
+        Self { by_key: BTreeMap::new(), changed: BTreeSet::new() }
     }
 
     pub fn insert(&mut self, key: IdKey, id: Id<D>) {
@@ -35,7 +36,7 @@ impl<D> Ids<D> {
 }
 
 impl<D> Deref for Ids<D> {
-    type Target = HashMap<IdKey, Id<D>>;
+    type Target = BTreeMap<IdKey, Id<D>>;
 
     fn deref(&self) -> &Self::Target {
         &self.by_key

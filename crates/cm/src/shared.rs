@@ -3,7 +3,7 @@
 //! An id's channel is read and changed only under that lock, together with the channel's tokens.
 //! So no event can go to a channel that its id has left. `tests/interleavings.rs` explores this.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::PoisonError;
 #[cfg(not(loom))]
@@ -54,8 +54,8 @@ pub struct Shared<D, T> {
 
 pub struct State<D, T> {
     pub manager: Manager<D>,
-    pub handles: HashMap<IdKey, Handle>,
-    tokens: HashMap<ChannelKey, T>,
+    pub handles: BTreeMap<IdKey, Handle>,
+    tokens: BTreeMap<ChannelKey, T>,
     alarm: Option<Instant>,
     /// How many threads are in [`Shared::wait`].
     waiters: usize,

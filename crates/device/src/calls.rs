@@ -7,6 +7,7 @@ use os::thread::NoCancel;
 use crate::diag::{Misuse, say};
 use crate::engine::Attachment;
 use crate::inject::faults;
+use crate::objects::check_headroom;
 use crate::{Error, Kind, Result};
 
 /// Like [`admit_call`], on the data path.
@@ -15,10 +16,13 @@ pub fn admit_post(name: &str) -> Result<()> {
     if faults::watch_posts() { admit_call(name) } else { Ok(()) }
 }
 
-/// Counts the entry point `name`, and refuses it if a fault strikes.
+/// Counts the entry point `name`, and refuses it if a fault strikes or memory is short.
 #[cold]
 pub fn admit_call(name: &str) -> Result<()> {
     let Some(call) = FallibleCall::named(name) else { return Ok(()) };
+    if call.allocates() {
+        check_headroom()?;
+    }
     let _no_cancel = NoCancel::begin();
     if faults::need_first_attachment() {
         Attachment::acquire()?;

@@ -112,10 +112,10 @@ pub const LONG_SEND: u32 = 512 << 10;
 /// word needs no system call of its own. Row: WRITE stream, 64 KiB.
 pub const SHARED_IN_STREAM: u32 = 192 << 10;
 pub const SHARED_IF_RELAXED: u32 = 64 << 10;
-/// The requester takes this much more than half, since the peer begins later. The same row.
-pub const HEAD_START: u32 = 6 << 10;
 /// Otherwise it must be so long that the half takes longer than [`LINGER`]. Row: WRITE stream, 1 MiB.
 pub const SHARED_SINGLY: u32 = 768 << 10;
+/// The requester takes this much more than half, since the peer begins later. Row: WRITE stream, 64 KiB.
+pub const HEAD_START: u32 = 6 << 10;
 /// A second system call, and perhaps a wake-up. Rows of this and the next two: WRITE stream, 64 KiB;
 /// 64 KiB on one core.
 pub const COST_OF_UNTAKEN_OFFER: Duration = Duration::from_micros(4);

@@ -4,6 +4,7 @@
 #include "outside.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -145,6 +146,85 @@ CASE(memory_runs_out, ALONE)
     for (size_t room = MiB; room <= 2 * MiB; room += 256 * KiB)
         for (const struct kind *kind = kinds; kind < kinds + COUNT(kinds); kind++)
             exhaust_within(e, kind, room);
+    check_traffic(e);
+}
+
+static struct rdma_event_channel *channel_of_ids;
+
+static void *make_id(struct end *unused __attribute__((unused)))
+{
+    struct rdma_cm_id *id;
+    return rdma_create_id(channel_of_ids, &id, NULL, RDMA_PS_TCP) ? NULL : id;
+}
+
+static const struct kind *kind_or_cm_id(size_t index)
+{
+    static const struct kind cm_id = {"id", make_id, (int (*)(void *))rdma_destroy_id};
+    return index < COUNT(kinds) ? kinds + index : &cm_id;
+}
+
+struct maker {
+    pthread_t thread;
+    struct end *end;
+    const struct kind *kind;
+    pthread_barrier_t *step;
+    void **made;
+};
+
+static void *make_until_refused(void *argument)
+{
+    struct maker *maker = argument;
+    void **next = maker->made;
+    pthread_barrier_wait(maker->step);
+    while ((*next = maker->kind->make(maker->end)))
+        next++;
+    CHECK_EQ(errno, ENOMEM);
+    pthread_barrier_wait(maker->step);
+    while (next > maker->made)
+        CHECK_EQ(maker->kind->destroy(*--next), 0);
+    return NULL;
+}
+
+CASE(memory_runs_out_in_many_threads, ALONE)
+{
+    enum { THREADS = 8 };
+    struct end *e = connect_ends(s, OPTIONS());
+    CHECK(channel_of_ids = rdma_create_event_channel());
+    for (size_t kind = 0; kind <= COUNT(kinds); kind++) {
+        struct maker makers[THREADS];
+        pthread_barrier_t step;
+        pthread_barrier_init(&step, NULL, THREADS);
+        for (int i = 0; i < THREADS; i++)
+            makers[i] = (struct maker){0, e, kind_or_cm_id(kind), &step,
+                                       objects + i * (COUNT(objects) / THREADS)};
+        for (int i = 1; i < THREADS; i++)
+            CHECK_EQ(pthread_create(&makers[i].thread, NULL, make_until_refused, makers + i), 0);
+        rlim_t usual = set_limit(RLIMIT_AS, address_space() + MiB);
+        make_until_refused(makers);
+        for (int i = 1; i < THREADS; i++)
+            CHECK_EQ(pthread_join(makers[i].thread, NULL), 0);
+        set_limit(RLIMIT_AS, usual);
+    }
+    rdma_destroy_event_channel(channel_of_ids);
+    check_traffic(e);
+}
+
+CASE(memory_is_used_up_by_the_program, ALONE)
+{
+    struct end *e = connect_ends(s, OPTIONS());
+    CHECK(channel_of_ids = rdma_create_event_channel());
+    rlim_t usual = set_limit(RLIMIT_AS, address_space());
+    void **ballast = NULL;
+    for (size_t round = 0; round < 200 * (COUNT(kinds) + 1); round++) {
+        for (size_t size = 64 * KiB; size >= sizeof *ballast; size /= 2)
+            for (void **block; (block = malloc(size)); ballast = block)
+                *block = ballast;
+        /* An object may fit the blocks that malloc keeps for its own sizes. */
+        const struct kind *kind = kind_or_cm_id(round % (COUNT(kinds) + 1));
+        CHECK(exhaust(e, kind) < 100);
+    }
+    set_limit(RLIMIT_AS, usual);
+    rdma_destroy_event_channel(channel_of_ids);
     check_traffic(e);
 }
 

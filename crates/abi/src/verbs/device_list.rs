@@ -1,6 +1,6 @@
 //! Listing devices.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{c_char, c_int};
 use std::sync::Mutex;
 
@@ -27,7 +27,7 @@ type Known = HashMap<(Identity, usize), &'static Listed>;
 static KNOWN: PerProcess<Mutex<Known>> = PerProcess::new();
 
 /// The devices of each list that has not been freed, by its address. They keep us attached.
-static LISTS: PerProcess<Mutex<HashMap<usize, Vec<Device>>>> = PerProcess::new();
+static LISTS: PerProcess<Mutex<BTreeMap<usize, Vec<Device>>>> = PerProcess::new();
 
 impl Listed {
     pub fn of(device: &Device, position: usize) -> &'static Self {

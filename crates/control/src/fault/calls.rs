@@ -59,6 +59,13 @@ const FALLIBLE: &[(&str, Errno)] = &[
 pub struct FallibleCall(usize);
 
 impl FallibleCall {
+    /// Whether it makes something that takes up memory.
+    pub fn allocates(self) -> bool {
+        !["ibv_query_", "ibv_modify_", "ibv_post_", "ibv_wr_"]
+            .iter()
+            .any(|it| FALLIBLE[self.0].0.starts_with(it))
+    }
+
     pub fn named(name: &str) -> Option<Self> {
         let name = name.strip_suffix("_ex").unwrap_or(name);
         FALLIBLE.iter().position(|(known, _)| *known == name).map(Self)

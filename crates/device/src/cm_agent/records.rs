@@ -1,7 +1,7 @@
 //! The record and the GID reference of each id, which follow the manager after each step.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::time::Instant;
 
 use cm::{ConnectionState, IdKey, Manager, QpType};
@@ -17,9 +17,9 @@ use crate::{Kind, Result, lock};
 
 #[derive(Default)]
 pub(super) struct Records {
-    by_id: HashMap<IdKey, Tracked>,
+    by_id: BTreeMap<IdKey, Tracked>,
     /// Under chaos, the QP of each id that has accepted, and is not established yet.
-    accepting: HashMap<IdKey, Qpn>,
+    accepting: BTreeMap<IdKey, Qpn>,
 }
 
 /// Only the id holds a reference to its GID, so an event that is never read leaks none.

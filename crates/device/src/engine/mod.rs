@@ -2,7 +2,6 @@
 
 mod attachment;
 mod background;
-mod headroom;
 mod holds;
 mod numbers;
 mod peer_watch;

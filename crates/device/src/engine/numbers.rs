@@ -8,7 +8,6 @@ use memory::RegionTable;
 use queue::Key;
 use wire::{Qpn, Slot};
 
-use super::headroom::Headroom;
 use crate::inject::faults;
 use crate::{Error, Limit, Result, lock};
 
@@ -56,7 +55,6 @@ impl Pool {
 
 pub(crate) struct Numbers {
     pub slot: Slot,
-    pub headroom: Headroom,
     by_kind: [Mutex<Pool>; Kind::ALL.len()],
     random: Mutex<fastrand::Rng>,
     /// Random, so that the next process in this slot does not use the same QPNs.
@@ -70,7 +68,6 @@ impl Numbers {
         let first_qp_index = random.u32(..limit(Kind::Qp));
         Self {
             slot,
-            headroom: Headroom::default(),
             by_kind: Default::default(),
             random: random.into(),
             first_qp_index,
@@ -81,7 +78,7 @@ impl Numbers {
     /// A number from 1 to the limit of its kind.
     pub fn take(&self, kind: Kind) -> Result<u32> {
         let (mut pool, most) = (lock(&self.by_kind[kind as usize]), limit(kind));
-        pool.make_room_for_one().and(self.headroom.check())?;
+        pool.make_room_for_one()?;
 
         Limit::on(kind).map_or(Ok(()), |limit| faults::check(limit, pool.alive() + 1))?;
         let reused =

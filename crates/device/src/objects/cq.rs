@@ -253,7 +253,7 @@ impl Cq {
     pub(crate) fn attach(&self, context: &Context, queue: Arc<Occupancy>) -> Result<CqProducer> {
         context.check_owns(Kind::Cq, &self.0.context)?;
         let producer = CqProducer::new(&self.0.cq, queue, self.0.clone())?;
-        self.0.number.check_headroom().map(|()| producer)
+        super::check_headroom().map(|()| producer)
     }
 }
 

@@ -24,7 +24,7 @@ pub use dm::{Dm, MAX_DEVICE_MEMORY};
 pub use mr::{Advice, Extent, Mr};
 pub use mw::Mw;
 pub use number::Labelled;
-pub(crate) use number::Number;
+pub(crate) use number::{Number, check_headroom};
 pub use pd::{Pd, Td};
 pub use qp::{Draft, Qp, QpSetup, ReceiveBatch, SendBatch};
 pub use srq::{Srq, SrqSetup};

@@ -65,7 +65,7 @@ impl Mr {
         let key = Key::for_region(number.get(), number.engine.numbers.random());
         let mr = Self { number, key, pd: pd.clone().into(), backing, pinned: 0.into() };
         let pages = mr.pages_to_watch(region, shared)?;
-        mr.number.check_headroom()?;
+        super::check_headroom()?;
         mr.charge(region)?;
         mr.show(pd, region, pages);
         Ok(mr)

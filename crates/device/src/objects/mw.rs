@@ -20,7 +20,7 @@ impl Mw {
         let windows = &number.engine.services.memory.windows;
         windows.insert(number.get(), Window::new(pd.id(), kind, first_key))?;
         let mw = Self { number, kind, first_key, _pd: pd.clone() };
-        mw.number.check_headroom().map(|()| mw)
+        super::check_headroom().map(|()| mw)
     }
 
     pub(crate) fn number(&self) -> &Number {

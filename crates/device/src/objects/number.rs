@@ -49,12 +49,7 @@ impl Number {
             Record::new(&engine.services.reporter, label, device.map(Device::name), context)
                 .inspect_err(|_| engine.numbers.give_back(kind, value))?;
         let number = Self { engine: engine.clone(), record: record.into(), value };
-        number.check_headroom().map(|()| number)
-    }
-
-    /// Refuses to finish the object if the allocations so far have left too little memory.
-    pub fn check_headroom(&self) -> Result<()> {
-        Ok(self.engine.numbers.headroom.check()?)
+        check_headroom().map(|()| number)
     }
 
     pub fn get(&self) -> u32 {
@@ -77,6 +72,11 @@ impl Number {
         let users = records.objects.iter().filter(|other| other.uses().any(|used| used == object));
         Error::Busy { users: users.map(|user| user.label).collect() }
     }
+}
+
+/// Refuses to begin or finish an object if the allocations so far have left too little memory.
+pub(crate) fn check_headroom() -> Result<()> {
+    Ok(os::reserve::has_headroom().then_some(()).ok_or(queue::Error::OutOfMemory)?)
 }
 
 impl Drop for Number {
