@@ -21,6 +21,12 @@ pub(crate) trait Connection {
     /// When [`Self::on_timer`] is next due.
     fn deadline(&self) -> Option<Instant>;
 
+    /// Whether the QP shares a full window with others, and so has no deadline much of the time.
+    #[inline(always)]
+    fn takes_turns(&self) -> bool {
+        false
+    }
+
     /// Transmit afterwards.
     fn on_timer(&mut self, services: &Services, qp: &mut QueuePair, now: Instant);
 

@@ -59,6 +59,11 @@ impl Connection for Route {
         on_either!(self, it => it.deadline())
     }
 
+    #[inline(always)]
+    fn takes_turns(&self) -> bool {
+        on_either!(self, it => it.takes_turns())
+    }
+
     fn on_timer(&mut self, services: &Services, qp: &mut QueuePair, now: Instant) {
         on_either!(self, it => it.on_timer(services, qp, now))
     }

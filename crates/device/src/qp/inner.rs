@@ -274,11 +274,13 @@ impl QpInner {
         if has_news || qp.state() > QpState::Rts {
             self.deliver_news(services);
         }
-        // An alarm that comes too early is cheaper than moving it.
-        if let Some(deadline) = self.deadline()
-            && self.alarm.is_none_or(|alarm| deadline < alarm)
+        // An alarm that comes too early is cheaper than moving it, unless QPs take turns. The
+        // background thread would then take each one's lock after each turn, and hold up the sender.
+        let deadline = self.deadline();
+        if deadline.is_some_and(|deadline| self.alarm.is_none_or(|alarm| deadline < alarm))
+            || self.route.as_ref().is_some_and(Route::takes_turns) && deadline != self.alarm
         {
-            self.set_alarm(services, Some(deadline));
+            self.set_alarm(services, deadline);
         }
     }
 

@@ -103,8 +103,9 @@ impl RemoteHost {
         self.waiting[need as usize].push(qpn);
     }
 
+    /// Whether QPs wait for room in the window.
     #[inline]
-    pub(super) fn is_contended(&self) -> bool {
+    pub fn is_contended(&self) -> bool {
         !self.waiting[Need::Window as usize].is_empty()
     }
 

@@ -38,6 +38,8 @@ pub(crate) struct Connection {
     owed_ack: Option<OwedAck>,
     /// Whether the receiving socket knows that we may have one.
     is_listed: bool,
+    /// Whether QPs were waiting for the host's window after our last step.
+    takes_turns: bool,
     pub port_is_up: bool,
 }
 
@@ -69,6 +71,7 @@ impl Connection {
             delayed_ack: None,
             owed_ack,
             is_listed: false,
+            takes_turns: false,
             port_is_up: true,
         }
     }
@@ -111,6 +114,7 @@ impl Connection {
             self.delayed_ack = None;
         }
         note_owed_ack(&self.protocol, self.owed_ack.as_ref());
+        self.takes_turns = host.is_contended();
         Step { work, others_are_due: hosts::set_alarm(services, host) }
     }
 
@@ -241,6 +245,11 @@ impl interface::Connection for Connection {
     #[inline(always)]
     fn deadline(&self) -> Option<Instant> {
         self.protocol.deadline()
+    }
+
+    #[inline(always)]
+    fn takes_turns(&self) -> bool {
+        self.takes_turns
     }
 
     fn on_timer(&mut self, services: &Services, qp: &mut QueuePair, _: Instant) {
