@@ -14,6 +14,7 @@ use transport::roce::{self, Surroundings};
 use transport::{Requester, Responder};
 use wire::packet::{Body, Carrier, Header};
 
+use super::Acks;
 use super::hosts::{self, SharedHost};
 use super::tx_pool::TxLease;
 use super::tx_socket::Batch;
@@ -149,7 +150,7 @@ impl Connection {
         qp: &mut QueuePair,
         way: &Addressing,
         packets: impl Iterator<Item = (Header, &'a [u8])>,
-        may_delay_ack: bool,
+        acks: Acks,
     ) -> (Work, Option<SharedHost>) {
         let (source, mut count) =
             (self.way.destination, self.delayed_ack.map_or(0, |(_, count)| count));
@@ -185,6 +186,8 @@ impl Connection {
             count += new;
             let answerable =
                 new > 0 && qp.arriving_write().is_none() && count < MOST_UNACKNOWLEDGED;
+            let may_delay_ack =
+                acks == Acks::MayWait || acks == Acks::MayWaitInPingPong && has_responses;
             if !(may_delay_ack && answerable && owed_ack.is_some()) || world.link.has_packets() {
                 protocol.acknowledge(qp, world);
             }

@@ -110,7 +110,13 @@ impl UdpLink {
 
     #[inline(always)]
     fn dispatch<'a, Q: Qps<Connection>>(&'a self, qps: &'a Q) -> Dispatch<'a, Q> {
-        Dispatch { services: &self.services, groups: &self.groups, qps, is_congested: false }
+        Dispatch {
+            services: &self.services,
+            groups: &self.groups,
+            qps,
+            is_congested: false,
+            acks: Acks::Now,
+        }
     }
 
     /// Reads until the poll is satisfied, for at most one turn.

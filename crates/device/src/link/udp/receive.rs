@@ -10,7 +10,7 @@ use transport::roce::DropCause;
 use wire::Qpn;
 use wire::packet::{self, Body, Carrier, Header};
 
-use super::{Connection, datagrams, hosts};
+use super::{Acks, Connection, datagrams, hosts};
 use crate::diag::count_drop;
 use crate::link::groups::Groups;
 use crate::link::interface::{LockedQp, Qps, Then};
@@ -25,6 +25,7 @@ pub(super) struct Dispatch<'a, Q> {
     /// The packets were in the socket when it overflowed. Their senders must slow down, and not
     /// only those who found it full.
     pub is_congested: bool,
+    pub acks: Acks,
 }
 
 /// What one read of the socket has brought.
@@ -41,13 +42,7 @@ pub(super) struct Handled {
 pub(super) type Owing = Vec<Qpn>;
 
 impl<Q: Qps<Connection>> Dispatch<'_, Q> {
-    /// ACKs are delayed only if `owing` is given.
-    pub fn packets(
-        &self,
-        received: &Received,
-        bytes: &[u8],
-        mut owing: Option<&mut Owing>,
-    ) -> Handled {
+    pub fn packets(&self, received: &Received, bytes: &[u8], owing: &mut Owing) -> Handled {
         let (way, count) = (&received.way, bytes.len().div_ceil(received.segment.max(1)));
         let work = Work::socket_call(count as u32, bytes.len() as u32);
         let mut handled = Handled { work, ..Handled::default() };
@@ -69,7 +64,7 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
         };
         let mut packets = bytes.chunks(received.segment).filter_map(checked).peekable();
         if way.destination.is_multicast() {
-            packets.for_each(|packet| self.multicast(way, packet));
+            packets.for_each(|packet| self.multicast(way, packet, owing));
             return Handled { has_send: true, ..handled };
         }
         while let Some(mut first) = packets.next() {
@@ -92,7 +87,7 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
                 );
                 handled.unfinished = goes_on.then_some(qpn);
             });
-            let work = self.run_of_packets(qpn, way, run, owing.as_deref_mut());
+            let work = self.run_of_packets(qpn, way, run, owing);
             handled.work += work;
         }
         handled
@@ -104,7 +99,7 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
         qpn: Qpn,
         way: &Addressing,
         mut packets: impl Iterator<Item = Packet<'a>>,
-        owing: Option<&mut Owing>,
+        owing: &mut Owing,
     ) -> Work {
         let (mut work, mut due_host, mut cause) = (Work::NONE, None, Some(DropCause::UnknownQp));
         self.qps.with(qpn, |LockedQp { qp, connection, port, .. }| {
@@ -114,14 +109,9 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
                     || self.services.host.is_partitioned(port.interface, way.source.into()) => {}
                 Some(connection) if connection.expects(way) => {
                     let way = &if self.is_congested { way.with_congestion_mark() } else { *way };
-                    (work, due_host) = connection.on_packets(
-                        self.services,
-                        qp,
-                        way,
-                        &mut packets,
-                        owing.is_some(),
-                    );
-                    if let Some(owing) = owing.filter(|_| connection.list_delayed_ack()) {
+                    (work, due_host) =
+                        connection.on_packets(self.services, qp, way, &mut packets, self.acks);
+                    if connection.list_delayed_ack() {
                         owing.push(qpn);
                     }
                 }
@@ -140,7 +130,7 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
         work + due_host.map_or(Work::NONE, |host| hosts::serve(self.services, self.qps, &host))
     }
 
-    fn multicast(&self, way: &Addressing, packet: Packet) {
+    fn multicast(&self, way: &Addressing, packet: Packet, owing: &mut Owing) {
         let qps = self
             .groups
             .attached_to(MulticastGroup { interface: way.interface, gid: way.destination.into() });
@@ -148,7 +138,7 @@ impl<Q: Qps<Connection>> Dispatch<'_, Q> {
             return count_drop(DropCause::UnknownQp, way.source);
         }
         for qpn in &*qps {
-            self.run_of_packets(*qpn, way, std::iter::once(packet), None);
+            self.run_of_packets(*qpn, way, std::iter::once(packet), owing);
         }
     }
 

@@ -39,6 +39,9 @@ const BEHIND_AFTER_OVERFLOW: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Acks {
     Now,
+    /// Only those may wait whose request came with an ACK. That peer has answered us, and would stop
+    /// polling if it got our ACK before our answer.
+    MayWaitInPingPong,
     /// The background thread is sure to look again soon.
     MayWait,
 }
@@ -119,7 +122,8 @@ impl RxSocket {
     ) -> Work {
         let Some(mut reader) = self.reader.try_lock() else { return Work::NONE };
         let is_spinning = reader.empty_polls >= EMPTY_POLLS_OF_SPIN;
-        let acks = if reader.is_watched && !is_spinning { Acks::Now } else { Acks::MayWait };
+        let acks =
+            if reader.is_watched && !is_spinning { Acks::MayWaitInPingPong } else { Acks::MayWait };
         let Some(Handled { mut work, has_send, .. }) = self.read(to, &mut reader, acks) else {
             reader.empty_polls = reader.empty_polls.saturating_add(1);
             if reader.empty_polls == EMPTY_POLLS_BEFORE_ACK {
@@ -235,8 +239,7 @@ impl RxSocket {
         received: &Received,
         packet: &[u8],
     ) {
-        let _reader = self.reader.lock();
-        to.packets(received, packet, None);
+        to.packets(received, packet, &mut self.reader.lock().owing);
     }
 
     /// A socket in the set slows each packet's sender, even if no event is asked for.
@@ -286,22 +289,23 @@ impl RxSocket {
         {
             self.look_at_overflows(reader);
         }
-        let to = &Dispatch { is_congested: reader.memory_read <= reader.congested_until, ..*to };
+        let may_delay = received.len <= LONGEST_ANSWERABLE && to.services.has_fast_paths();
+        let to = &Dispatch {
+            is_congested: reader.memory_read <= reader.congested_until,
+            acks: if may_delay { acks } else { Acks::Now },
+            ..*to
+        };
         if !self.is_active() {
             self.is_active.store(true, Relaxed);
         }
-        let may_delay = acks == Acks::MayWait
-            && received.len <= LONGEST_ANSWERABLE
-            && to.services.has_fast_paths();
-        let (bytes, mut owing) =
-            (&reader.buffer[..received.len], may_delay.then_some(&mut reader.owing));
+        let (bytes, owing) = (&reader.buffer[..received.len], &mut reader.owing);
         let mut handled = Handled { work: Work::SYSTEM_CALL, ..Handled::default() };
         let Services { netem, timers, host, .. } = to.services;
         if netem.intercepts() && !bytes.is_empty() {
             for packet in bytes.chunks(received.segment) {
                 for _ in 0..netem.intercept(Arrival::Packet(received, packet.into()), host, timers)
                 {
-                    let latest = to.packets(&received, packet, owing.as_deref_mut());
+                    let latest = to.packets(&received, packet, owing);
                     let (work, has_send) =
                         (handled.work + latest.work, handled.has_send || latest.has_send);
                     handled = Handled { work, has_send, ..latest };
