@@ -40,6 +40,7 @@ struct Reserve {
 unsafe impl Sync for Reserve {}
 
 static RESERVE: Reserve = Reserve::new();
+/// It stays set, since `malloc` can go on failing for one thread while it has room for another.
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 impl Reserve {
@@ -93,7 +94,6 @@ pub fn has_headroom() -> bool {
         // SAFETY: it has just been allocated with this layout.
         unsafe { System.dealloc(trial, HEADROOM) };
     }
-    HAS_FAILED.store(!has_room, Relaxed);
     has_room
 }
 

@@ -209,6 +209,42 @@ CASE(memory_runs_out_in_many_threads, ALONE)
     check_traffic(e);
 }
 
+enum { TURNS = 2000 };
+
+/* It first allocates under the limit, so malloc can give it no arena. */
+static void *keep_ids(void *step)
+{
+    for (int turn = 0; turn < TURNS; turn++) {
+        pthread_barrier_wait(step);
+        if (!make_id(NULL))
+            CHECK_EQ(errno, ENOMEM);
+        pthread_barrier_wait(step);
+    }
+    return NULL;
+}
+
+CASE(memory_runs_out_for_one_thread_only, ALONE)
+{
+    struct end *e = connect_ends(s, OPTIONS());
+    CHECK(channel_of_ids = rdma_create_event_channel());
+    pthread_t starved;
+    pthread_barrier_t step;
+    pthread_barrier_init(&step, NULL, 2);
+    CHECK_EQ(pthread_create(&starved, NULL, keep_ids, &step), 0);
+    void *volatile room = malloc(100 * KiB);
+    rlim_t usual = set_limit(RLIMIT_AS, address_space());
+    free(room);
+    for (int turn = 0; turn < TURNS; turn++) {
+        struct rdma_cm_id *id = make_id(NULL);
+        CHECK(!id || !rdma_destroy_id(id));
+        pthread_barrier_wait(&step);
+        pthread_barrier_wait(&step);
+    }
+    CHECK_EQ(pthread_join(starved, NULL), 0);
+    set_limit(RLIMIT_AS, usual);
+    check_traffic(e);
+}
+
 CASE(memory_is_used_up_by_the_program, ALONE)
 {
     struct end *e = connect_ends(s, OPTIONS());
