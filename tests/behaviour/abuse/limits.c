@@ -216,7 +216,7 @@ static void *keep_ids(void *step)
 {
     for (int turn = 0; turn < TURNS; turn++) {
         pthread_barrier_wait(step);
-        if (!make_id(NULL))
+        if (!(objects[turn] = make_id(NULL)))
             CHECK_EQ(errno, ENOMEM);
         pthread_barrier_wait(step);
     }
@@ -242,6 +242,9 @@ CASE(memory_runs_out_for_one_thread_only, ALONE)
     }
     CHECK_EQ(pthread_join(starved, NULL), 0);
     set_limit(RLIMIT_AS, usual);
+    for (int turn = 0; turn < TURNS; turn++)
+        CHECK(!objects[turn] || !rdma_destroy_id(objects[turn]));
+    rdma_destroy_event_channel(channel_of_ids);
     check_traffic(e);
 }
 

@@ -30,8 +30,11 @@ fn a_breakpoint_does_not_break_the_connection() {
 
 #[test]
 fn valgrind_finds_nothing() {
-    let valgrind = "valgrind -q --error-exitcode=66 --fair-sched=yes";
+    // rping frees its state without joining its CM thread, which may then read that once more.
+    let rpings_race = "{\nrping\nMemcheck:Addr8\nobj:/usr/bin/rping\nfun:start_thread\n}\n";
+    let valgrind = "valgrind -q --error-exitcode=66 --fair-sched=yes --suppressions=rping.supp";
     for rig in [HOST, LINK_UDP].map(Rig::new) {
+        std::fs::write(rig.path("rping.supp"), rpings_race).unwrap();
         let [server, client] = ["-s", "-c -v"].map(|role| format!("{valgrind} {RPING} {role}"));
         rig.pair(&server, &client).prints("rdma-ping-2:");
     }

@@ -121,8 +121,9 @@ fn rdma_lists_the_resources_of_all_processes() {
             }
         }
     }
-    for kind in ["qp", "cq", "mr"] {
-        let raw = rows(&rig, &format!("rdma -r -j resource show {kind}"));
+    // Unless it is given a port, iproute2 lists each raw QP for port 0 as well.
+    for (kind, filter) in [("qp", "link sv_eth0/1"), ("cq", ""), ("mr", "")] {
+        let raw = rows(&rig, &format!("rdma -r -j resource show {kind} {filter}"));
         assert_eq!(json!(raw.len()), summary[kind], "{kind}");
     }
     script(&rig, "rdma resource show cm_id")
