@@ -1,4 +1,4 @@
-"""Runs softverbs and its peers in turn, each side pinned to a core, and compares their medians.
+"""Runs softverbs and its peers in turn, each side pinned to a core, and compares them by round.
 
 Exits with 1 if a target is missed, and with 2 if a program fails.
 """
@@ -6,6 +6,8 @@ Exits with 1 if a target is missed, and with 2 if a program fails.
 import argparse
 import contextlib
 import fnmatch
+import itertools
+import operator
 import os
 import statistics
 import subprocess
@@ -138,7 +140,8 @@ def compare(row: Row, rounds: int, cores: list[int]) -> float:
             # Neither always runs on a machine that the other has just warmed.
             turns.reverse()
 
-    ratio = statistics.median(ours) / statistics.median(theirs or [1])
+    # A host can change speed between rounds, and two medians could then come from different speeds.
+    ratio = statistics.median(map(operator.truediv, ours, theirs or itertools.repeat(1)))
     peer = (row.theirs.name, summarise(theirs), f"{ratio:.2f}") if row.theirs else ("", "", "")
     target = verdict = ""
     if row.target is not None:
