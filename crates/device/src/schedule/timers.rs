@@ -34,8 +34,16 @@ pub(crate) enum Alarm {
 }
 
 pub(crate) struct Timers {
-    pending: Mutex<BTreeSet<(Instant, Alarm)>>,
+    pending: Mutex<Pending>,
     timer: Timer,
+}
+
+#[derive(Default)]
+struct Pending {
+    alarms: BTreeSet<(Instant, Alarm)>,
+    /// What the timer is set to. It may be earlier than every alarm, since one wake-up in vain is
+    /// cheaper than a system call for each alarm that moves.
+    timer_deadline: Option<Instant>,
 }
 
 impl Timers {
@@ -45,15 +53,17 @@ impl Timers {
 
     pub fn schedule(&self, deadline: Instant, alarm: Alarm) {
         let mut pending = lock(&self.pending);
-        pending.insert((deadline, alarm));
-        if pending.first() == Some(&(deadline, alarm)) {
+        pending.alarms.insert((deadline, alarm));
+        if pending.timer_deadline.is_none_or(|set| deadline < set) {
+            pending.timer_deadline = Some(deadline);
             self.timer.set(Some(deadline));
         }
     }
 
     /// For an alarm that needs no more than one pending deadline, which is only ever a moment away.
     pub fn schedule_by(&self, deadline: Instant, alarm: Alarm) {
-        let is_pending = lock(&self.pending).range(..=(deadline, alarm)).any(|it| it.1 == alarm);
+        let is_pending =
+            lock(&self.pending).alarms.range(..=(deadline, alarm)).any(|it| it.1 == alarm);
         if !is_pending {
             self.schedule(deadline, alarm);
         }
@@ -65,16 +75,17 @@ impl Timers {
     }
 
     pub fn cancel(&self, deadline: Instant, alarm: Alarm) {
-        lock(&self.pending).remove(&(deadline, alarm));
+        lock(&self.pending).alarms.remove(&(deadline, alarm));
     }
 
     /// Takes an alarm that is due, or else sets the timer for the next.
     pub fn take_due(&self, now: Instant) -> Option<Alarm> {
-        let mut pending = lock(&self.pending);
-        match pending.first() {
-            Some(&(deadline, _)) if deadline <= now => pending.pop_first().map(|(_, alarm)| alarm),
+        let Pending { alarms, timer_deadline } = &mut *lock(&self.pending);
+        match alarms.first() {
+            Some(&(deadline, _)) if deadline <= now => alarms.pop_first().map(|(_, alarm)| alarm),
             next => {
-                self.timer.set(next.map(|&(deadline, _)| deadline));
+                *timer_deadline = next.map(|&(deadline, _)| deadline);
+                self.timer.set(*timer_deadline);
                 None
             }
         }
@@ -84,5 +95,29 @@ impl Timers {
 impl AsFd for Timers {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.timer.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rustix::time::timerfd_gettime;
+
+    use super::*;
+
+    #[test]
+    fn the_timer_is_set_only_for_an_earlier_alarm_or_after_a_look() {
+        let (timers, now) = (Timers::new().unwrap(), clock::now());
+        let after = |hours| now + Duration::from_hours(hours);
+        let hours_left = || timerfd_gettime(&timers).unwrap().it_value.tv_sec / 3600 + 1;
+        timers.schedule(after(2), Alarm::Cm);
+        timers.cancel(after(2), Alarm::Cm);
+        timers.schedule(after(3), Alarm::Cm);
+        assert_eq!(hours_left(), 2);
+        timers.schedule(after(1), Alarm::Hosts);
+        assert_eq!(hours_left(), 1);
+        assert_eq!([(); 2].map(|()| timers.take_due(after(1))), [Some(Alarm::Hosts), None]);
+        assert_eq!(hours_left(), 3);
     }
 }
