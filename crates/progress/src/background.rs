@@ -127,7 +127,8 @@ impl Background {
         rest
     }
 
-    /// Whether a single poll should leave the work to this thread, which it would only hold up.
+    /// Whether the thread has been busy for so long that it will probably stay so. A single poll
+    /// would then only hold it up.
     pub fn serves_stream(&self) -> bool {
         self.worked.duration() >= WORK_OF_STREAM
     }

@@ -30,7 +30,7 @@ impl Budget {
 /// At most about how long some work took, worked out from its size so that no clock is read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Work {
-    nanoseconds: u32,
+    nanoseconds: u64,
 }
 
 impl Work {
@@ -48,25 +48,29 @@ impl Work {
 
     #[inline]
     pub const fn requests(count: u32) -> Self {
-        Self { nanoseconds: count * Self::REQUEST.nanoseconds }
+        Self { nanoseconds: count as u64 * Self::REQUEST.nanoseconds }
     }
 
     /// At 2 GB/s.
     #[inline]
     pub const fn copy(bytes: u32) -> Self {
-        Self { nanoseconds: bytes / 2 }
+        Self { nanoseconds: bytes as u64 / 2 }
     }
 
     /// At 1 GB/s, with their checksums.
     #[inline]
     pub const fn packets(bytes: u32) -> Self {
-        Self { nanoseconds: bytes }
+        Self { nanoseconds: bytes as u64 }
     }
 
     /// One call that sends or receives `count` packets. On one host it also delivers them.
     #[inline]
     pub const fn socket_call(count: u32, bytes: u32) -> Self {
-        Self { nanoseconds: 4000 + 300 * count + Self::packets(bytes).nanoseconds }
+        Self { nanoseconds: 4000 + 300 * count as u64 + Self::packets(bytes).nanoseconds }
+    }
+
+    pub(crate) const fn lasting(time: Duration) -> Self {
+        Self { nanoseconds: time.as_nanos() as u64 }
     }
 
     #[inline]
@@ -76,7 +80,7 @@ impl Work {
 
     #[inline]
     pub(crate) fn duration(self) -> Duration {
-        Duration::from_nanos(self.nanoseconds.into())
+        Duration::from_nanos(self.nanoseconds)
     }
 }
 
@@ -85,7 +89,7 @@ impl Add for Work {
 
     #[inline]
     fn add(self, other: Self) -> Self {
-        Self { nanoseconds: self.nanoseconds.saturating_add(other.nanoseconds) }
+        Self { nanoseconds: self.nanoseconds + other.nanoseconds }
     }
 }
 

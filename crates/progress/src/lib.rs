@@ -15,6 +15,7 @@
 
 mod background;
 mod budget;
+mod long_sends;
 mod poller;
 mod run_queue;
 mod sharing;
@@ -23,6 +24,7 @@ mod waiter;
 
 pub use background::{Background, Observed, Plan, Rest};
 pub use budget::{Budget, Work};
+pub use long_sends::{CopyWay, LongSends};
 pub use poller::{Poller, Sample, Usage};
 pub use run_queue::RunQueue;
 pub use sharing::Sharing;

@@ -9,12 +9,14 @@ use crate::tuning::*;
 /// just cost it, so that yields take at most a fifth of its time.
 const PAYBACK: u32 = 4;
 
+const LONG_WORK: Work = Work::lasting(COVERED_BY_SAMPLE);
+
 #[derive(Clone, Copy, Debug)]
 pub struct Poller {
-    /// Since the last sample.
+    /// All so far, as of the last sample, and as of the next. They wrap.
     polls: u32,
-    /// All so far. It wraps.
-    all_polls: u32,
+    last_sample: u32,
+    next_sample: u32,
     work: Work,
     /// What its posts have done meanwhile.
     posted: Work,
@@ -54,7 +56,8 @@ pub struct Sample {
 impl Poller {
     pub const NEW: Self = Self {
         polls: 0,
-        all_polls: 0,
+        last_sample: 0,
+        next_sample: POLLS_PER_SAMPLE,
         work: Work::NONE,
         posted: Work::NONE,
         found_any: false,
@@ -73,10 +76,10 @@ impl Poller {
     /// Counts a poll that has done `work`, and returns whether it is time for [`Self::sample`].
     #[inline(always)]
     pub fn count_poll(&mut self, work: Work, has_completions: bool) -> bool {
-        (self.polls, self.all_polls) = (self.polls + 1, self.all_polls.wrapping_add(1));
+        self.polls = self.polls.wrapping_add(1);
         self.work += work;
-        self.found_any |= has_completions || work.is_any();
-        self.polls >= POLLS_PER_SAMPLE || self.work.duration() >= COVERED_BY_SAMPLE
+        self.found_any |= has_completions;
+        self.polls == self.next_sample || self.work >= LONG_WORK
     }
 
     #[inline(always)]
@@ -88,24 +91,30 @@ impl Poller {
     /// a long stream's turns would set the pace at which other QPs' completions can be taken.
     #[inline(always)]
     pub fn owes_turn(&self) -> bool {
-        self.all_polls.is_multiple_of(POLLS_PER_SAMPLE)
+        self.polls.is_multiple_of(POLLS_PER_SAMPLE)
     }
 
     /// `usage` is the thread's. It is asked for only if the polls were slow.
     pub fn sample(&mut self, now: Duration, usage: impl FnOnce() -> Option<Usage>) -> Sample {
         let since_last = now.saturating_sub(self.sampled_at);
-        let most = COVERED_BY_SAMPLE * self.polls / POLLS_PER_SAMPLE
+        let polls = self.polls.wrapping_sub(self.last_sample);
+        let most = COVERED_BY_SAMPLE * polls.min(POLLS_PER_SAMPLE) / POLLS_PER_SAMPLE
             + (self.work + std::mem::take(&mut self.posted)).duration();
         let is_covered = since_last <= most || since_last < LEASE && self.lacks_core(now, usage());
         self.covered += if is_covered { since_last } else { most };
-        if self.found_any {
+        if self.found_any || self.work.is_any() {
             (self.empty_since, self.keeps_core_until) = (now, Duration::ZERO);
         }
-        let was_long = self.work.duration() >= COVERED_BY_SAMPLE;
-        (self.polls, self.work, self.found_any, self.sampled_at) = (0, Work::NONE, false, now);
+        let was_long = self.work >= LONG_WORK;
+        (self.work, self.found_any, self.sampled_at) = (Work::NONE, false, now);
         let empty_for = now.saturating_sub(self.empty_since);
         self.is_idle =
             empty_for >= if self.shares_core { YIELD_AFTER_ON_SHARED_CORE } else { YIELD_AFTER };
+        // A thread that may yield must see each moment to do so.
+        let is_quick =
+            since_last <= GAP_OF_QUICK_POLLS * polls && !self.is_idle && !self.shares_core;
+        let until_next = if is_quick { QUICK_POLLS_PER_SAMPLE } else { POLLS_PER_SAMPLE };
+        (self.last_sample, self.next_sample) = (self.polls, self.polls.wrapping_add(until_next));
         // The estimate of long work is generous, and must not cover a pause that follows it.
         self.wants_gap = self.is_idle || was_long;
         // Other threads write the same word, so it is left alone until there is enough to tell.
@@ -209,6 +218,21 @@ pub(crate) mod tests {
         };
         assert!(share_covered(12, 0) > 0.99);
         assert!(share_covered(25, 0) < 0.3 && share_covered(3, 1) < 0.3);
+    }
+
+    #[test]
+    fn quick_polls_read_the_clock_seldom_and_cover_no_pause() {
+        let (mut poller, mut now) = (Poller::NEW, Duration::ZERO);
+        let (mut samples, mut covered) = (0, Duration::ZERO);
+        for poll in 1..=100_000 {
+            now += if poll % 1000 == 0 { 900 * MICROSECOND } else { MICROSECOND / 20 };
+            if poller.count_poll(Work::NONE, true) {
+                samples += 1;
+                covered += poller.sample(now, || None).covered.unwrap_or_default();
+            }
+        }
+        assert!(samples < 1000, "{samples}");
+        assert!(covered < now / 5, "{covered:?} of {now:?}");
     }
 
     #[test]

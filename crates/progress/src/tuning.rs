@@ -27,12 +27,16 @@ pub const ALARMS_PER_TURN: usize = 32;
 
 /// A thread reads the clock once in so many polls. Row: SEND latency.
 pub const POLLS_PER_SAMPLE: u32 = 16;
+/// That takes as long as several polls. So if they come within this time, it is once in so many.
+pub const GAP_OF_QUICK_POLLS: Duration = Duration::from_nanos(150);
+pub const QUICK_POLLS_PER_SAMPLE: u32 = 128;
 /// Those polls stand for at most this much time, besides the work that they did. A thread that
 /// polls less often serves peers worse than the background thread would. Row: a target that polls every 500 µs.
 pub const COVERED_BY_SAMPLE: Duration = Duration::from_micros(100);
 /// After finding nothing for this long, a poll wakes the local peers that have not read its
-/// requests. Row: WRITE latency without direct copies.
-pub const NUDGE_AFTER: Duration = Duration::from_micros(5);
+/// requests. It is longer than their background thread's look at a lease, which would otherwise cause
+/// a second look each time. Rows: WRITE latency without direct copies; SEND stream, 8 B.
+pub const NUDGE_AFTER: Duration = Duration::from_micros(10);
 /// After finding nothing for this long, a poll may give up its core. Row: SEND latency on one core.
 pub const YIELD_AFTER: Duration = Duration::from_micros(20);
 /// It does so after this long if its last yield let another thread run and yield back, which takes
@@ -95,6 +99,10 @@ pub const FRAGMENT: u32 = 32 << 10;
 pub const TICKS_BETWEEN_LOOKS: u64 = 1000;
 /// They leave more after a request, because the next is likely to say it. Row: SEND latency.
 pub const TICKS_AFTER_REQUEST: u64 = 4000;
+/// A round trip this short shows that cache lines move quickly. It then pays to look at once, and to
+/// complete the send while the peer prepares its answer. The same row.
+pub const TICKS_OF_QUICK_ROUND_TRIP: u64 = 1900;
+pub const TICKS_BETWEEN_QUICK_LOOKS: u64 = 100;
 /// A reader that keeps up with a stream takes each slot from under its writer, and halves the rate
 /// of both. So it reads in batches, which begin at least this far apart. Row: SEND stream, 8 B.
 pub const TICKS_BETWEEN_BATCHES: u64 = 4000;
@@ -106,8 +114,14 @@ pub const SHORT_WRITE: u32 = 1 << 10;
 /// From this length on, a request waits until it can be copied directly. Row: WRITE stream, 64 KiB.
 pub const LONG_DIRECT_COPY: u32 = 16 << 10;
 /// From this length on, so does one that takes a receive. A ring could not hold it, so its sender has
-/// to wait for the receiver either way. Row: SEND stream, 1 MiB.
-pub const LONG_SEND: u32 = 512 << 10;
+/// to wait for the receiver either way. Beyond the caches, pinning each page makes the ring quicker
+/// again. Rows: SEND stream, 1 MiB; huge SENDs.
+pub const LONG_SEND: RangeInclusive<u32> = 512 << 10..=64 << 20;
+/// Those are timed over so many bytes, since the ring may be quicker all the same. The same row.
+pub const BYTES_PER_TIMING: u32 = 4 << 20;
+/// The way that is not in use is tried after so many timings, and then once for each so many.
+pub const TIMINGS_BEFORE_FIRST_TRIAL: u32 = 16;
+pub const TIMINGS_PER_TIMING_OF_TRIAL: u32 = 48;
 /// In a stream, the peer is offered half of a direct copy this long, or of a shorter one whose last
 /// word needs no system call of its own. Row: WRITE stream, 64 KiB.
 pub const SHARED_IN_STREAM: u32 = 192 << 10;

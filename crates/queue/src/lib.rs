@@ -37,7 +37,8 @@ pub use qp::{
 pub use receive_queue::{ReceiveQueue, RecvWqe, SharedReceives, Srq, SrqDomain};
 pub use region::{Access, Key, PdId, Region};
 pub use request::{
-    Atomic, Command, Destination, Flush, Local, Operation, Remote, SendFlags, SendRequest, Sge,
+    Atomic, Command, Destination, ExpressRequest, Flush, Local, Operation, Remote, SendFlags,
+    SendRequest, Sge,
 };
 pub use rule::Rule;
 pub use send_queue::{SendWqe, SqIndex, WqeError};

@@ -111,6 +111,33 @@ pub enum Operation {
     Local(Local),
 }
 
+/// A plain SEND, or a plain WRITE to `target`, with one buffer: all that the express lane takes.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpressRequest {
+    pub wr_id: u64,
+    pub target: Option<Remote>,
+    pub flags: SendFlags,
+    pub sge: Sge,
+}
+
+impl ExpressRequest {
+    #[inline(always)]
+    pub fn new(wr_id: u64, operation: Operation, flags: SendFlags, sge: Sge) -> Option<Self> {
+        let target = match operation {
+            Operation::Send { imm_or_inv: ImmOrInv::None } => None,
+            Operation::Write { remote, immediate: None } => Some(remote),
+            _ => return None,
+        };
+        Some(Self { wr_id, target, flags, sge })
+    }
+
+    #[inline(always)]
+    pub(crate) fn operation(self) -> Operation {
+        self.target
+            .map_or_else(Operation::default, |remote| Operation::Write { remote, immediate: None })
+    }
+}
+
 impl Default for Operation {
     fn default() -> Self {
         Self::Send { imm_or_inv: ImmOrInv::None }

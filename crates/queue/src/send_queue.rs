@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::storage::{Cells, Rows, Slots};
 use crate::{
-    Address, Config, Destination, Error, Memory, Occupancy, Operation, SendFlags, SendRequest, Sge,
-    Side, Status,
+    Address, Config, Destination, Error, ExpressRequest, Memory, Occupancy, Operation, SendFlags,
+    SendRequest, Sge, Side, Status,
 };
 
 /// A request's place in the order of posting.
@@ -158,16 +158,17 @@ impl SendQueue {
         fits && self.slots.have_room(self.end.0, 1)
     }
 
-    /// Like [`Self::post`], for a SEND that the queue [takes](Self::takes).
+    /// Like [`Self::post`], for a request that the queue [takes](Self::takes).
     #[inline(always)]
-    pub fn post_single(&mut self, wr_id: u64, sge: Sge, flags: SendFlags, memory: &impl Memory) {
+    pub fn post_single(&mut self, request: ExpressRequest, memory: &impl Memory) {
+        let (ExpressRequest { wr_id, flags, sge, .. }, operation) = (request, request.operation());
         let (row, len, flags) = (self.end.0, sge.len, flags | self.always);
         if flags.contains(SendFlags::INLINE) {
             // Only a program that unmaps the buffer during its own post can make this fail.
             let _ = memory.read(Address(sge.iova), self.inline.get_mut(row, len as usize));
         }
         *self.sends.get_mut(row) =
-            SendWqe { wr_id, len, flags, sge_count: 1, only: sge, ..SendWqe::default() };
+            SendWqe { wr_id, operation, len, flags, sge_count: 1, only: sge, ..SendWqe::default() };
         self.end = self.end.next();
     }
 

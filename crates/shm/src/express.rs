@@ -1,9 +1,10 @@
 //! The commonest record, a whole RC SEND, written and recognised without taking its header apart.
+//! A short WRITE is written in the same way.
 
 use std::sync::atomic::AtomicU64;
 
 use progress::tuning::FRAGMENT;
-use queue::{Address, Fault, LastPacket};
+use queue::{Address, ExpressRequest, Fault, ImmOrInv, LastPacket, SendFlags};
 use wire::{Psn, Qpn};
 
 use crate::record::{self, HeaderTemplate};
@@ -11,14 +12,15 @@ use crate::ring::Record;
 use crate::{Link, Payload};
 
 impl Link {
-    /// Sends the `len` bytes that `fill` puts in the slot, or returns false.
+    /// Sends the bytes that `fill` puts in the slot, or returns false.
     #[inline(always)]
     pub fn send_express(
         &self,
         template: &HeaderTemplate,
-        (psn, len, last_packet): (Psn, u32, LastPacket),
+        (psn, request): (Psn, ExpressRequest),
         fill: impl FnOnce(Room) -> Option<()>,
     ) -> bool {
+        let len = request.sge.len;
         let (ring, mut tx) = (self.ours().requests(), self.tx.lock());
         if len > FRAGMENT || self.is_closed() || !tx.waiting.is_empty() {
             return false;
@@ -27,7 +29,12 @@ impl Link {
         if fill(Room(reservation.payload, len)).is_none() {
             return false;
         }
-        let header = template.header(psn, last_packet, self.theirs().requests().read_count());
+        let solicited = request.flags.contains(SendFlags::SOLICITED);
+        let last_packet = LastPacket { imm_or_inv: ImmOrInv::None, solicited };
+        let header = match request.target {
+            None => template.header(psn, last_packet, self.theirs().requests().read_count()),
+            Some(target) => template.write_header(psn, target, len),
+        };
         tx.last_destination = record::destination(header);
         self.publish(reservation, &mut tx.producer, header);
         drop(tx);
@@ -47,6 +54,7 @@ impl Room<'_> {
 }
 
 /// A whole RC SEND in the request ring, which has not been passed.
+#[derive(Clone, Copy)]
 pub struct WholeSend<'a>(pub(crate) Record<'a>);
 
 impl<'a> WholeSend<'a> {

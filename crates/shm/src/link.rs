@@ -11,8 +11,8 @@ use os::fork::Private;
 use os::lock::Lock;
 use os::mapping::{Mapping, View};
 use os::thread::Tid;
-use progress::RunQueue;
 use progress::tuning::{FRAGMENT, RING_BYTES_PER_PROCESS};
+use progress::{LongSends, RunQueue};
 use rustix::net::{self, SendFlags};
 use wire::{Qpn, Slot};
 
@@ -89,6 +89,7 @@ pub struct Link {
     socket: Private<OwnedFd>,
     pub(crate) copier: Option<Copier>,
     pub(crate) offers: Lock<Offers>,
+    pub(crate) long_sends: Lock<LongSends>,
     pub(crate) tx: Lock<TxRing>,
     bulk_limit: AtomicU32,
     closed: AtomicBool,
@@ -127,6 +128,7 @@ impl Link {
             socket,
             copier,
             offers: Lock::default(),
+            long_sends: Lock::default(),
             peer_grants,
             tx,
             bulk_limit: BULK.into(),

@@ -38,15 +38,46 @@ pub struct Receiver {
     unacked: Position,
     /// How many of them the peer is known to have read.
     read_by_peer: Count,
-    next_look: Ticks,
-    /// Whether requests have come since `next_look` was set.
-    expects_news: bool,
+    looks: Looks,
     /// While a stream is being read: where this batch ends, and when the next may begin.
     batch: Option<(Count, Ticks)>,
     requests_taken: u32,
     took_responses: bool,
     /// Up to where all the requests that wait are known to be for one QP.
     scanned: Option<(Qpn, Position)>,
+}
+
+/// When to look at how far the peer has read.
+#[derive(Default)]
+struct Looks {
+    next: Ticks,
+    /// Since the last call.
+    has_had_request: bool,
+    /// The first call after the latest request.
+    answered_at: Ticks,
+}
+
+impl Looks {
+    #[inline(always)]
+    fn is_due(&mut self, urgency: Urgency) -> bool {
+        let now = Ticks::now();
+        let is_quick = |since: Ticks| since.is_shortly_before(now, TICKS_OF_QUICK_ROUND_TRIP);
+        if std::mem::take(&mut self.has_had_request) {
+            let was_quick = is_quick(std::mem::replace(&mut self.answered_at, now));
+            self.next =
+                now.after(if was_quick { TICKS_BETWEEN_QUICK_LOOKS } else { TICKS_AFTER_REQUEST });
+        }
+        let is_due =
+            urgency == Urgency::Now || !now.is_shortly_before(self.next, TICKS_AFTER_REQUEST);
+        if is_due {
+            self.next = now.after(if is_quick(self.answered_at) {
+                TICKS_BETWEEN_QUICK_LOOKS
+            } else {
+                TICKS_BETWEEN_LOOKS
+            });
+        }
+        is_due
+    }
 }
 
 impl Receiver {
@@ -62,17 +93,8 @@ impl Receiver {
             }
             return true;
         }
-        if ours.has_record(self.unacked) {
-            let now = Ticks::now();
-            if std::mem::take(&mut self.expects_news) {
-                self.next_look = now.after(TICKS_AFTER_REQUEST);
-            }
-            if urgency == Urgency::Now
-                || !now.is_shortly_before(self.next_look, TICKS_AFTER_REQUEST)
-            {
-                self.next_look = now.after(TICKS_BETWEEN_LOOKS);
-                self.read_by_peer = self.read_by_peer.later(ours.read_count());
-            }
+        if ours.has_record(self.unacked) && self.looks.is_due(urgency) {
+            self.read_by_peer = self.read_by_peer.later(ours.read_count());
         }
         self.has_result(link)
             || ours.has_new_room()
@@ -289,7 +311,7 @@ impl Receiver {
                     (self.requests.count(), Ticks::now().after(TICKS_BETWEEN_BATCHES))
                 });
             }
-            self.expects_news = true;
+            self.looks.has_had_request = true;
             link.ring_doorbell();
         } else if self.took_responses {
             fence(SeqCst);

@@ -471,6 +471,15 @@ impl HeaderTemplate {
         [first | own[0], second, third | own[2], own[3], 0]
     }
 
+    /// The header of a whole WRITE on the same connection.
+    #[inline(always)]
+    pub(crate) fn write_header(&self, psn: Psn, target: Remote, len: u32) -> Header {
+        let mut fields =
+            Fields { psn, kind: WRITE, ..Fields::unpack([self.0[0], self.0[1], self.0[2], 0, 0]) };
+        fields.set_remote(target, len);
+        fields.pack()
+    }
+
     /// For the header of a whole RC SEND to the right QP.
     #[inline(always)]
     pub(crate) fn recognise(&self, header: Header) -> Option<(Psn, LastPacket)> {

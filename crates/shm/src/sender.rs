@@ -1,10 +1,12 @@
 //! Sending a QP's requests and datagrams over a link.
 
+use std::time::Duration;
+
 use memory::WORD;
-use progress::Work;
 use progress::tuning::{FRAGMENT, LONG_DIRECT_COPY, SHORT_WRITE, WRITER_PREFETCH};
+use progress::{CopyWay, Work};
 use queue::{Fault, Memory, Piece, QueuePair, SendWqe};
-use transport::{Datagram, Outbound, Place, Request, RequestLink, Shortcut, Unsent};
+use transport::{Datagram, Outbound, Place, Request, RequestLink, RequestOp, Shortcut, Unsent};
 use wire::{Grh, Qpn};
 
 use crate::Offered;
@@ -21,6 +23,8 @@ pub struct Sender<'a, M> {
     memory: &'a M,
     offered: &'a mut Option<Offered>,
     work: Work,
+    /// The bytes that it has moved of the middle of long requests, and how.
+    moved: Option<(CopyWay, u32)>,
     was_cut_short: bool,
     unannounced: bool,
     pub may_copy_directly: bool,
@@ -43,6 +47,7 @@ impl Link {
             memory,
             offered,
             work: Work::NONE,
+            moved: None,
             was_cut_short: false,
             unannounced: false,
             may_copy_directly: true,
@@ -139,9 +144,33 @@ impl Link {
 }
 
 impl<'a, M> Sender<'a, M> {
+    /// Ends the QP's turn.
     #[inline]
-    pub fn work(&self) -> Work {
+    pub fn finish(self, qp: &QueuePair) -> Work {
+        let is_long_send = |it| Transfer::of(it).is_some() && shortcut::takes_receive(it);
+        if let Some((way, bytes)) = self.moved
+            && qp.send(qp.oldest_send()).is_some_and(is_long_send)
+        {
+            let now = || Duration::from_nanos(os::clock::timestamp());
+            self.link.long_sends.lock().count(way, bytes, now);
+        }
         self.work
+    }
+
+    #[inline]
+    fn count_moved(&mut self, way: CopyWay, bytes: u32) {
+        self.moved = Some((way, bytes + self.moved.map_or(0, |(_, before)| before)));
+    }
+
+    /// For a request that could be copied directly, and has not begun to be.
+    #[inline]
+    fn prefers_ring(&self, send: &SendWqe) -> bool {
+        match shortcut::takes_receive(send) {
+            true => self.link.long_sends.lock().way() == CopyWay::Ring,
+            false => {
+                self.is_long_stream && send.len <= SHORT_WRITE && !send.operation.is_rd_atomic()
+            }
+        }
     }
 
     /// Whether the QP's turn has ended before its requests did. The caller must give it another.
@@ -190,6 +219,11 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
             self.link.push(qpn, to, header, payload)?;
         }
         self.work += Work::REQUEST + Work::copy(payload.size());
+        if let RequestOp::Send { first: false, last_packet: None }
+        | RequestOp::Write { target: None, last_packet: None } = request.op
+        {
+            self.count_moved(CopyWay::Ring, payload.size());
+        }
         // The peer should begin on a long message while we go on copying.
         self.unannounced = payload.size() < FRAGMENT;
         if !self.unannounced {
@@ -205,20 +239,35 @@ impl<M: Memory> RequestLink for Sender<'_, M> {
 
     #[inline]
     fn awaits_shortcut(&self, send: &SendWqe) -> bool {
-        send.len >= LONG_DIRECT_COPY && !self.conn_header.xrc && self.copier_for(send).is_some()
+        send.len >= LONG_DIRECT_COPY
+            && !self.conn_header.xrc
+            && self.copier_for(send).is_some()
+            && !self.prefers_ring(send)
     }
 
     #[inline]
     fn take_shortcut(&mut self, qp: &QueuePair, place: Place) -> Shortcut {
+        let shortcut = self.copy_directly(qp, place);
+        if let Shortcut::Copied(len) = shortcut {
+            self.count_moved(CopyWay::Direct, len);
+        }
+        shortcut
+    }
+}
+
+impl<M: Memory> Sender<'_, M> {
+    #[inline]
+    fn copy_directly(&mut self, qp: &QueuePair, place: Place) -> Shortcut {
         let (link, conn_header, memory) = (self.link, self.conn_header, self.memory);
         let was_offered = self.offered.is_some();
         if was_offered && let Some(settled) = link.settle(self.offered) {
             return settled;
         }
         let Some(send) = qp.send(qp.oldest_send()) else { return Shortcut::None };
-        let prefers_ring =
-            self.is_long_stream && send.len <= SHORT_WRITE && !send.operation.is_rd_atomic();
-        let Some((copier, transfer)) = self.copier_for(send).filter(|_| !prefers_ring) else {
+        let has_begun = place.offset > shortcut::start_of(send);
+        let Some((copier, transfer)) =
+            self.copier_for(send).filter(|_| has_begun || !self.prefers_ring(send))
+        else {
             return Shortcut::None;
         };
         let left = send.len - place.offset;

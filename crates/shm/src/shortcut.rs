@@ -24,7 +24,7 @@ impl Transfer {
     /// `None` for a kind of request that always takes the ring.
     #[inline]
     pub(crate) fn of(send: &SendWqe) -> Option<Self> {
-        let is_long = send.len >= LONG_SEND;
+        let is_long = LONG_SEND.contains(&send.len);
         let (transfer, remote) = match send.operation {
             Operation::Write { remote, immediate } if is_long || immediate.is_none() => {
                 (Self::Write, remote)
@@ -50,6 +50,11 @@ impl Transfer {
 #[inline]
 pub(crate) fn start_of(send: &SendWqe) -> u32 {
     if matches!(send.operation, Operation::Send { .. }) { FRAGMENT } else { 0 }
+}
+
+#[inline]
+pub(crate) fn takes_receive(send: &SendWqe) -> bool {
+    !matches!(send.operation, Operation::Read { .. } | Operation::Write { immediate: None, .. })
 }
 
 /// Which chunks the peer is offered half of.
@@ -81,8 +86,8 @@ impl<M: Memory> Job<'_, M> {
         let Some((remote, target)) = self.granted() else { return Shortcut::None };
         let (left, offset) = (self.left(), self.place.offset);
         let tail = tail_len(target.0, left.into()) as u32;
-        let is_tail_apart = self.takes_receive() || !os::memory::STORES_IN_ORDER;
-        if left == tail && self.takes_receive() {
+        let is_tail_apart = takes_receive(self.send) || !os::memory::STORES_IN_ORDER;
+        if left == tail && takes_receive(self.send) {
             return if offset > start_of(self.send) { Shortcut::End } else { Shortcut::None };
         }
         // A chunk never ends inside an aligned word.
@@ -118,18 +123,11 @@ impl<M: Memory> Job<'_, M> {
         self.send.len - self.place.offset
     }
 
-    fn takes_receive(&self) -> bool {
-        !matches!(
-            self.send.operation,
-            Operation::Read { .. } | Operation::Write { immediate: None, .. }
-        )
-    }
-
     /// Whether the program has said that its last byte need not be the last to land. That spares
     /// a third system call, after both halves.
     fn has_relaxed_order(&self, remote: Remote) -> bool {
         let access = match self.transfer {
-            _ if self.takes_receive() => None,
+            _ if takes_receive(self.send) => None,
             Transfer::Read => {
                 let local = self.qp.buffer_at(self.send.len - 1, 1);
                 local.and_then(|it| self.memory.region(it.key)).map(|region| region.access)

@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use device::{Error, Qp, Result};
 use queue::{
-    Atomic, Destination, ImmOrInv, Key, Local, Operation, QpType, Remote, SendFlags, SendRequest,
-    Sge,
+    Atomic, Destination, ExpressRequest, ImmOrInv, Key, Local, Operation, QpType, Remote,
+    SendFlags, SendRequest, Sge,
 };
 use sys::*;
 use wire::Qpn;
@@ -60,13 +60,20 @@ pub(super) unsafe fn sges<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a 
     }
 }
 
+#[inline(always)]
+fn remote(wr: &ibv_send_wr) -> Remote {
+    // SAFETY: the member is plain integers.
+    let rdma = unsafe { &wr.wr.rdma };
+    Remote { iova: rdma.remote_addr, key: Key(rdma.rkey) }
+}
+
 /// # Safety
 /// The objects that a bind names are null or live.
 #[inline]
 unsafe fn operation(wr: &ibv_send_wr) -> Result<Operation> {
-    // SAFETY: both members are plain integers.
-    let (rdma, atomic) = unsafe { (&wr.wr.rdma, &wr.wr.atomic) };
-    let remote = || Remote { iova: rdma.remote_addr, key: Key(rdma.rkey) };
+    // SAFETY: the member is plain integers.
+    let atomic = unsafe { &wr.wr.atomic };
+    let remote = || remote(wr);
     let on_word = |operation| Operation::Atomic {
         remote: Remote { iova: atomic.remote_addr, key: Key(atomic.rkey) },
         atomic: operation,
@@ -139,9 +146,35 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: see the module's comment.
     unsafe {
         let posted = express(|| {
-            let wr = first.as_ref().filter(|wr| wr.opcode == IBV_WR_SEND && wr.next.is_null())?;
-            let sge = only_sge(wr.sg_list, wr.num_sge)?;
-            Some(object::usable(qp)?.send_express(wr.wr_id, send_flags(wr), sge))
+            send_express(qp, first.as_ref().filter(|wr| wr.opcode == IBV_WR_SEND)?, None)
+        });
+        if posted { 0 } else { post_write_or_any(qp, first, bad) }
+    }
+}
+
+/// # Safety
+/// `qp` is null or live, and `wr` is valid.
+#[inline(always)]
+unsafe fn send_express(qp: *mut ibv_qp, wr: &ibv_send_wr, target: Option<Remote>) -> Option<bool> {
+    // SAFETY: the caller's promise.
+    let (qp, sge) = unsafe { (object::usable(qp)?, only_sge(wr.sg_list, wr.num_sge)?) };
+    let request = ExpressRequest { wr_id: wr.wr_id, target, flags: send_flags(wr), sge };
+    Some(wr.next.is_null() && qp.send_express(request))
+}
+
+/// # Safety
+/// As for `ibv_post_send`.
+#[inline(never)]
+unsafe fn post_write_or_any(
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let posted = express(|| {
+            let wr = first.as_ref().filter(|wr| wr.opcode == IBV_WR_RDMA_WRITE)?;
+            send_express(qp, wr, Some(remote(wr)))
         });
         if posted { 0 } else { post_any_sends(qp, first, bad) }
     }

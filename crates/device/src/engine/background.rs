@@ -13,6 +13,7 @@ use os::clock;
 use progress::tuning::{ALARMS_PER_TURN, LEASE};
 use progress::{Rest, Work};
 use rustix::event::epoll::{self, EventData, EventFlags};
+use shm::Urgency;
 use wire::cm::{Datagram, Message};
 
 use super::peer_watch::{NewPeer, PeerWatch};
@@ -83,7 +84,9 @@ impl Background {
         let (mut work, mut found_backlog) = (Work::NONE, false);
         if is_woken || !plan.is_leased {
             let acks = if plan.expects_answers { Acks::MayWait } else { Acks::Now };
-            let (local, wire) = (shm.drain(qps), udp.drain(qps, acks));
+            // In a stream the next look is certain, so it can be read in batches.
+            let urgency = if self.schedule.serves_stream() { Urgency::Soon } else { Urgency::Now };
+            let (local, wire) = (shm.drain(qps, urgency), udp.drain(qps, acks));
             // A local peer that is waiting wakes us, and a remote one cannot.
             (work, found_backlog) = (local + wire, local > Work::FEW_REQUESTS || wire.is_any());
             if tasks.has_any() {
@@ -97,6 +100,9 @@ impl Background {
             rustix::thread::sched_yield();
         }
         match rest {
+            Rest::StayAwake | Rest::Yield if self.schedule.serves_stream() => {
+                self.announced_polling |= doorbell.announce_polling()
+            }
             Rest::StayAwake | Rest::Yield => doorbell.stay_awake(),
             Rest::UntilLeaseEnds => {}
             Rest::UntilWoken => {
@@ -137,8 +143,10 @@ impl Background {
                 && qps.with(qpn, |inner| inner.is_due(now)) == Some(true)
             {
                 has_read = true;
-                links.shm.drain(dispatcher);
-                links.udp.drain_all(dispatcher, Acks::MayWait, || _ = links.shm.drain(dispatcher));
+                links.shm.drain(dispatcher, Urgency::Now);
+                links.udp.drain_all(dispatcher, Acks::MayWait, || {
+                    _ = links.shm.drain(dispatcher, Urgency::Now)
+                });
             }
             match alarm {
                 Alarm::Qp(qpn) => drop(qps.with(qpn, |inner| inner.on_timer(links, now))),

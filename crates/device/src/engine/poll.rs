@@ -37,6 +37,7 @@ impl Activity {
     }
 
     /// Whoever the thread waits for may need its core.
+    #[cold]
     #[inline(never)]
     fn yield_if_idle(&self) {
         if POLLER.with_borrow_mut(|poller| poller.measure_gap(uptime())) {
@@ -88,6 +89,7 @@ impl Engine {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn sample(&self) {
         let now = uptime();

@@ -32,6 +32,18 @@ impl Stream {
         self.last_return = Ticks::now();
     }
 
+    /// For a post that takes next to no time. It counts only if it follows closely in a stream that
+    /// prefers the ring, which is what this returns.
+    #[inline(always)]
+    pub fn continue_in_ring(&mut self, qp: &QueuePair) -> bool {
+        let now = (self.prefers_ring() && qp.send_slots_taken() > 0).then(Ticks::now);
+        let close = now.filter(|now| self.last_return.is_shortly_before(*now, STREAM_GAP_TICKS));
+        if let Some(now) = close {
+            (self.score, self.last_return) = (HIGHEST_SCORE.min(self.score + 1), now);
+        }
+        close.is_some()
+    }
+
     /// Whether the last few posts have followed each other without a pause.
     #[inline]
     pub fn has_begun(&self) -> bool {

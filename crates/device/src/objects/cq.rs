@@ -180,6 +180,7 @@ impl Cq {
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion, u64)) -> usize {
         let (cq, engine) = (&*self.0.cq, &*self.0.number.engine);
         if engine.services.monitors().is_on() {
+            std::hint::cold_path();
             let _inside = self.0.single_thread.as_deref().map(SingleThread::enter);
             return cq.note_poll(monitored::poll(engine, cq, most, &mut take));
         }

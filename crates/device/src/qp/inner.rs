@@ -5,8 +5,9 @@ use std::time::Instant;
 use control::stats::{QpStats, Unfinished};
 use os::clock::Ticks;
 use progress::Work;
+use progress::tuning::SHORT_WRITE;
 use queue::{
-    Attributes, Mask, Path, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge, Side, SqIndex,
+    Attributes, ExpressRequest, Mask, Path, QpState, QpType, QueuePair, SendRequest, Side, SqIndex,
 };
 use transport::Requester;
 
@@ -168,20 +169,21 @@ impl QpInner {
         }
     }
 
-    /// Returns whether the SEND was posted.
+    /// Returns whether the request was posted.
     #[inline(always)]
-    pub fn post_express(
-        &mut self,
-        services: &Services,
-        wr_id: u64,
-        flags: SendFlags,
-        sge: Sge,
-    ) -> bool {
+    pub fn post_express(&mut self, services: &Services, request: ExpressRequest) -> bool {
         let Some(connection) = self.route.as_mut().and_then(shm::Connection::of) else {
             return false;
         };
-        let is_posted = connection.post_express(&services.memory, &mut self.qp, wr_id, flags, sge);
-        count_post(Work::REQUEST + Work::copy(sge.len));
+        let len = request.sge.len;
+        // Any other WRITE is copied directly.
+        if request.target.is_some()
+            && !(len <= SHORT_WRITE && self.stream.continue_in_ring(&self.qp))
+        {
+            return false;
+        }
+        let is_posted = connection.post_express(&services.memory, &mut self.qp, request);
+        count_post(Work::REQUEST + Work::copy(len));
         is_posted
     }
 

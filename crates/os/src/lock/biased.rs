@@ -93,6 +93,7 @@ impl<T> Lock<T> {
         entered
     }
 
+    #[cold]
     #[inline(never)]
     fn queue(&self) -> &AtomicBool {
         let mut backoff = Backoff::default();
@@ -114,6 +115,7 @@ impl<T> Lock<T> {
     }
 
     /// Returns the flag that the caller then holds.
+    #[cold]
     #[inline(never)]
     fn try_queue(&self) -> Option<&AtomicBool> {
         if self.held.load(Relaxed)

@@ -41,7 +41,8 @@ pub unsafe fn copy_for_another_core(to: u64, from: u64, len: usize) -> Result<()
 #[inline(never)]
 unsafe fn copy_long(to: u64, from: u64, len: usize) -> Result<(), Fault> {
     let mut known = TIMINGS.get();
-    let (turn, started) = (known.copies % PERIOD, arch::ticks());
+    let turn = known.copies % PERIOD;
+    let started = if turn <= 1 { arch::ticks() } else { 0 };
     // SAFETY: the caller may have the destination written.
     let copied = unsafe {
         match turn == 1 || turn > 1 && known.votes > 0 {

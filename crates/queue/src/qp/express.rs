@@ -1,4 +1,4 @@
-//! The commonest case in the fewest steps: a whole SEND with one buffer at each end.
+//! The commonest case in the fewest steps: a whole SEND with one buffer at each end, or a short WRITE.
 //!
 //! These calls can only succeed. On any doubt they change nothing, and the general way decides.
 //! They return their completions, so the owner must have delivered all earlier ones.
@@ -6,24 +6,24 @@
 use super::Receives;
 use super::responder::Arrival;
 use crate::{
-    Access, Address, Completion, Cqe, Fault, Inbound, Key, LastPacket, Memory, Opcode, QueuePair,
-    SendFlags, Sge, Side, Span, Status, limits,
+    Access, Address, Completion, Cqe, ExpressRequest, Fault, Inbound, Key, LastPacket, Memory,
+    Opcode, QueuePair, SendFlags, Sge, Side, Span, Status, limits,
 };
 
 impl QueuePair {
-    /// Whether an RC QP in RTS would accept a SEND with one buffer.
+    /// Whether an RC QP in RTS would accept a request with one buffer.
     #[inline(always)]
     pub fn takes_express(&self, sge: Sge, flags: SendFlags) -> bool {
         sge.len <= limits::MAX_MESSAGE && self.sends.takes(sge, flags)
     }
 
-    /// Posts a SEND that the QP takes, and whose buffer has just been read.
+    /// Posts a request that the QP takes, and whose buffer has just been read.
     #[inline(always)]
-    pub fn post_express(&mut self, wr_id: u64, sge: Sge, flags: SendFlags, memory: &impl Memory) {
-        self.sends.post_single(wr_id, sge, flags, memory);
+    pub fn post_express(&mut self, request: ExpressRequest, memory: &impl Memory) {
+        self.sends.post_single(request, memory);
     }
 
-    /// Has `copy` take the bytes of a SEND that is being posted from where they are.
+    /// Has `copy` take the bytes of a request that is being posted from where they are.
     #[inline(always)]
     pub fn read_express(
         &self,

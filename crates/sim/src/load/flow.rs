@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use device::{Cookie, Qp, QpSetup};
 use queue::{
-    Access, AddressVector, Attributes, Capacity, Completion, ImmOrInv, Key, Mask, Opcode,
-    Operation, QpType, Remote, SendFlags, SendRequest, Sge, Status,
+    Access, AddressVector, Attributes, Capacity, Completion, ExpressRequest, ImmOrInv, Key, Mask,
+    Opcode, Operation, QpType, Remote, SendFlags, SendRequest, Sge, Status,
 };
 use wire::{Mtu, Psn};
 
@@ -120,7 +120,9 @@ impl Flow {
                 Verb::Write => Operation::Write { remote, immediate: None },
                 Verb::Read | Verb::ReadAndWrite => Operation::Read { remote },
             };
-            if self.plan.verb == Verb::Send && self.qps[0].send_express(wr_id, flags, sge) {
+            if ExpressRequest::new(wr_id, operation, flags, sge)
+                .is_some_and(|it| self.qps[0].send_express(it))
+            {
                 self.express_posts += 1;
             } else {
                 let request =

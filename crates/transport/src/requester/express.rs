@@ -1,4 +1,4 @@
-//! Whole SENDs and their acknowledgements in the fewest steps, while all is going well.
+//! Whole requests and their acknowledgements in the fewest steps, while all is going well.
 
 use queue::{Cqe, QpState, QueuePair};
 use wire::{Mtu, Psn};
@@ -16,13 +16,13 @@ impl Requester {
             && self.rd_atomic_ends.is_empty()
     }
 
-    /// The PSN of a SEND that is about to be posted on an RC QP, if nothing would hold it back.
+    /// The PSN of a request that is about to be posted on an RC QP, if nothing would hold it back.
     #[inline(always)]
     pub fn express_psn(&self, qp: &QueuePair) -> Option<Psn> {
         (self.is_steady(qp) && self.in_flight() < MOST_IN_FLIGHT).then_some(self.next.psn)
     }
 
-    /// That SEND has left, in one fragment.
+    /// That request has left, in one fragment.
     #[inline(always)]
     pub fn sent_express(&mut self, len: u32, mtu: Mtu) {
         let next = self.next.after_message(len, mtu);

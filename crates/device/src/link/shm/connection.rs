@@ -1,16 +1,13 @@
 //! An RC, UC or XRC QP on the local link.
 //!
-//! Whole RC SENDs and their acknowledgements have an *express lane*. Like a direct copy, it is a
+//! Whole RC SENDs, the short WRITEs of a stream and their acknowledgements have an *express lane*. Like a direct copy, it is a
 //! shortcut that can only succeed: on any doubt it changes nothing, and the general way decides.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use progress::Work;
-use queue::{
-    AckTimeout, Cause, ImmOrInv, LastPacket, Memory, Path, QpType, QueuePair, Rule, SendFlags, Sge,
-    Side,
-};
+use queue::{AckTimeout, Cause, ExpressRequest, Path, QpType, QueuePair, Rule, Side};
 use shm::ring::Count;
 use shm::{
     Acknowledged, ConnHeader, Endpoint, Epoch, Grant, HeaderTemplate, Incoming, Link, Offered,
@@ -204,29 +201,24 @@ impl Connection {
         if self.requester.has_unsent(qp) { Then::Transmit } else { Then::DeliverCompletions }
     }
 
-    /// Returns whether the SEND was posted.
+    /// Returns whether the request was posted.
     #[inline(always)]
     pub fn post_express(
         &mut self,
         memory: &AppMemory,
         qp: &mut QueuePair,
-        wr_id: u64,
-        flags: SendFlags,
-        sge: Sge,
+        request: ExpressRequest,
     ) -> bool {
+        let ExpressRequest { flags, sge, .. } = request;
         let (Some(link), Some(template)) = (&self.link, &self.own_sends) else { return false };
         let Some(psn) = self.requester.express_psn(qp) else { return false };
         if !qp.takes_express(sge, flags) {
             return false;
         }
         // The queue's own copy is made while the message is on its way.
-        let last_packet = LastPacket {
-            imm_or_inv: ImmOrInv::None,
-            solicited: flags.contains(SendFlags::SOLICITED),
-        };
         let sent = link.send_express(
             template,
-            (psn, sge.len, last_packet),
+            (psn, request),
             #[inline(always)]
             |room| {
                 qp.read_express(
@@ -239,31 +231,45 @@ impl Connection {
             },
         );
         if sent {
-            qp.post_express(wr_id, sge, flags, memory);
+            qp.post_express(request, memory);
             self.requester.sent_express(sge.len, qp.attributes().mtu);
         }
         sent
     }
 
-    /// `None` unless the SEND was received and passed.
+    /// `None` unless the SEND was received and passed. What `arrive` returns lives while it is placed.
     #[inline(always)]
-    pub(super) fn receive_express(
+    pub(super) fn receive_express<T>(
         &mut self,
         memory: &AppMemory,
         (qp, results): (&mut QueuePair, &Results),
         (link, receiver): (&Link, &mut Receiver),
         send: &WholeSend,
+        arrive: impl FnOnce() -> T,
     ) -> Option<Then> {
         let (_, template) = self.granted.as_ref().filter(|_| self.uses(link))?;
         let (psn, last_packet, payload) = send.open(template)?;
-        let arrive =
-            || memory.monitors.ownership.on_arrival(qp.qpn(), self.conn_header.destination);
-        let no_checksum = memory.is_monitored().then(arrive);
+        let arrival = arrive();
         let cqe = self.responder.on_express(qp, psn, last_packet, &payload, memory)?;
-        drop(no_checksum);
+        drop(arrival);
         // The peer hears of its request before our application does.
         receiver.pass_express(link, send);
         Some(if results.deliver_one(qp, Side::Receive, &cqe) { Then::Nothing } else { Then::Fail })
+    }
+
+    /// The same under `--strict`. It is apart so that the other needs no thread-local and no lock guard.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn receive_express_checked(
+        &mut self,
+        memory: &AppMemory,
+        (qp, results): (&mut QueuePair, &Results),
+        ring: (&Link, &mut Receiver),
+        send: WholeSend,
+    ) -> Option<Then> {
+        let (ownership, qpn, peer) =
+            (&memory.monitors.ownership, qp.qpn(), self.conn_header.destination);
+        self.receive_express(memory, (qp, results), ring, &send, || ownership.on_arrival(qpn, peer))
     }
 
     #[inline(always)]
@@ -313,7 +319,7 @@ impl interface::Connection for Connection {
         if sender.was_cut_short() {
             services.tasks.push(Task::Transmit(qp.qpn()), &services.timers);
         }
-        sender.work()
+        sender.finish(qp)
     }
 
     #[inline(always)]

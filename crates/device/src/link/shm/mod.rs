@@ -181,11 +181,11 @@ impl ShmLink {
     }
 
     /// One turn for each peer, on the background thread.
-    pub fn drain(&self, qps: &impl Qps<Connection>) -> Work {
+    pub fn drain(&self, qps: &impl Qps<Connection>, urgency: Urgency) -> Work {
         self.serve(
             qps,
             self.active_peers(),
-            TurnKind { awaits_offers: true, ..TurnKind::WHOLE_RING },
+            TurnKind { awaits_offers: true, urgency, ..TurnKind::WHOLE_RING },
         )
     }
 

@@ -120,6 +120,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             if whole_send.is_some_and(|send| self.take_express(send)) {
                 continue;
             }
+            std::hint::cold_path();
             match self.take_any() {
                 Some(true) => {}
                 stopped => return stopped.is_none(),
@@ -141,8 +142,11 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
                 let Some(connection) = connection else { return Then::Nothing };
                 loop {
                     let ring = (link, &mut *self.receiver);
-                    let then =
-                        connection.receive_express(&services.memory, (qp, results), ring, &send);
+                    let (memory, qp) = (&services.memory, (&mut *qp, results));
+                    let then = match memory.is_monitored() {
+                        true => connection.receive_express_checked(memory, qp, ring, send),
+                        false => connection.receive_express(memory, qp, ring, &send, || ()),
+                    };
                     let Some(then) = then else { return Then::Nothing };
                     (taken, bytes) = (taken + 1, bytes + send.size());
                     if taken == most || then != Then::Nothing {
@@ -167,6 +171,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
 
     /// The background thread also waits a moment for each next one, since its other duties take
     /// as long as a short copy.
+    #[cold]
     #[inline(never)]
     fn take_offers(&mut self, first: TakenOffer) {
         let Self { services, link, qps, .. } = *self;
@@ -206,6 +211,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
         let Self { services, link, qps, .. } = *self;
         for _ in 0..RING_SLOTS {
             if self.receiver.has_response(link) {
+                std::hint::cold_path();
                 let Some(()) = self.take_response() else { break };
             } else {
                 let Some(run) = self.receiver.take_acknowledged(link) else { break };

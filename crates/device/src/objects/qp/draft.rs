@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use os::memory;
 use queue::{
-    Address, Destination, ImmOrInv, Key, Memory, Operation, QpType, SendFlags, SendRequest, Sge,
-    Side,
+    Address, Destination, ExpressRequest, Key, Memory, Operation, QpType, SendFlags, SendRequest,
+    Sge, Side,
 };
 
 use super::Qp;
@@ -134,10 +134,9 @@ impl Draft {
     #[inline(always)]
     pub fn post(&mut self, qp: &Qp) -> Result<()> {
         if let ([send], None) = (&self.sends[..], &self.error)
-            && matches!(send.operation, Operation::Send { imm_or_inv: ImmOrInv::None })
             && self.with_sges(
                 send,
-                |sges| matches!(*sges, [only] if qp.send_express(send.wr_id, send.flags, only)),
+                |sges| matches!(*sges, [only] if ExpressRequest::new(send.wr_id, send.operation, send.flags, only).is_some_and(|it| qp.send_express(it))),
             )
         {
             return Ok(());

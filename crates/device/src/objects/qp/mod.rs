@@ -11,8 +11,8 @@ use control::records::{Detail, QpDetail};
 pub use draft::Draft;
 use os::lock::Guard;
 use queue::{
-    Attributes, Capacity, Config, Mask, QpState, QpType, QueuePair, SendFlags, SendRequest, Sge,
-    SharedReceives, Side,
+    Attributes, Capacity, Config, ExpressRequest, Mask, QpState, QpType, QueuePair, SendFlags,
+    SendRequest, Sge, SharedReceives, Side,
 };
 use rustix::thread::CapabilitySet;
 use wire::Qpn;
@@ -236,16 +236,19 @@ impl Qp {
         Ok(())
     }
 
-    /// Posts a SEND with one buffer, or returns false and leaves it to [`Self::sends`].
+    /// Posts the request, or returns false and leaves it to [`Self::sends`].
     #[inline(always)]
-    pub fn send_express(&self, wr_id: u64, flags: SendFlags, sge: Sge) -> bool {
+    pub fn send_express(&self, request: ExpressRequest) -> bool {
         let services = &self.engine().services;
         if faults::watch_posts() || !services.has_fast_paths() {
-            return self.has_checked_express_lane() && self.send_express_checked(wr_id, flags, sge);
+            std::hint::cold_path();
+            return self.has_checked_express_lane()
+                && request.target.is_none()
+                && self.send_express_checked(request.wr_id, request.flags, request.sge);
         }
         let mut locked = self.lock();
         let Some(inner) = locked.0.as_deref_mut() else { return false };
-        inner.post_express(services, wr_id, flags, sge)
+        inner.post_express(services, request)
     }
 
     #[inline]
@@ -264,7 +267,8 @@ impl Qp {
             return false;
         }
         let (index, arrivals) = (inner.qp.next_send(), services.monitors().ownership.arrivals());
-        let is_posted = inner.post_express(services, wr_id, flags, sge);
+        let is_posted =
+            inner.post_express(services, ExpressRequest { wr_id, target: None, flags, sge });
         if is_posted {
             let request = SendRequest { wr_id, flags, sges: &[sge], ..SendRequest::default() };
             inner.monitor_request(services, (index, &request), Some(arrivals), || false);
