@@ -276,9 +276,9 @@ impl interface::Connection for Connection {
         if ack_timeout.psns.is_some() {
             return None;
         }
-        let Some(errno) =
-            self.socket.icmp_error(host, ack_timeout.timeout * ack_timeout.tries.into())
-        else {
+        // Hosts limit their ICMP errors, so only the first tries may have had one. Timers can be late too.
+        let period = 2 * ack_timeout.timeout * ack_timeout.tries.into();
+        let Some(errno) = self.socket.icmp_error(host, period) else {
             let view = services.host.get();
             return view
                 .interface(port.interface)
