@@ -35,13 +35,13 @@ static void post_list(struct end *e, enum ibv_wr_opcode opcode, size_t lead, siz
 }
 
 /* All of a message is there once its last byte is, and nothing around it has changed. */
-static void stream(struct side *s, enum ibv_wr_opcode opcode)
+static void stream(struct side *s, enum ibv_wr_opcode opcode, unsigned rounds)
 {
     static const size_t sizes[] = {64 * KiB, 512 * KiB + 3, MiB, MiB + 8, MiB + 32 * KiB + 9};
     struct end *e = warm_ends(s);
     bool read = opcode == IBV_WR_RDMA_READ, takes = read ? s->requester : s->responder;
     uint8_t *buffer = s->requester ? e->local : e->exposed;
-    for (unsigned round = 0; round < ROUNDS; round++) {
+    for (unsigned round = 0; round < rounds; round++) {
         size_t size = sizes[round % COUNT(sizes)], lead = round % 3 * 5;
         note("round %u, of %zu bytes at %zu", round, size, lead);
         memset(buffer, 0, DEPTH * STRIDE);
@@ -75,10 +75,16 @@ static void stream(struct side *s, enum ibv_wr_opcode opcode)
     }
 }
 
-CASE(stream_of_sends, PROCESSES) { stream(s, IBV_WR_SEND); }
-CASE(stream_of_writes, PROCESSES) { stream(s, IBV_WR_RDMA_WRITE); }
-CASE(stream_of_writes_with_immediate, PROCESSES) { stream(s, IBV_WR_RDMA_WRITE_WITH_IMM); }
-CASE(stream_of_reads, PROCESSES) { stream(s, IBV_WR_RDMA_READ); }
+CASE(stream_of_sends, PROCESSES) { stream(s, IBV_WR_SEND, ROUNDS); }
+CASE(stream_of_writes, PROCESSES) { stream(s, IBV_WR_RDMA_WRITE, ROUNDS); }
+CASE(stream_of_writes_with_immediate, PROCESSES) { stream(s, IBV_WR_RDMA_WRITE_WITH_IMM, ROUNDS); }
+CASE(stream_of_reads, PROCESSES) { stream(s, IBV_WR_RDMA_READ, ROUNDS); }
+
+/* It goes on until the link has tried both a direct copy and the ring for them. */
+CASE(longer_stream_of_sends, PROCESSES, .not_on_wire = "packets are the only way")
+{
+    stream(s, IBV_WR_SEND, 4 * ROUNDS);
+}
 
 /* With relaxed ordering only a completion says that the bytes are there. */
 CASE(streams_into_relaxed_regions, PROCESSES)

@@ -201,3 +201,41 @@ CASE(both_sides_read_and_write_at_once, PAIRS)
     CHECK_FILLED(e->local, size, !s->requester);
     CHECK_FILLED(e->exposed + size, size, 2 + !s->requester);
 }
+
+#define BURST 1000
+
+/*
+ * Posts short WRITEs without a pause, of which a late one has those bits of its keys flipped and
+ * must end with `status`. All before it land, and none after it.
+ */
+static void burst_of_writes(struct side *s, uint32_t lkey_xor, uint32_t rkey_xor,
+                            enum ibv_wc_status status)
+{
+    const unsigned bad = BURST - 50, size = 24;
+    struct end *e = connect_ends(s, OPTIONS(.depth = BURST, .cqe = BURST));
+    warm_up(e, IBV_WR_RDMA_WRITE, 8);
+    memset(e->exposed, 0, BURST * size);
+    fill(e->local, BURST * size, 7);
+    meet(s);
+    for (unsigned n = 0; s->requester && n < BURST; n++) {
+        struct request r = request(e, IBV_WR_RDMA_WRITE, n, size);
+        r.sge[0].addr += n * size;
+        r.sge[0].lkey ^= n == bad ? lkey_xor : 0;
+        aim(&r, e->peer.address + n * size, e->peer.rkey ^ (n == bad ? rkey_xor : 0));
+        POST(e, r);
+    }
+    for (unsigned n = 0; s->requester && n < BURST; n++) {
+        struct ibv_wc wc = NEXT_COMPLETION(e->send_cq);
+        CHECK_EQ(wc.wr_id, n);
+        CHECK_EQ(wc.status, n < bad ? IBV_WC_SUCCESS : n == bad ? status : IBV_WC_WR_FLUSH_ERR);
+        CHECK(n >= bad || wc.opcode == IBV_WC_RDMA_WRITE);
+    }
+    meet(s);
+    if (s->responder) {
+        CHECK_FILLED(e->exposed, bad * size, 7);
+        CHECK(is_zero(e->exposed + bad * size, (BURST - bad) * size));
+    }
+}
+
+CASE(burst_of_writes_ends_at_a_bad_lkey, PAIRS) { burst_of_writes(s, 1, 0, IBV_WC_LOC_PROT_ERR); }
+CASE(burst_of_writes_ends_at_a_bad_rkey, PAIRS) { burst_of_writes(s, 0, 1, IBV_WC_REM_ACCESS_ERR); }
