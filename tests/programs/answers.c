@@ -5,11 +5,16 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "../../examples/chaos/chaos.h"
@@ -17,7 +22,7 @@
 #define WAY(name) !strcmp(way, name)
 
 static const char *way;
-static int side;
+static int side, note;
 static atomic_int *shared_flag, heard;
 
 static void *hear(void *unused)
@@ -26,6 +31,8 @@ static void *hear(void *unused)
     heard = 1;
     return NULL;
 }
+
+static void on_signal(int signal) { heard = 1; }
 
 static void await_answer(void)
 {
@@ -51,12 +58,27 @@ static void await_answer(void)
     }
     if (WAY("reset"))
         NEED(read(side, &(char){0}, 1) == -1 && errno == ECONNRESET);
+    if (WAY("numbered-call"))
+        NEED(syscall(SYS_read, side, &(char){0}, 1) == 1);
+    if (WAY("lock"))
+        NEED(!lockf(note, F_LOCK, 0));
+    if (WAY("fcntl"))
+        NEED(!fcntl(note, F_SETLKW, &(struct flock){.l_type = F_WRLCK}));
+    for (int ready = 0; WAY("ioctl") && !ready;)
+        NEED(!ioctl(side, FIONREAD, &ready));
+    for (struct stat status = {0}; WAY("growing-file") && !status.st_size;)
+        NEED(!fstat(note, &status));
+    while ((WAY("new-file") && access("done", F_OK)) ||
+           (WAY("removed-file") && !access("note", F_OK)) ||
+           (WAY("written-file") && pread(note, &(char){0}, 1, 0) < 1))
+        sched_yield();
     /* These are no answers. */
     if (WAY("nothing"))
         NEED(read(eventfd(0, EFD_NONBLOCK), &(long){0}, 8) == -1 && !poll(NULL, 0, 0));
     if (WAY("stdio-file"))
         NEED(fgetc(fdopen(open("/proc/self/exe", O_RDONLY), "r")) != EOF);
-    while ((WAY("reading-thread") && !heard) || (WAY("shared-memory") && !*shared_flag))
+    while (((WAY("reading-thread") || WAY("signal")) && !heard) ||
+           (WAY("shared-memory") && !*shared_flag))
         sched_yield();
 }
 
@@ -66,7 +88,12 @@ static void between_processes(int is_early)
     NEED(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
     if (WAY("shared-memory"))
         shared_flag = mmap(NULL, 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (WAY("signal"))
+        signal(SIGUSR1, on_signal);
+    unlink("done");
+    NEED((note = open("note", O_RDWR | O_CREAT | O_TRUNC, 0600)) >= 0);
     int is_server = !fork();
+    NEED(!is_server || !lockf(note, F_LOCK, 0));
     side = sockets[is_server];
     close(sockets[!is_server]);
     struct loopback l = open_loopback(IBV_QPT_RC);
@@ -78,6 +105,9 @@ static void between_processes(int is_early)
     if (is_server) {
         complete(&l.client);
         NEED(WAY("reset") ? !close(side) : write(side, "", 1) == 1);
+        NEED(write(note, "", 1) == 1 && !close(note) && !rename("note", "done"));
+        if (WAY("signal"))
+            NEED(!kill(getppid(), SIGUSR1));
         if (shared_flag)
             *shared_flag = 1;
     } else {
@@ -89,7 +119,7 @@ static void between_processes(int is_early)
         start(&l, IBV_WR_SEND, 8);
         bytes_of(&l.client)[0] += is_early;
         await_answer();
-        /* What a file holds is no answer. */
+        /* What an old file holds is no answer. */
         if (WAY("file"))
             NEED(read(open("/proc/self/exe", O_RDONLY), l.client.mr->addr, 8) == 8);
         else

@@ -1,7 +1,7 @@
 //! Telling the core library when the program may hear from another process, for `--strict`.
 
-use core::ffi::c_int;
-use core::ptr::null_mut;
+use core::ffi::{c_char, c_int};
+use core::ptr::{null, null_mut};
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
@@ -10,9 +10,19 @@ use crate::next::{Arguments, Next, errno, fail};
 /// `os::input` has the same struct.
 #[repr(C)]
 pub struct Observer {
-    /// Takes the descriptor or -1, and returns whether what comes from there counts.
-    before: extern "C" fn(c_int) -> bool,
-    after: extern "C" fn(),
+    /// Returns whether what comes from there counts.
+    before: unsafe extern "C" fn(Source) -> bool,
+    /// Also takes what `before` has returned.
+    after: unsafe extern "C" fn(Source, bool),
+}
+
+/// `os::input` has the same struct.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Source {
+    /// The folder that `path` starts from, if there is one. -1 without a path stands for anything.
+    pub fd: c_int,
+    pub path: *const c_char,
 }
 
 static OBSERVER: AtomicPtr<Observer> = AtomicPtr::new(null_mut());
@@ -23,12 +33,14 @@ pub extern "C" fn softverbs_observe_input(observer: &'static Observer) {
 }
 
 /// The first argument is a descriptor.
-const READS: u8 = 0;
+pub const READS: u8 = 0;
 /// A result of 0 means that nothing has happened.
 const POLLS: u8 = 1;
 const WAITS: u8 = 2;
 /// The first argument is a stdio stream, which libc has read by calls that no wrapper sees.
 const CLOSES: u8 = 3;
+/// Only a command that takes or tests a lock counts.
+const CONTROLS: u8 = 4;
 
 const EINTR: c_int = 4;
 const EAGAIN: c_int = 11;
@@ -38,52 +50,74 @@ unsafe extern "C" {
 }
 
 wrappers! {
-    if_observed::<READS>, None => read readv __read_chk recv recvfrom recvmsg recvmmsg __recv_chk
-        __recvfrom_chk accept accept4 connect splice eventfd_read;
-    if_observed::<POLLS>, None => poll ppoll __poll_chk __ppoll_chk select pselect epoll_wait
+    call::<READS>, None => read readv __read_chk pread pread64 __pread_chk __pread64_chk preadv
+        preadv64 recv recvfrom recvmsg recvmmsg __recv_chk __recvfrom_chk accept accept4 connect
+        splice eventfd_read ioctl fstat fstat64 lseek lseek64;
+    call::<POLLS>, None => poll ppoll __poll_chk __ppoll_chk select pselect epoll_wait
         epoll_pwait epoll_pwait2 wait waitpid wait3 wait4;
-    if_observed::<WAITS>, None => waitid semop semtimedop msgrcv mq_receive mq_timedreceive sigwait
-        sigwaitinfo sigtimedwait system pclose;
-    if_observed::<CLOSES>, None => fclose;
+    call::<WAITS>, None => waitid semop semtimedop msgrcv mq_receive mq_timedreceive sigwait
+        sigwaitinfo sigtimedwait sigpending system pclose flock lockf lockf64 kill;
+    call::<CLOSES>, None => fclose;
+    call::<CONTROLS>, None => fcntl fcntl64;
 }
 
-/// Without an observer the call is a jump.
-///
 /// # Safety
 /// As for the function that `next` is.
 #[inline(always)]
-unsafe fn if_observed<const KIND: u8>(next: &Next, arguments: Arguments) -> usize {
+unsafe fn call<const KIND: u8>(next: &Next, arguments @ [first, second, ..]: Arguments) -> usize {
+    let fd = || match KIND {
+        READS => Some(first as c_int).filter(|fd| *fd >= 0),
+        // SAFETY: the caller's promise.
+        CLOSES => Some(unsafe { fileno(first) }).filter(|fd| *fd >= 0),
+        // From `F_GETLK` to `F_SETLKW`, and their forms for open file descriptions.
+        CONTROLS => matches!(second as c_int, 5..=7 | 36..=38).then_some(-1),
+        _ => Some(-1),
+    };
+    let source = || fd().map(|fd| Source { fd, path: null() });
+    // SAFETY: the caller's promise.
+    unsafe { if_observed(KIND, source, move || next.call(arguments)) }
+}
+
+/// Makes `call`, which may bring news from `source`. Without an observer that is a jump.
+///
+/// # Safety
+/// The path of the source is null or a string.
+#[inline(always)]
+pub unsafe fn if_observed(
+    kind: u8,
+    source: impl FnOnce() -> Option<Source>,
+    call: impl Fn() -> usize,
+) -> usize {
+    #[inline(never)]
+    unsafe fn apart(
+        observer: &Observer,
+        kind: u8,
+        source: impl FnOnce() -> Option<Source>,
+        call: impl Fn() -> usize,
+    ) -> usize {
+        let errno_before = errno();
+        // SAFETY: the caller's promise.
+        let asked = source().map(|source| (source, unsafe { (observer.before)(source) }));
+        fail(errno_before);
+        let (result, errno_after) = (call(), errno());
+        // An error such as a reset connection is news too.
+        let has_news = match result as c_int {
+            -1 => errno_after != EAGAIN && errno_after != EINTR,
+            result => (kind, result) != (POLLS, 0),
+        };
+        if let Some((source, counts)) = asked.filter(|_| has_news) {
+            // SAFETY: the caller's promise.
+            unsafe { (observer.after)(source, counts) };
+            fail(errno_after);
+        }
+        result
+    }
+
     // SAFETY: the caller's promise, and an observer lives for ever.
     unsafe {
         match OBSERVER.load(Acquire).as_ref() {
-            Some(observer) => observed(observer, KIND, next, arguments),
-            None => next.call(arguments),
+            Some(observer) => apart(observer, kind, source, call),
+            None => call(),
         }
     }
-}
-
-/// # Safety
-/// As for [`if_observed`].
-#[inline(never)]
-unsafe fn observed(observer: &Observer, kind: u8, next: &Next, arguments: Arguments) -> usize {
-    let errno_before = errno();
-    let may_bring_news = |fd| fd >= 0 && (observer.before)(fd);
-    let counts = match kind {
-        READS => may_bring_news(arguments[0] as c_int),
-        // SAFETY: the caller's promise.
-        CLOSES => may_bring_news(unsafe { fileno(arguments[0]) }),
-        _ => (observer.before)(-1),
-    };
-    fail(errno_before);
-    // SAFETY: the caller's promise.
-    let result = unsafe { next.call(arguments) };
-    // An error such as a reset connection is news too.
-    let has_news = match result as c_int {
-        -1 => errno() != EAGAIN && errno() != EINTR,
-        result => (kind, result) != (POLLS, 0),
-    };
-    if counts && has_news {
-        (observer.after)();
-    }
-    result
 }

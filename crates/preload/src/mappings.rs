@@ -11,6 +11,7 @@
 use core::arch::global_asm;
 use core::ffi::{c_int, c_long, c_void};
 
+use crate::input::{READS, Source, if_observed};
 use crate::next::Arguments;
 
 /// Makes the call, given the context that came with this function. A failure is -1.
@@ -75,6 +76,10 @@ versioned_wrappers! {
     sbrk -> isize = -1, -1;
 }
 
+/// `read`, `readv`, `recvfrom` and `recvmsg`.
+const READING_CALLS: [c_long; 4] =
+    if cfg!(target_arch = "x86_64") { [0, 19, 45, 47] } else { [63, 65, 207, 212] };
+
 /// Allocators and the hooks of UCX and Open MPI make these system calls by number.
 #[unsafe(export_name = "softverbs_wrapper_syscall")]
 unsafe extern "C" fn by_number(
@@ -96,6 +101,10 @@ unsafe extern "C" fn by_number(
     unsafe {
         match softverbs_intercepts(number) {
             true => softverbs_intercept(number, &arguments, perform, context),
+            false if READING_CALLS.contains(&number) => {
+                let source = || Some(Source { fd: a as c_int, path: core::ptr::null() });
+                if_observed(READS, source, move || perform(context, &arguments) as usize) as isize
+            }
             false => perform(context, &arguments),
         }
     }

@@ -58,9 +58,24 @@ fn mistakes_are_found_and_their_correct_twins_are_not() {
 
 #[test]
 fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() {
-    const SEEN: [&str; 7] =
-        ["read", "spinning-recv", "epoll", "exit", "reset", "closed-stream", "own-receive"];
-    const UNSEEN: [&str; 4] = ["stdio", "stdin", "shared-memory", "own-thread"];
+    const SEEN: [&str; 15] = [
+        "read",
+        "spinning-recv",
+        "epoll",
+        "exit",
+        "reset",
+        "closed-stream",
+        "own-receive",
+        "numbered-call",
+        "lock",
+        "fcntl",
+        "ioctl",
+        "growing-file",
+        "new-file",
+        "removed-file",
+        "written-file",
+    ];
+    const UNSEEN: [&str; 5] = ["stdio", "stdin", "signal", "shared-memory", "own-thread"];
     const NO_ANSWERS: [&str; 3] = ["file", "stdio-file", "nothing"];
 
     let rig = Rig::new(HOST);

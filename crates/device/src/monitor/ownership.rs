@@ -335,7 +335,7 @@ impl Ownership {
         } else if !self.has_explained.swap(true, Relaxed) {
             say(format_args!(
                 "{}: {what}. That is no finding, since the peer may have answered through \
-                 memory or a stdio stream; --fault late decides {rule}",
+                 memory, a signal or a stdio stream; --fault late decides {rule}",
                 posted.name()
             ));
         }
