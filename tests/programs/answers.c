@@ -22,7 +22,7 @@
 #define WAY(name) !strcmp(way, name)
 
 static const char *way;
-static int side, note;
+static int side, note, old_file;
 static atomic_int *shared_flag, heard;
 
 static void *hear(void *unused)
@@ -32,7 +32,11 @@ static void *hear(void *unused)
     return NULL;
 }
 
-static void on_signal(int signal) { heard = 1; }
+static void on_signal(int number)
+{
+    signal(number, SIG_DFL);
+    heard = 1;
+}
 
 static void await_answer(void)
 {
@@ -60,6 +64,8 @@ static void await_answer(void)
         NEED(read(side, &(char){0}, 1) == -1 && errno == ECONNRESET);
     if (WAY("numbered-call"))
         NEED(syscall(SYS_read, side, &(char){0}, 1) == 1);
+    if (WAY("numbered-poll"))
+        NEED(syscall(SYS_ppoll, &(struct pollfd){side, POLLIN}, 1, NULL, NULL, 8) == 1);
     if (WAY("lock"))
         NEED(!lockf(note, F_LOCK, 0));
     if (WAY("fcntl"))
@@ -68,7 +74,7 @@ static void await_answer(void)
         NEED(!ioctl(side, FIONREAD, &ready));
     for (struct stat status = {0}; WAY("growing-file") && !status.st_size;)
         NEED(!fstat(note, &status));
-    while ((WAY("new-file") && access("done", F_OK)) ||
+    while ((WAY("new-file") && access("done", F_OK)) || (WAY("unlink") && unlink("done")) ||
            (WAY("removed-file") && !access("note", F_OK)) ||
            (WAY("written-file") && pread(note, &(char){0}, 1, 0) < 1))
         sched_yield();
@@ -76,7 +82,7 @@ static void await_answer(void)
     if (WAY("nothing"))
         NEED(read(eventfd(0, EFD_NONBLOCK), &(long){0}, 8) == -1 && !poll(NULL, 0, 0));
     if (WAY("stdio-file"))
-        NEED(fgetc(fdopen(open("/proc/self/exe", O_RDONLY), "r")) != EOF);
+        NEED(fgetc(fdopen(old_file, "r")) != EOF);
     while (((WAY("reading-thread") || WAY("signal")) && !heard) ||
            (WAY("shared-memory") && !*shared_flag))
         sched_yield();
@@ -91,6 +97,7 @@ static void between_processes(int is_early)
     if (WAY("signal"))
         signal(SIGUSR1, on_signal);
     unlink("done");
+    NEED((old_file = open("/proc/self/exe", O_RDONLY)) >= 0);
     NEED((note = open("note", O_RDWR | O_CREAT | O_TRUNC, 0600)) >= 0);
     int is_server = !fork();
     NEED(!is_server || !lockf(note, F_LOCK, 0));
@@ -121,7 +128,7 @@ static void between_processes(int is_early)
         await_answer();
         /* What an old file holds is no answer. */
         if (WAY("file"))
-            NEED(read(open("/proc/self/exe", O_RDONLY), l.client.mr->addr, 8) == 8);
+            NEED(read(old_file, l.client.mr->addr, 8) == 8);
         else
             bytes_of(&l.client)[1]++;
         complete(&l.client);

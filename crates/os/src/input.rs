@@ -2,35 +2,28 @@
 //!
 //! The calls that it reports may come from a signal handler, so nothing on their way allocates or waits.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::io::IsTerminal;
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::fs::{AtFlags, CWD, FileType, Stat};
+use rustix::fs::FileType;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 /// `preload` has the same struct.
 #[repr(C)]
 struct Observer {
-    before: unsafe extern "C" fn(Source) -> bool,
-    after: unsafe extern "C" fn(Source, bool),
-}
-
-/// `preload` has the same struct.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Source {
-    fd: c_int,
-    path: *const c_char,
+    before: extern "C" fn(c_int) -> bool,
+    after: extern "C" fn(c_int, bool),
 }
 
 static OBSERVER: Observer = Observer { before, after };
 static COUNT: AtomicU64 = AtomicU64::new(0);
 /// By the clock that the kernel stamps files with.
 static OBSERVED_SINCE: OnceLock<Timespec> = OnceLock::new();
+static HANDLED_SIGNALS: OnceLock<&AtomicU64> = OnceLock::new();
 static BEFORE_INPUT: OnceLock<fn()> = OnceLock::new();
 
 unsafe extern "C" {
@@ -45,7 +38,7 @@ unsafe extern "C" {
 /// Starts counting inputs, and has a thread call `before_input` before it asks for one. Returns
 /// false without the preloaded object.
 pub fn observe(before_input: fn()) -> bool {
-    type Observe = extern "C" fn(&'static Observer);
+    type Observe = extern "C" fn(&'static Observer) -> &'static AtomicU64;
 
     OBSERVED_SINCE.get_or_init(|| clock_gettime(ClockId::RealtimeCoarse));
     BEFORE_INPUT.get_or_init(|| before_input);
@@ -54,7 +47,7 @@ pub fn observe(before_input: fn()) -> bool {
         let found = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_observe_input".as_ptr());
         std::mem::transmute::<*mut c_void, Option<Observe>>(found)
     };
-    observe.inspect(|observe| observe(&OBSERVER)).is_some()
+    observe.map(|observe| HANDLED_SIGNALS.get_or_init(|| observe(&OBSERVER))).is_some()
 }
 
 /// It rises before the program can act on an input.
@@ -87,68 +80,36 @@ fn reads_news_with_stdio() -> bool {
 
 /// Go has a handler for every signal, and also makes its system calls without libc.
 fn handles_messages_by_signal() -> bool {
+    let handled = HANDLED_SIGNALS.get().map_or(0, |set| set.load(SeqCst));
     let usual = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGCHLD, libc::SIGIO];
-    usual.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).any(|signal| {
-        // SAFETY: all zeros is a valid action, and this only reads the present one into it.
-        let handler = unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut action);
-            action.sa_sigaction
-        };
-        ![libc::SIG_DFL, libc::SIG_IGN].contains(&handler)
-    })
+    let mut signals = usual.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
+    signals.any(|signal| handled >> (signal - 1) & 1 != 0)
 }
 
-unsafe extern "C" fn before(source: Source) -> bool {
-    // SAFETY: the caller passes on the program's own path.
-    let counts = unsafe { source.can_bring_news() };
+extern "C" fn before(fd: c_int) -> bool {
+    let counts = fd < 0 || !crate::fork::is_private(fd) && can_bring_news(fd);
     BEFORE_INPUT.get().filter(|_| counts).inspect(|before_input| before_input());
     counts
 }
 
-unsafe extern "C" fn after(source: Source, counted_before: bool) {
+extern "C" fn after(fd: c_int, counted_before: bool) {
     // A file may have changed during the call. The program has not acted on that yet.
-    // SAFETY: the caller passes on the program's own path.
-    if counted_before || unsafe { before(source) } {
+    if counted_before || before(fd) {
         COUNT.fetch_add(1, SeqCst);
     }
 }
 
-impl Source {
-    /// # Safety
-    /// The path is null or a string.
-    unsafe fn can_bring_news(self) -> bool {
-        if self.path.is_null() {
-            return self.fd < 0 || !crate::fork::is_private(self.fd) && can_bring_news(self.fd);
-        }
-        // SAFETY: the caller's promise, and asking in a folder that is closed is harmless.
-        let (path, folder) = unsafe {
-            (
-                CStr::from_ptr(self.path),
-                if self.fd < 0 { CWD } else { BorrowedFd::borrow_raw(self.fd) },
-            )
-        };
-        // A file that has gone is news too.
-        rustix::fs::statat(folder, path, AtFlags::EMPTY_PATH)
-            .map_or(true, |it| is_news(&it, || false))
-    }
-}
-
+/// Filling a buffer from an old file or from `/dev/urandom` says nothing of a peer.
 fn can_bring_news(fd: c_int) -> bool {
     // SAFETY: the program is using this number, and asking about a closed one is harmless.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-    rustix::fs::fstat(fd).is_ok_and(|status| is_news(&status, || fd.is_terminal()))
-}
-
-/// Filling a buffer from an old file or from `/dev/urandom` says nothing of a peer.
-fn is_news(status: &Stat, is_terminal: impl FnOnce() -> bool) -> bool {
-    match FileType::from_raw_mode(status.st_mode) {
-        FileType::RegularFile | FileType::Directory => {
+    rustix::fs::fstat(fd).is_ok_and(|status| match FileType::from_raw_mode(status.st_mode) {
+        FileType::RegularFile => {
             let changed = Timespec { tv_sec: status.st_ctime, tv_nsec: status.st_ctime_nsec as _ };
             OBSERVED_SINCE.get().is_some_and(|since| changed >= *since)
         }
         FileType::BlockDevice => false,
-        FileType::CharacterDevice => is_terminal(),
+        FileType::CharacterDevice => fd.is_terminal(),
         _ => true,
-    }
+    })
 }

@@ -11,7 +11,7 @@
 use core::arch::global_asm;
 use core::ffi::{c_int, c_long, c_void};
 
-use crate::input::{READS, Source, if_observed};
+use crate::input::{POLLS, READS, if_observed};
 use crate::next::Arguments;
 
 /// Makes the call, given the context that came with this function. A failure is -1.
@@ -76,9 +76,12 @@ versioned_wrappers! {
     sbrk -> isize = -1, -1;
 }
 
-/// `read`, `readv`, `recvfrom` and `recvmsg`.
-const READING_CALLS: [c_long; 4] =
-    if cfg!(target_arch = "x86_64") { [0, 19, 45, 47] } else { [63, 65, 207, 212] };
+/// `read`, `pread64`, `readv`, `recvfrom` and `recvmsg`.
+const READING_CALLS: [c_long; 5] =
+    if cfg!(target_arch = "x86_64") { [0, 17, 19, 45, 47] } else { [63, 67, 65, 207, 212] };
+/// `pselect6` and `ppoll`, and on x86-64 `poll` and `select` too.
+const POLLING_CALLS: &[c_long] =
+    if cfg!(target_arch = "x86_64") { &[270, 271, 7, 23] } else { &[72, 73] };
 
 /// Allocators and the hooks of UCX and Open MPI make these system calls by number.
 #[unsafe(export_name = "softverbs_wrapper_syscall")]
@@ -99,12 +102,13 @@ unsafe extern "C" fn by_number(
     let (arguments, context) = ([a, b, c, d, e, f], number as *const c_void);
     // SAFETY: the context is the number, as `perform` expects.
     unsafe {
+        let observe = |kind, fd| {
+            if_observed(kind, || Some(fd), || perform(context, &arguments) as usize) as isize
+        };
         match softverbs_intercepts(number) {
             true => softverbs_intercept(number, &arguments, perform, context),
-            false if READING_CALLS.contains(&number) => {
-                let source = || Some(Source { fd: a as c_int, path: core::ptr::null() });
-                if_observed(READS, source, move || perform(context, &arguments) as usize) as isize
-            }
+            false if READING_CALLS.contains(&number) => observe(READS, a as c_int),
+            false if POLLING_CALLS.contains(&number) => observe(POLLS, -1),
             false => perform(context, &arguments),
         }
     }

@@ -5,7 +5,7 @@ use core::ffi::{CStr, c_char, c_int, c_uint};
 use core::mem::MaybeUninit;
 use core::ptr::null_mut;
 
-use crate::input::{READS, Source, if_observed};
+use crate::input::{WAITS, if_observed};
 use crate::next::{Arguments, Next};
 
 /// The last two are where our own links lead, for programs that follow links themselves.
@@ -17,7 +17,6 @@ const PREFIXES: [&CStr; 5] = [
     c"/sys/bus/softverbs",
 ];
 const PATH_MAX: usize = 4096;
-const AT_FDCWD: c_int = -100;
 const IFF_LOOPBACK: c_uint = 8;
 
 unsafe extern "C" {
@@ -36,7 +35,7 @@ wrappers! {
     with_path::<0>, Some(c"GLIBC_2.27") => glob glob64;
     with_path::<1>, None => openat openat64 __openat_2 __openat64_2 fstatat fstatat64 statx faccessat
         readlinkat;
-    with_versioned_path, since(c"GLIBC_2.2.5") => __xstat __xstat64 __lxstat __lxstat64;
+    with_path::<1>, since(c"GLIBC_2.2.5") => __xstat __xstat64 __lxstat __lxstat64;
     with_path::<2>, since(c"GLIBC_2.4") => __fxstatat __fxstatat64;
     list_interfaces, None => getifaddrs;
 }
@@ -47,33 +46,16 @@ const fn since(version: &'static CStr) -> Option<&'static CStr> {
 }
 
 /// # Safety
-/// As for [`Next::call`], and the argument `AT` is null or a string. Any before it is a folder.
-#[inline(always)]
-unsafe fn with_path<const AT: usize>(next: &Next, arguments: Arguments) -> usize {
-    let folder = AT.checked_sub(1).map_or(AT_FDCWD, |at| arguments[at] as c_int);
-    // SAFETY: the caller's promise.
-    unsafe { with_path_in::<AT>(folder, next, arguments) }
-}
-
-/// # Safety
-/// As for `__xstat`, whose first argument is the version of its struct.
-#[inline(always)]
-unsafe fn with_versioned_path(next: &Next, arguments: Arguments) -> usize {
-    // SAFETY: the caller's promise.
-    unsafe { with_path_in::<1>(AT_FDCWD, next, arguments) }
-}
-
-/// # Safety
 /// As for [`Next::call`], and the argument `AT` is null or a string.
 #[inline(always)]
-unsafe fn with_path_in<const AT: usize>(fd: c_int, next: &Next, arguments: Arguments) -> usize {
+unsafe fn with_path<const AT: usize>(next: &Next, arguments: Arguments) -> usize {
     let path = arguments[AT] as *const c_char;
     // SAFETY: the caller's promise.
     unsafe {
         let starts_with = |it: &&CStr| strncmp(path, it.as_ptr(), it.count_bytes()) == 0;
         match !path.is_null() && PREFIXES.iter().any(starts_with) {
             true => redirected::<AT>(next, arguments),
-            false => if_observed(READS, || Some(Source { fd, path }), move || next.call(arguments)),
+            false => if_observed(WAITS, || Some(-1), move || next.call(arguments)),
         }
     }
 }

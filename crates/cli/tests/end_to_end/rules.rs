@@ -58,7 +58,7 @@ fn mistakes_are_found_and_their_correct_twins_are_not() {
 
 #[test]
 fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() {
-    const SEEN: [&str; 15] = [
+    const SEEN: [&str; 17] = [
         "read",
         "spinning-recv",
         "epoll",
@@ -67,6 +67,8 @@ fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() 
         "closed-stream",
         "own-receive",
         "numbered-call",
+        "numbered-poll",
+        "unlink",
         "lock",
         "fcntl",
         "ioctl",
