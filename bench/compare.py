@@ -6,8 +6,6 @@ Exits with 1 if a target is missed, and with 2 if a program fails.
 import argparse
 import contextlib
 import fnmatch
-import itertools
-import operator
 import os
 import statistics
 import subprocess
@@ -141,7 +139,8 @@ def compare(row: Row, rounds: int, cores: list[int]) -> float:
             turns.reverse()
 
     # A host can change speed between rounds, and two medians could then come from different speeds.
-    ratio = statistics.median(map(operator.truediv, ours, theirs or itertools.repeat(1)))
+    pairs = zip(ours, theirs or [1.0] * rounds, strict=True)
+    ratio = statistics.median(own / other for own, other in pairs)
     peer = (row.theirs.name, summarise(theirs), f"{ratio:.2f}") if row.theirs else ("", "", "")
     target = verdict = ""
     if row.target is not None:
