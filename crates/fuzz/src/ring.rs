@@ -128,7 +128,7 @@ impl End {
                 receiver.acknowledge(link);
             }
         }
-        receiver.finish(link);
+        receiver.finish(link, true);
     }
 }
 

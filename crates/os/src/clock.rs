@@ -88,6 +88,11 @@ pub fn timestamp() -> u64 {
     simulated.unwrap_or_else(|| nanoseconds(ClockId::Monotonic))
 }
 
+/// The same as a duration, which is how the scheduler takes the time.
+pub fn uptime() -> Duration {
+    Duration::from_nanos(timestamp())
+}
+
 /// The time of a [`timestamp`] in nanoseconds since 1970.
 pub fn to_wall_clock(then: u64) -> u64 {
     nanoseconds(ClockId::Realtime).wrapping_sub(timestamp().wrapping_sub(then))

@@ -205,21 +205,28 @@ impl CompletionQueue {
     }
 
     /// The oldest completion, and its timestamp.
-    #[inline(always)]
     pub fn pop(&mut self) -> Option<(Completion, u64)> {
-        let mut entry = self.entries.pop_front()?;
-        while self.purged > 0 && self.forget_if_purged(entry.wq) {
-            entry = self.entries.pop_front()?;
+        self.pop_with(|completion, timestamp| (*completion, timestamp))
+    }
+
+    /// The same, for a reader that needs only some of the fields.
+    #[inline(always)]
+    pub fn pop_with<T>(&mut self, read: impl FnOnce(&Completion, u64) -> T) -> Option<T> {
+        while self.purged > 0 && self.forget_if_purged(self.entries.front()?.wq) {
+            self.entries.pop_front();
         }
+        let entry = self.entries.front()?;
         let member = &mut self.work_queues[entry.wq.0 as usize];
         (member.waiting, member.frees) =
             (member.waiting - 1, member.frees.wrapping_sub(entry.frees));
         member.free(entry.frees);
-        if self.entries.is_empty() {
+        let result = read(&entry.completion, entry.timestamp);
+        match self.entries.len() {
             // Starts again at the front, so that a large CQ stays in a few cache lines.
-            self.entries.clear();
+            1 => self.entries.clear(),
+            _ => _ = self.entries.pop_front(),
         }
-        Some((entry.completion, entry.timestamp))
+        Some(result)
     }
 }
 

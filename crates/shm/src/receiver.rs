@@ -303,8 +303,11 @@ impl Receiver {
 
     /// Tells the peer of our answers, and of room that it waits for.
     #[inline]
-    pub fn finish(&mut self, link: &Link) {
+    pub fn finish(&mut self, link: &Link, took_results: bool) {
         let requests = std::mem::take(&mut self.requests_taken);
+        if requests == 1 && took_results {
+            self.prepare_for_reply(link);
+        }
         if requests > 0 {
             if requests > 1 {
                 self.batch.get_or_insert_with(|| {
@@ -320,6 +323,16 @@ impl Receiver {
             }
         }
         self.took_responses = false;
+    }
+
+    /// A request that has brought the result of our last one is probably part of a ping-pong. The
+    /// peer polls the slot of our reply, so its cache line is best fetched while the application works.
+    #[inline(always)]
+    fn prepare_for_reply(&self, link: &Link) {
+        let ours = link.ours().requests();
+        if ours.written_count() == self.unacked.count() {
+            os::memory::prefetch_for_write(ours.later_slot(self.unacked, 0));
+        }
     }
 }
 

@@ -1,7 +1,5 @@
 //! Sending a QP's requests and datagrams over a link.
 
-use std::time::Duration;
-
 use memory::WORD;
 use progress::tuning::{FRAGMENT, LONG_DIRECT_COPY, SHORT_WRITE, WRITER_PREFETCH};
 use progress::{CopyWay, Work};
@@ -151,8 +149,7 @@ impl<'a, M> Sender<'a, M> {
         if let Some((way, bytes)) = self.moved
             && qp.send(qp.oldest_send()).is_some_and(is_long_send)
         {
-            let now = || Duration::from_nanos(os::clock::timestamp());
-            self.link.long_sends.lock().count(way, bytes, now);
+            self.link.long_sends.lock().count(way, bytes, os::clock::uptime);
         }
         self.work
     }

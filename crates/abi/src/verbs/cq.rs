@@ -117,7 +117,11 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wc: *mut ibv_wc) 
             return Err(Error::Null("wc"));
         }
         // SAFETY: the caller's array has `most` entries.
-        Ok(cq.poll(most, |at, completion, _| unsafe { wc::write(wc.add(at), completion, cq.1) }))
+        Ok(cq.poll(
+            most,
+            #[inline(always)]
+            |at, completion, _| unsafe { wc::write(wc.add(at), completion, cq.1) },
+        ))
     };
     // SAFETY: see the module's comment.
     let polled = unsafe { hot_call_on("ibv_poll_cq", cq, poll) };

@@ -156,10 +156,12 @@ pub unsafe extern "C" fn post_send(
 /// `qp` is null or live, and `wr` is valid.
 #[inline(always)]
 unsafe fn send_express(qp: *mut ibv_qp, wr: &ibv_send_wr, target: Option<Remote>) -> Option<bool> {
+    if !wr.next.is_null() {
+        return None;
+    }
     // SAFETY: the caller's promise.
     let (qp, sge) = unsafe { (object::usable(qp)?, only_sge(wr.sg_list, wr.num_sge)?) };
-    let request = ExpressRequest { wr_id: wr.wr_id, target, flags: send_flags(wr), sge };
-    Some(wr.next.is_null() && qp.send_express(request))
+    Some(qp.send_express(ExpressRequest { wr_id: wr.wr_id, target, flags: send_flags(wr), sge }))
 }
 
 /// # Safety

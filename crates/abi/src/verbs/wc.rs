@@ -12,7 +12,7 @@ const PACKET_IPV4: u8 = 2;
 /// `wc` is writable. It may be uninitialised.
 #[inline(always)]
 pub unsafe fn write(wc: *mut ibv_wc, completion: &Completion, undefined: UndefinedFields) {
-    let Completion { wr_id, qpn, status, opcode, len, imm_or_inv, origin } = *completion;
+    let Completion { wr_id, qpn, status, opcode, len, .. } = *completion;
     // SAFETY: the caller's promise. No field is read before it is written.
     unsafe {
         if undefined != UndefinedFields::Unwritten {
@@ -31,22 +31,23 @@ pub unsafe fn write(wc: *mut ibv_wc, completion: &Completion, undefined: Undefin
             }
             return;
         }
-        match imm_or_inv {
+        match completion.imm_or_inv {
             ImmOrInv::None => {}
             ImmOrInv::Immediate(data) => ((*wc).wc_flags, (*wc).imm_data) = (IBV_WC_WITH_IMM, data),
             ImmOrInv::Invalidate(rkey) => {
                 ((*wc).wc_flags, (*wc).imm_data) = (IBV_WC_WITH_INV, rkey)
             }
         }
-        let (has_grh, slid, sl) = match origin.map(|origin| origin.network) {
-            None => (false, 0, 0),
-            Some(Network::Ipv4) => (true, 0, PACKET_IPV4),
-            Some(Network::Ipv6) => (true, 0, PACKET_IPV6),
-            Some(Network::Infiniband { lid, has_grh }) => (has_grh, lid, 0),
+        ((*wc).byte_len, (*wc).src_qp) = (len, 0);
+        ((*wc).pkey_index, (*wc).slid, (*wc).sl, (*wc).dlid_path_bits) = (0, 0, 0, 0);
+        let Some(origin) = completion.origin else { return };
+        let (has_grh, slid, sl) = match origin.network {
+            Network::Ipv4 => (true, 0, PACKET_IPV4),
+            Network::Ipv6 => (true, 0, PACKET_IPV6),
+            Network::Infiniband { lid, has_grh } => (has_grh, lid, 0),
         };
         (*wc).wc_flags |= if has_grh { IBV_WC_GRH } else { 0 };
-        ((*wc).byte_len, (*wc).src_qp) = (len, origin.map_or(0, |origin| origin.qpn.get()));
-        ((*wc).pkey_index, (*wc).slid, (*wc).sl, (*wc).dlid_path_bits) = (0, slid, sl, 0);
+        ((*wc).src_qp, (*wc).slid, (*wc).sl) = (origin.qpn.get(), slid, sl);
     }
 }
 

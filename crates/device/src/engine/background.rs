@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use control::{ChaosKind, Injection, LinkChoice, Notice, PeerInfo, PortHolder};
-use os::clock;
+use os::clock::{self, uptime};
 use progress::tuning::{ALARMS_PER_TURN, LEASE};
 use progress::{Rest, Work};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -22,7 +22,7 @@ use crate::Result;
 use crate::diag::say;
 use crate::inject::{Arrival, faults};
 use crate::link::udp::{self, Acks};
-use crate::schedule::{Alarm, uptime};
+use crate::schedule::Alarm;
 
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 const LAST_THREAD_CHECK: Duration = Duration::from_millis(200);

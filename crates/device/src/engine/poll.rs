@@ -4,14 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use os::clock;
+use os::clock::{self, uptime};
 use progress::tuning::LEASE;
 use progress::{Observed, Usage, Waiter, Work};
 use rustix::thread::{sched_getcpu, sched_yield};
 
 use super::{Engine, holds};
 
-use crate::schedule::{Alarm, POLLER, WAITER, uptime};
+use crate::schedule::{Alarm, POLLER, WAITER};
 
 /// What the application has done since the background thread last looked.
 #[derive(Default)]

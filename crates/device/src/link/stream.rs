@@ -22,8 +22,7 @@ impl Stream {
     /// pause of the application's, and would keep a stream that has been broken up from forming again.
     #[inline]
     pub fn begin_post(&mut self, qp: &QueuePair, called: Ticks) {
-        let is_close = qp.send_slots_taken() > 1
-            && self.last_return.is_shortly_before(called, STREAM_GAP_TICKS);
+        let is_close = qp.send_slots_taken() > 1 && self.is_close(called);
         self.score = if is_close { HIGHEST_SCORE.min(self.score + 1) } else { self.score * 3 / 4 };
     }
 
@@ -37,11 +36,16 @@ impl Stream {
     #[inline(always)]
     pub fn continue_in_ring(&mut self, qp: &QueuePair) -> bool {
         let now = (self.prefers_ring() && qp.send_slots_taken() > 0).then(Ticks::now);
-        let close = now.filter(|now| self.last_return.is_shortly_before(*now, STREAM_GAP_TICKS));
+        let close = now.filter(|now| self.is_close(*now));
         if let Some(now) = close {
             (self.score, self.last_return) = (HIGHEST_SCORE.min(self.score + 1), now);
         }
         close.is_some()
+    }
+
+    #[inline(always)]
+    fn is_close(&self, called: Ticks) -> bool {
+        self.last_return.is_shortly_before(called, STREAM_GAP_TICKS)
     }
 
     /// Whether the last few posts have followed each other without a pause.

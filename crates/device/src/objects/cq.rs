@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use control::records::Detail;
 use control::stats::{Arming, CqStats, StatsSnapshot};
 use control::{ChaosKind, FindingKind, Rule};
+use os::clock::uptime;
 use os::lock::Lock;
 use os::signals::Deferral;
 use queue::{Arm, Completion, CompletionQueue, Occupancy};
@@ -19,7 +20,7 @@ use crate::diag::Misuse;
 use crate::engine::Inspect;
 use crate::inject::faults;
 use crate::monitor::SingleThread;
-use crate::schedule::{WAITER, uptime};
+use crate::schedule::WAITER;
 use crate::{Context, Cookie, Kind, Limit, Pd, Result};
 
 /// Each clone counts as a user.
@@ -190,9 +191,13 @@ impl Cq {
         }
         let (mut queue, mut count) = (cq.queue.lock(), 0);
         while count < most
-            && let Some((completion, timestamp)) = queue.pop()
+            && queue
+                .pop_with(
+                    #[inline(always)]
+                    |it, timestamp| take(count, it, timestamp),
+                )
+                .is_some()
         {
-            take(count, &completion, timestamp);
             count += 1;
         }
         cq.waiting.store(queue.waiting(), Relaxed);

@@ -5,7 +5,7 @@ mod tasks;
 mod timers;
 
 use std::cell::RefCell;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use os::clock;
 use progress::{Poller, Waiter, Work};
@@ -24,11 +24,6 @@ pub(crate) fn count_post(work: Work) {
     if work > Work::FEW_REQUESTS {
         POLLER.with_borrow_mut(|poller| poller.count_post(work));
     }
-}
-
-/// The time as the `progress` crate takes it.
-pub(crate) fn uptime() -> Duration {
-    Duration::from_nanos(clock::timestamp())
 }
 
 pub(crate) struct SystemClock;

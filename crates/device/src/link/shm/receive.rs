@@ -93,7 +93,7 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             has_freed_slots: false,
         };
         *is_stopped = !turn.take_all();
-        turn.receiver.finish(link);
+        turn.receiver.finish(link, turn.has_freed_slots);
         if link.has_new_room(turn.has_freed_slots) {
             turn.use_room();
         }
@@ -117,13 +117,14 @@ impl<'a, Q: Qps<Connection>> Turn<'a, Q> {
             };
             self.take_results();
             let Some(whole_send) = next else { return true };
-            if whole_send.is_some_and(|send| self.take_express(send)) {
-                continue;
-            }
-            std::hint::cold_path();
-            match self.take_any() {
-                Some(true) => {}
-                stopped => return stopped.is_none(),
+            if !whole_send.is_some_and(|send| self.take_express(send)) {
+                std::hint::cold_path();
+                match self.take_any() {
+                    Some(true) => {}
+                    stopped => return stopped.is_none(),
+                }
+            } else if self.kind.budget.is_spent() {
+                return true;
             }
         }
     }

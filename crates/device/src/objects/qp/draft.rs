@@ -134,10 +134,9 @@ impl Draft {
     #[inline(always)]
     pub fn post(&mut self, qp: &Qp) -> Result<()> {
         if let ([send], None) = (&self.sends[..], &self.error)
-            && self.with_sges(
-                send,
-                |sges| matches!(*sges, [only] if ExpressRequest::new(send.wr_id, send.operation, send.flags, only).is_some_and(|it| qp.send_express(it))),
-            )
+            && let Some(only) = self.with_sges(send, |sges| <[Sge; 1]>::try_from(sges).ok())
+            && let Some(it) = ExpressRequest::new(send.wr_id, send.operation, send.flags, only[0])
+            && qp.send_express(it)
         {
             return Ok(());
         }

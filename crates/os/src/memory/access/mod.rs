@@ -54,7 +54,9 @@ impl Entry {
         if entry.thread.load(Relaxed) == me { entry } else { Self::look_up(place, entry) }
     }
 
+    /// If this were inlined, the compiler would move that call out of its caller's loops, to their start.
     #[cold]
+    #[inline(never)]
     fn look_up(place: &AtomicPtr<Self>, present: &Self) -> &'static Self {
         let own = OWN.get().unwrap_or_else(Self::take);
         // Two threads that took the place from each other would share its cache line with all others.
