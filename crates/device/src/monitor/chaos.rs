@@ -14,6 +14,8 @@ use crate::lock;
 /// in step with their count, so that a long run loses little time.
 const AT_FULL_RATE: u64 = 64;
 const RAREST: u64 = 512;
+/// After so many opportunities, the program's peers are awake, and a shorter time does as well.
+const AT_FULL_LENGTH: u64 = 16;
 
 /// Longer than the second that programs like to allow a request.
 const STALL_MICROSECONDS: Range<u64> = 1_100_000..1_150_000;
@@ -22,8 +24,9 @@ const STALL_MICROSECONDS: Range<u64> = 1_100_000..1_150_000;
 struct Draws {
     random: Rng,
     opportunities: u64,
-    /// For a kind that must not strike twice in a row, or ever again.
-    has_struck: bool,
+    /// For the kinds that cost a program one of its own timeouts: how many they have taken, and the last.
+    taken: u32,
+    last_taken: Option<u64>,
 }
 
 pub(crate) struct Chaos {
@@ -36,8 +39,14 @@ pub(crate) struct Chaos {
 impl Chaos {
     pub fn new(kinds: ChaosKinds, seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let draws =
-            |_| Mutex::new(Draws { random: random.fork(), opportunities: 0, has_struck: false });
+        let draws = |_| {
+            Mutex::new(Draws {
+                random: random.fork(),
+                opportunities: 0,
+                taken: 0,
+                last_taken: None,
+            })
+        };
         Self {
             kinds,
             one_in: [8, 1, 2][(seed % 3) as usize],
@@ -70,49 +79,53 @@ impl Chaos {
     pub fn choose(&self, kind: ChaosKind) -> Option<Duration> {
         self.with_draws(kind, |Draws { random, opportunities, .. }| {
             let one_in = (self.one_in * opportunities.div_ceil(AT_FULL_RATE)).min(RAREST);
-            (random.u64(..one_in) == 0)
-                .then(|| Duration::from_micros(random.u64(microseconds(kind))))
+            let range = microseconds(kind, *opportunities <= AT_FULL_LENGTH);
+            (random.u64(..one_in) == 0).then(|| Duration::from_micros(random.u64(range)))
         })
     }
 
+    /// Each loss halves the rate, because programs double their timeouts when losses follow each other.
     pub fn loses_datagram(&self) -> bool {
-        let lose = |Draws { random, opportunities, has_struck }: &mut Draws| {
-            let one_in = (4 * self.one_in * opportunities.div_ceil(AT_FULL_RATE)).min(4 * RAREST);
+        let lose = |Draws { random, opportunities, taken, last_taken }: &mut Draws| {
+            let one_in = 4 * (self.one_in << (*taken).min(RAREST.ilog2())).min(RAREST);
             let is_first = *opportunities == 1 && self.one_in == 1;
-            *has_struck = !*has_struck && (is_first || random.u64(..one_in) == 0);
-            has_struck.then_some(())
+            let follows_loss = *last_taken == Some(*opportunities - 1);
+            (!follows_loss && (is_first || random.u64(..one_in) == 0))
+                .then(|| (*taken, *last_taken) = (*taken + 1, Some(*opportunities)))
         };
         self.with_draws(ChaosKind::DatagramLoss, lose).is_some()
     }
 
     /// Stalls one request of the process, for as long as its retries could take. The seed says
-    /// whether that is the first with a result, the first with data, or any.
+    /// whether that is the first with a result, the first with data, or any. The last is often shorter.
     pub fn stall(&self, send: &SendWqe, attributes: &Attributes) -> Option<Duration> {
-        self.with_draws(ChaosKind::Stall, |Draws { random, has_struck, .. }| {
+        self.with_draws(ChaosKind::Stall, |Draws { random, taken, .. }| {
             let has_data = send.len > 8 && !send.flags.contains(SendFlags::INLINE);
             let is_meant = match self.one_in {
                 1 => send.operation.is_rd_atomic(),
                 2 => has_data && !send.operation.is_rd_atomic(),
                 _ => random.u64(..AT_FULL_RATE) == 0,
             };
-            if !is_meant || std::mem::replace(has_struck, true) {
+            if !is_meant || std::mem::replace(taken, 1) == 1 {
                 return None;
             }
+            let halvings = if self.one_in > 2 { random.u32(..4) } else { 0 };
             let retries =
                 transport::ack_timeout(attributes.timeout)? * attributes.retry_count.into();
-            Some(retries.min(Duration::from_micros(random.u64(STALL_MICROSECONDS))))
+            Some(retries.min(Duration::from_micros(random.u64(STALL_MICROSECONDS) >> halvings)))
         })
     }
 }
 
-fn microseconds(kind: ChaosKind) -> Range<u64> {
+fn microseconds(kind: ChaosKind, is_full_length: bool) -> Range<u64> {
+    let unit = if is_full_length { 500 } else { 125 };
     match kind {
         // Another core need only look at the memory, or be given this one.
         ChaosKind::Atomics | ChaosKind::Pieces | ChaosKind::RelaxedOrder => 50..200,
         // Longer than `late` can hold the request that is to overtake.
-        ChaosKind::QpOrder | ChaosKind::ReplyFirst | ChaosKind::CmTiming => 3000..6000,
+        ChaosKind::QpOrder | ChaosKind::ReplyFirst | ChaosKind::CmTiming => 6 * unit..12 * unit,
         // Another process must wake up and act.
-        _ => 500..3000,
+        _ => unit..6 * unit,
     }
 }
 
@@ -140,5 +153,16 @@ mod tests {
         let all = choices(ChaosKinds::ALL, 1);
         assert!(all[..64].iter().all(Option::is_some));
         assert!((50..200).contains(&all[50_000..].iter().flatten().count()));
+    }
+
+    #[test]
+    fn losses_grow_rare_but_never_end_or_follow_each_other() {
+        for seed in 1..=30 {
+            let chaos = Chaos::new(ChaosKinds::ALL, seed);
+            let lost: Vec<_> = (0..100_000).filter(|_| chaos.loses_datagram()).collect();
+            assert!(lost.iter().filter(|at| **at < 64).count() < 9, "{lost:?}");
+            assert!((10..50).contains(&lost.iter().filter(|at| **at >= 50_000).count()));
+            assert!(lost.windows(2).all(|pair| pair[1] > pair[0] + 1));
+        }
     }
 }
