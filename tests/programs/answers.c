@@ -79,6 +79,8 @@ static void await_answer(void)
            (WAY("written-file") && pread(note, &(char){0}, 1, 0) < 1))
         sched_yield();
     /* These are no answers. */
+    if (WAY("opened-file"))
+        NEED(open("/proc/self/exe", O_RDONLY) >= 0);
     if (WAY("nothing"))
         NEED(read(eventfd(0, EFD_NONBLOCK), &(long){0}, 8) == -1 && !poll(NULL, 0, 0));
     if (WAY("stdio-file"))

@@ -151,6 +151,18 @@ static void prints_limits(struct loopback *l)
     close_end(&end);
 }
 
+static void retries_long_packet_for_ever(struct loopback *unused)
+{
+    struct loopback l = open_loopback(IBV_QPT_RC);
+    l.client.attr.path_mtu = l.server.attr.path_mtu = IBV_MTU_4096;
+    l.client.attr.timeout = 0;
+    connect_end(&l.client);
+    connect_end(&l.server);
+    replace_buffer(&l.client, 4096, 0);
+    NEED(!post(&l.client, request(&l, IBV_WR_SEND), sge_of(&l.client, 4096)));
+    pause();
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name)               \
@@ -168,5 +180,6 @@ int main(int argc, char **argv)
     CASE(polls_after_deregistering);
     CASE(reuses_buffer_after_reset);
     CASE(prints_limits);
+    CASE(retries_long_packet_for_ever);
     return 2;
 }

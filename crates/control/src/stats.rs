@@ -56,6 +56,8 @@ pub struct QpStats {
     pub oldest: Option<Unfinished>,
     /// Whether it is pausing after an RNR NAK.
     pub awaits_receive: bool,
+    /// The port's MTU, if the oldest request's packets are too long for it.
+    pub exceeded_mtu: Option<u32>,
     pub port_up: bool,
     pub partitioned: bool,
     pub counters: Counters,

@@ -19,8 +19,12 @@ struct Observer {
     after: extern "C" fn(c_int, bool),
 }
 
+/// In place of a descriptor: a call on a path or a process. Other negative numbers mean any source.
+const BY_NAME: c_int = -2;
+
 static OBSERVER: Observer = Observer { before, after };
-static COUNT: AtomicU64 = AtomicU64::new(0);
+static HEARD: AtomicU64 = AtomicU64::new(0);
+static ASKED: AtomicU64 = AtomicU64::new(0);
 /// By the clock that the kernel stamps files with.
 static OBSERVED_SINCE: OnceLock<Timespec> = OnceLock::new();
 static HANDLED_SIGNALS: OnceLock<&AtomicU64> = OnceLock::new();
@@ -50,9 +54,16 @@ pub fn observe(before_input: fn()) -> bool {
     observe.map(|observe| HANDLED_SIGNALS.get_or_init(|| observe(&OBSERVER))).is_some()
 }
 
-/// It rises before the program can act on an input.
-pub fn count() -> u64 {
-    COUNT.load(SeqCst)
+/// Each count rises before the program can act on the input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Inputs {
+    pub heard: u64,
+    /// Calls on paths and processes, which bring news only now and then.
+    pub asked: u64,
+}
+
+pub fn count() -> Inputs {
+    Inputs { heard: HEARD.load(SeqCst), asked: ASKED.load(SeqCst) }
 }
 
 /// Whether the program has a way to hear from another process that is not counted. This is slow.
@@ -95,7 +106,8 @@ extern "C" fn before(fd: c_int) -> bool {
 extern "C" fn after(fd: c_int, counted_before: bool) {
     // A file may have changed during the call. The program has not acted on that yet.
     if counted_before || before(fd) {
-        COUNT.fetch_add(1, SeqCst);
+        let count = if fd == BY_NAME { &ASKED } else { &HEARD };
+        count.fetch_add(1, SeqCst);
     }
 }
 

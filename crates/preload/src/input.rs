@@ -10,7 +10,7 @@ use crate::next::{Arguments, Next, errno, fail};
 /// `os::input` has the same struct.
 #[repr(C)]
 pub struct Observer {
-    /// Takes the descriptor or -1, and returns whether what comes from there counts.
+    /// Takes the descriptor, [`ANYWHERE`] or [`BY_NAME`], and returns whether what comes from there counts.
     before: extern "C" fn(c_int) -> bool,
     /// Also takes what `before` has returned.
     after: extern "C" fn(c_int, bool),
@@ -29,11 +29,17 @@ pub extern "C" fn softverbs_observe_input(observer: &'static Observer) -> &'stat
 pub const READS: u8 = 0;
 /// A result of 0 means that nothing has happened.
 pub const POLLS: u8 = 1;
-pub const WAITS: u8 = 2;
+const WAITS: u8 = 2;
 /// The first argument is a stdio stream, which libc has read by calls that no wrapper sees.
 const CLOSES: u8 = 3;
 /// Only a command that takes or tests a lock counts.
 const CONTROLS: u8 = 4;
+pub const NAMES: u8 = 5;
+
+/// `os::input` has the same two. The second is for calls on paths and processes, which are mostly
+/// made for other ends.
+pub const ANYWHERE: c_int = -1;
+pub const BY_NAME: c_int = -2;
 
 const EINTR: c_int = 4;
 const EAGAIN: c_int = 11;
@@ -49,8 +55,9 @@ wrappers! {
     call::<POLLS>, None => poll ppoll __poll_chk __ppoll_chk select pselect epoll_wait
         epoll_pwait epoll_pwait2 wait waitpid wait3 wait4;
     call::<WAITS>, None => waitid semop semtimedop msgrcv mq_receive mq_timedreceive sigwait
-        sigwaitinfo sigtimedwait sigpending system pclose flock lockf lockf64 kill readdir readdir64
-        unlink unlinkat remove rename renameat mkdir mkdirat rmdir link symlink;
+        sigwaitinfo sigtimedwait sigpending system pclose flock lockf lockf64;
+    call::<NAMES>, None => kill readdir readdir64 unlink unlinkat remove rename renameat mkdir
+        mkdirat rmdir link symlink;
     call::<CLOSES>, None => fclose;
     call::<CONTROLS>, None => fcntl fcntl64;
 }
@@ -64,14 +71,15 @@ unsafe fn call<const KIND: u8>(next: &Next, arguments @ [first, second, ..]: Arg
         // SAFETY: the caller's promise.
         CLOSES => Some(unsafe { fileno(first) }).filter(|fd| *fd >= 0),
         // From `F_GETLK` to `F_SETLKW`, and their forms for open file descriptions.
-        CONTROLS => matches!(second as c_int, 5..=7 | 36..=38).then_some(-1),
-        _ => Some(-1),
+        CONTROLS => matches!(second as c_int, 5..=7 | 36..=38).then_some(ANYWHERE),
+        NAMES => Some(BY_NAME),
+        _ => Some(ANYWHERE),
     };
     // SAFETY: the caller's promise.
     if_observed(KIND, fd, move || unsafe { next.call(arguments) })
 }
 
-/// Makes `call`, which may bring news from the descriptor that `fd` gives, or from anywhere for -1.
+/// Makes `call`, which may bring news from what `fd` gives.
 /// Without an observer that is a jump.
 #[inline(always)]
 pub fn if_observed(

@@ -11,7 +11,7 @@
 use core::arch::global_asm;
 use core::ffi::{c_int, c_long, c_void};
 
-use crate::input::{POLLS, READS, if_observed};
+use crate::input::{ANYWHERE, POLLS, READS, if_observed};
 use crate::next::Arguments;
 
 /// Makes the call, given the context that came with this function. A failure is -1.
@@ -108,7 +108,7 @@ unsafe extern "C" fn by_number(
         match softverbs_intercepts(number) {
             true => softverbs_intercept(number, &arguments, perform, context),
             false if READING_CALLS.contains(&number) => observe(READS, a as c_int),
-            false if POLLING_CALLS.contains(&number) => observe(POLLS, -1),
+            false if POLLING_CALLS.contains(&number) => observe(POLLS, ANYWHERE),
             false => perform(context, &arguments),
         }
     }

@@ -5,7 +5,7 @@ use core::ffi::{CStr, c_char, c_int, c_uint};
 use core::mem::MaybeUninit;
 use core::ptr::null_mut;
 
-use crate::input::{WAITS, if_observed};
+use crate::input::{BY_NAME, NAMES, if_observed};
 use crate::next::{Arguments, Next};
 
 /// The last two are where our own links lead, for programs that follow links themselves.
@@ -55,7 +55,7 @@ unsafe fn with_path<const AT: usize>(next: &Next, arguments: Arguments) -> usize
         let starts_with = |it: &&CStr| strncmp(path, it.as_ptr(), it.count_bytes()) == 0;
         match !path.is_null() && PREFIXES.iter().any(starts_with) {
             true => redirected::<AT>(next, arguments),
-            false => if_observed(WAITS, || Some(-1), move || next.call(arguments)),
+            false => if_observed(NAMES, || Some(BY_NAME), move || next.call(arguments)),
         }
     }
 }

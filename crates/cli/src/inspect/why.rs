@@ -203,6 +203,10 @@ impl Case<'_> {
             return if now.port_up { "its receiver is not reading" } else { "its port is down" }
                 .into();
         };
+        if let Some(mtu) = now.exceeded_mtu {
+            let rule = Rule::PathMtu;
+            return format!("its path_mtu is above the port's active_mtu of {mtu} bytes {rule}");
+        }
         let (qpn, naks) = (u64::from(peer.qpn), Counter::RnrNaks);
         let is_refused = now.awaits_receive || now.counters[naks] > before.counters[naks];
         // Another host's QP may have the number of one of ours.

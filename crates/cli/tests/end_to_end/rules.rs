@@ -58,7 +58,7 @@ fn mistakes_are_found_and_their_correct_twins_are_not() {
 
 #[test]
 fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() {
-    const SEEN: [&str; 17] = [
+    const SEEN: [&str; 14] = [
         "read",
         "spinning-recv",
         "epoll",
@@ -68,15 +68,13 @@ fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() 
         "own-receive",
         "numbered-call",
         "numbered-poll",
-        "unlink",
         "lock",
         "fcntl",
         "ioctl",
         "growing-file",
-        "new-file",
-        "removed-file",
         "written-file",
     ];
+    const BY_NAME: [&str; 4] = ["unlink", "new-file", "removed-file", "opened-file"];
     const UNSEEN: [&str; 5] = ["stdio", "stdin", "signal", "shared-memory", "own-thread"];
     const NO_ANSWERS: [&str; 3] = ["file", "stdio-file", "nothing"];
 
@@ -90,6 +88,10 @@ fn a_buffer_may_be_reused_once_the_peer_has_answered_in_any_way_and_no_sooner() 
         SEEN.map(|way| format!("{way} early")).into_iter().chain(NO_ANSWERS.map(String::from))
     {
         run("--strict", &way).finish().exits_with(99).complains("[buffer-ownership]");
+    }
+    for way in BY_NAME {
+        run("--strict", way).finish().success().complains("That is no finding");
+        run("--strict", &format!("{way} early")).finish().exits_with(99);
     }
     for way in UNSEEN {
         run("--strict", way).finish().success().complains("That is no finding");
@@ -161,4 +163,13 @@ fn a_sanitizer_names_the_line_that_reads_a_receive_too_early() {
             .complains(report)
             .complains(&format!("small-receives.c:{line}"));
     }
+}
+
+#[test]
+fn a_timeout_names_a_path_mtu_that_is_too_large() {
+    let rig = Rig::new(HOST);
+    rig.compile("rules", &["-libverbs", "-lrdmacm"]);
+    let ended =
+        rig.run_on(Host::Client, "--timeout 3", "rules retries_long_packet_for_ever").finish();
+    ended.exits_with(124).complains("above the port's active_mtu of 1024 bytes [path-mtu]");
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use control::records::{Kind, Label};
 use control::{Name, Rule};
 use os::fork::PerProcess;
+use os::input::Inputs;
 use os::lock::{Guard, Lock};
 use os::sanitizer::Unreported;
 use os::stack::Stack;
@@ -74,7 +75,7 @@ struct Request {
     changed: Option<Moment>,
     thread: Tid,
     /// [`os::input::count`] from before it left.
-    inputs: u64,
+    inputs: Inputs,
     calls_for_input: u32,
     /// It is a WRITE that this process has begun to place, so its threads can see that.
     is_visible: bool,
@@ -88,14 +89,17 @@ struct Request {
 enum Moment {
     BeforeItLeft,
     AfterItLeft,
+    /// And after a call that may or may not have brought the answer.
+    AfterAsking,
 }
 
 impl Request {
     /// `None` if an input may have told the program that the request is over.
     fn moment(&self) -> Option<Moment> {
-        match self.posted.is_held {
-            true => Some(Moment::BeforeItLeft),
-            false => (self.inputs == os::input::count()).then_some(Moment::AfterItLeft),
+        match os::input::count() {
+            _ if self.posted.is_held => Some(Moment::BeforeItLeft),
+            now if now == self.inputs => Some(Moment::AfterItLeft),
+            now => (now.heard == self.inputs.heard).then_some(Moment::AfterAsking),
         }
     }
 
@@ -145,7 +149,8 @@ impl Ownership {
 
     /// For [`Self::add`].
     pub fn arrivals(&self) -> u64 {
-        self.arrivals.load(Relaxed) + os::input::count()
+        let Inputs { heard, asked } = os::input::count();
+        self.arrivals.load(Relaxed) + heard + asked
     }
 
     /// A request that has left already comes with the count of `arrivals` from before it did, since
@@ -329,13 +334,13 @@ impl Ownership {
         // No peer can tell the program that a result has been placed here.
         if moment == Moment::BeforeItLeft
             || posted.send.operation.is_rd_atomic()
-            || !may_miss_answer()
+            || moment == Moment::AfterItLeft && !may_miss_answer()
         {
             self.report(posted, rule, subject, what);
         } else if !self.has_explained.swap(true, Relaxed) {
             say(format_args!(
                 "{}: {what}. That is no finding, since the peer may have answered through \
-                 memory, a signal or a stdio stream; --fault late decides {rule}",
+                 memory, a file, a signal or a stdio stream; --fault late decides {rule}",
                 posted.name()
             ));
         }

@@ -57,18 +57,21 @@ impl QpInner {
 
     pub fn stats(&mut self) -> QpStats {
         let (attributes, depths) = (self.attributes(), self.qp.depths());
+        let oldest = self.qp.send(self.qp.oldest_send()).copied();
+        let is_too_long = oldest.is_some_and(|it| !self.port.carries(attributes.mtu, it.len));
         QpStats {
             sq_psn: attributes.sq_psn.get(),
             rq_psn: attributes.rq_psn.get(),
             unfinished_sends: depths.unfinished_sends,
             unreported_sends: depths.unreported_sends,
             posted_receives: depths.posted_receives,
-            oldest: self.qp.send(self.qp.oldest_send()).map(|send| Unfinished {
+            oldest: oldest.map(|send| Unfinished {
                 wr_id: send.wr_id,
                 operation: send.operation.opcode().to_string().as_str().into(),
                 len: send.len,
             }),
             awaits_receive: self.route.as_mut().is_some_and(|it| it.transport().0.awaits_receive()),
+            exceeded_mtu: is_too_long.then(|| self.port.mtu.bytes()),
             port_up: self.port.is_active,
             partitioned: self.port.is_partitioned,
             counters: counters(&self.qp),
