@@ -57,7 +57,8 @@ wrappers! {
     call::<WAITS>, None => waitid semop semtimedop msgrcv mq_receive mq_timedreceive sigwait
         sigwaitinfo sigtimedwait sigpending system pclose flock lockf lockf64;
     call::<NAMES>, None => kill readdir readdir64 unlink unlinkat remove rename renameat mkdir
-        mkdirat rmdir link symlink;
+        mkdirat rmdir link linkat symlink symlinkat renameat2 creat creat64 mkfifo mkfifoat chmod
+        fchmodat truncate truncate64 utime utimes utimensat;
     call::<CLOSES>, None => fclose;
     call::<CONTROLS>, None => fcntl fcntl64;
 }

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, bail};
-use control::{ChaosKinds, DeviceProfile, LinkChoice, Settings};
+use control::{ChaosKind, ChaosKinds, DeviceProfile, LinkChoice, Settings};
 use indicatif::ProgressBar;
 
 use super::progress_bar;
@@ -13,6 +13,8 @@ use super::trial::{Runner, Trial};
 const LAST_LINES: usize = 8;
 /// Timing is part of a failure, so a kind is called needed only after so many runs pass without it.
 const TRIES: usize = 2;
+/// A kind that seldom fails by itself is also tried with so many later seeds, which have all the rates.
+const LATER_SEEDS: u64 = 3;
 
 struct Sweep<'a> {
     runner: &'a Runner,
@@ -78,17 +80,36 @@ impl Sweep<'_> {
         failure.map(|failure| self.narrow(failure?)).transpose()
     }
 
+    /// The first of `kinds` that fails by itself with one of `seeds`.
+    fn find_one_kind(
+        &self,
+        kinds: impl Iterator<Item = ChaosKind>,
+        seeds: &[u64],
+    ) -> Result<Option<Failure>> {
+        for alone in kinds.map(|kind| ChaosKinds::NONE.with(kind)) {
+            for &seed in seeds {
+                // A program with a race of its own fails now and then under any kind.
+                if self.fails(alone, seed)?.is_some()
+                    && let Some(failure) = self.fails(alone, seed)?
+                {
+                    return Ok(Some(failure));
+                }
+            }
+        }
+        Ok(None)
+    }
+
     fn narrow(&self, mut failure: Failure) -> Result<Failure> {
         let (all, seed) = (failure.kinds, failure.seed);
+        let later_seeds: Vec<_> = (1..=LATER_SEEDS).map(|step| seed.wrapping_add(step)).collect();
         // One kind is usually enough, and a run that passes is quicker than one that hangs.
-        for kind in all.iter() {
-            let alone = ChaosKinds::NONE.with(kind);
-            // A program with a race of its own fails now and then under any kind.
-            if self.fails(alone, seed)?.is_some()
-                && let Some(narrower) = self.fails(alone, seed)?
-            {
-                return Ok(narrower);
-            }
+        if let Some(narrower) = self.find_one_kind(all.iter(), &[seed])? {
+            // A stalled request is also late, and is overtaken. Those rules are the likelier.
+            let is_stall = narrower.kinds.contains(ChaosKind::Stall);
+            let milder = [ChaosKind::Late, ChaosKind::QpOrder].into_iter();
+            let milder = milder.filter(|kind| is_stall && all.contains(*kind));
+            let seeds = [&[seed], &later_seeds[..]].concat();
+            return Ok(self.find_one_kind(milder, &seeds)?.unwrap_or(narrower));
         }
         for kind in all.iter().collect::<Vec<_>>().into_iter().rev() {
             let rest = failure.kinds.without(kind);
@@ -96,7 +117,9 @@ impl Sweep<'_> {
                 (0..TRIES).filter(|_| rest != ChaosKinds::NONE).map(|_| self.fails(rest, seed));
             failure = tries.find_map(Result::transpose).transpose()?.unwrap_or(failure);
         }
-        Ok(failure)
+        // A failure that comes only now and then makes kinds look needed that are not.
+        let kinds = failure.kinds;
+        Ok(self.find_one_kind(kinds.iter(), &later_seeds)?.unwrap_or(failure))
     }
 
     fn describe(&self, failure @ Failure { kinds, seed, trial }: &Failure) -> Result<String> {

@@ -105,3 +105,16 @@ fn stock_clients_pass_with_no_finding() {
         }
     }
 }
+
+#[test]
+fn a_sweep_tries_later_seeds_before_it_blames_a_stall_or_several_kinds() {
+    let rig = Rig::new(HOST);
+    // The patterns stand for a program that lets one QP's request depend on another's.
+    for with_first_seed in ["*stall*/1", "*pieces*qp-order*/1"] {
+        let script = format!(
+            "case $SOFTVERBS_CHAOS/$SOFTVERBS_SEED in {with_first_seed} | *qp-order*/3) exit 1; esac"
+        );
+        let mut sweep = rig.command("softverbs sweep --chaos=stall,pieces,qp-order -- sh -c");
+        sweep.arg(script).finish().exits_with(99).prints("under --chaos=qp-order with seed 3");
+    }
+}

@@ -14,8 +14,9 @@ use crate::lock;
 /// in step with their count, so that a long run loses little time.
 const AT_FULL_RATE: u64 = 64;
 const RAREST: u64 = 512;
-/// After so many opportunities, the program's peers are awake, and a shorter time does as well.
+/// After so many opportunities most delays are shorter. One in so many is not, for peers that are slow.
 const AT_FULL_LENGTH: u64 = 16;
+const LATER_AT_FULL_LENGTH: u64 = 6;
 
 /// Longer than the second that programs like to allow a request.
 const STALL_MICROSECONDS: Range<u64> = 1_100_000..1_150_000;
@@ -79,15 +80,19 @@ impl Chaos {
     pub fn choose(&self, kind: ChaosKind) -> Option<Duration> {
         self.with_draws(kind, |Draws { random, opportunities, .. }| {
             let one_in = (self.one_in * opportunities.div_ceil(AT_FULL_RATE)).min(RAREST);
-            let range = microseconds(kind, *opportunities <= AT_FULL_LENGTH);
+            let is_full_length =
+                *opportunities <= AT_FULL_LENGTH || random.u64(..LATER_AT_FULL_LENGTH) == 0;
+            let range = microseconds(kind, is_full_length);
             (random.u64(..one_in) == 0).then(|| Duration::from_micros(random.u64(range)))
         })
     }
 
-    /// Each loss halves the rate, because programs double their timeouts when losses follow each other.
+    /// The first two losses each halve the rate, because programs double their timeouts when losses
+    /// come close together.
     pub fn loses_datagram(&self) -> bool {
         let lose = |Draws { random, opportunities, taken, last_taken }: &mut Draws| {
-            let one_in = 4 * (self.one_in << (*taken).min(RAREST.ilog2())).min(RAREST);
+            let rarity = opportunities.div_ceil(AT_FULL_RATE).max(1 << (*taken).min(2));
+            let one_in = 4 * (self.one_in * rarity).min(RAREST);
             let is_first = *opportunities == 1 && self.one_in == 1;
             let follows_loss = *last_taken == Some(*opportunities - 1);
             (!follows_loss && (is_first || random.u64(..one_in) == 0))
@@ -153,6 +158,8 @@ mod tests {
         let all = choices(ChaosKinds::ALL, 1);
         assert!(all[..64].iter().all(Option::is_some));
         assert!((50..200).contains(&all[50_000..].iter().flatten().count()));
+        let longest = all[50_000..].iter().flatten().max();
+        assert!(longest > Some(&Duration::from_millis(2)), "{longest:?}");
     }
 
     #[test]
@@ -160,7 +167,7 @@ mod tests {
         for seed in 1..=30 {
             let chaos = Chaos::new(ChaosKinds::ALL, seed);
             let lost: Vec<_> = (0..100_000).filter(|_| chaos.loses_datagram()).collect();
-            assert!(lost.iter().filter(|at| **at < 64).count() < 9, "{lost:?}");
+            assert!(lost.iter().filter(|at| **at < 64).count() < 11, "{lost:?}");
             assert!((10..50).contains(&lost.iter().filter(|at| **at >= 50_000).count()));
             assert!(lost.windows(2).all(|pair| pair[1] > pair[0] + 1));
         }
