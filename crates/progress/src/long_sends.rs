@@ -6,7 +6,10 @@
 
 use std::time::Duration;
 
-use crate::tuning::{BYTES_PER_TIMING, TIMINGS_BEFORE_FIRST_TRIAL, TIMINGS_PER_TIMING_OF_TRIAL};
+use crate::tuning::{
+    BYTES_PER_TIMING, RARER_TRIALS_OF_DIRECT_COPIES, TIMINGS_BEFORE_FIRST_TRIAL,
+    TIMINGS_PER_TIMING_OF_TRIAL,
+};
 
 /// The shortest of so many timings stands for a way, since a longer one may have a pause in it.
 const COMPARED: usize = 2;
@@ -67,22 +70,34 @@ impl LongSends {
             now.saturating_sub(self.started) * BYTES_PER_TIMING / self.bytes;
         (self.timed.1, self.bytes, self.started) = (timings, 0, now);
         if way == self.preferred {
-            self.timings_until_trial = self.timings_until_trial.saturating_sub(1);
+            let has_slowed = way == CopyWay::Ring && !self.is_ring_quicker();
+            let passed = if has_slowed { RARER_TRIALS_OF_DIRECT_COPIES } else { 1 };
+            self.timings_until_trial = self.timings_until_trial.saturating_sub(passed);
         } else if timings == COMPARED {
             self.end_trial();
         } else if timings > COMPARED {
             // A SEND of many timings goes on after its trial has ended.
             self.timings_until_trial =
-                self.timings_until_trial.saturating_add(TIMINGS_PER_TIMING_OF_TRIAL);
+                self.timings_until_trial.saturating_add(self.timings_per_timing_of_trial());
         }
     }
 
     /// The ring must be clearly quicker, since it also takes the receiver's time.
-    fn end_trial(&mut self) {
+    fn is_ring_quicker(&self) -> bool {
         let [direct, ring] = self.latest.map(|timings| timings.into_iter().min());
-        let is_ring_quicker = ring < direct.map(|time| time - time / 20);
-        self.preferred = if is_ring_quicker { CopyWay::Ring } else { CopyWay::Direct };
-        self.timings_until_trial = COMPARED as u32 * TIMINGS_PER_TIMING_OF_TRIAL;
+        ring < direct.map(|time| time - time / 20)
+    }
+
+    fn end_trial(&mut self) {
+        self.preferred = if self.is_ring_quicker() { CopyWay::Ring } else { CopyWay::Direct };
+        self.timings_until_trial = COMPARED as u32 * self.timings_per_timing_of_trial();
+    }
+
+    fn timings_per_timing_of_trial(&self) -> u32 {
+        match self.preferred {
+            CopyWay::Direct => TIMINGS_PER_TIMING_OF_TRIAL,
+            CopyWay::Ring => TIMINGS_PER_TIMING_OF_TRIAL * RARER_TRIALS_OF_DIRECT_COPIES,
+        }
     }
 }
 
@@ -118,7 +133,7 @@ mod tests {
     fn the_quicker_way_is_taken_as_the_two_change_places() {
         let link = &mut Link::default();
         assert!(link.share_in_ring(1, [60, 100]) < 0.04);
-        assert!(link.share_in_ring(1, [60, 30]) > 0.95);
+        assert!(link.share_in_ring(1, [60, 30]) > 0.98);
         assert!(link.share_in_ring(1, [60, 60]) < 0.05);
     }
 

@@ -122,6 +122,9 @@ pub const BYTES_PER_TIMING: u32 = 4 << 20;
 /// The way that is not in use is tried after so many timings, and then once for each so many.
 pub const TIMINGS_BEFORE_FIRST_TRIAL: u32 = 16;
 pub const TIMINGS_PER_TIMING_OF_TRIAL: u32 = 48;
+/// The speed of direct copies changes little. So they are tried this many times more rarely, for as
+/// long as the ring beats their last timing.
+pub const RARER_TRIALS_OF_DIRECT_COPIES: u32 = 8;
 /// In a stream, the peer is offered half of a direct copy this long, or of a shorter one whose last
 /// word needs no system call of its own. Row: WRITE stream, 64 KiB.
 pub const SHARED_IN_STREAM: u32 = 192 << 10;
