@@ -25,39 +25,45 @@ pub struct LocalBuffer {
 }
 
 impl LocalBuffer {
+    /// It is filled in place, because moving it would take longer than filling it.
+    #[inline]
+    pub fn empty(direction: Direction) -> Self {
+        Self { ranges: ArrayVec::new(), direction }
+    }
+
     /// The kernel copies each range by itself and in order. It keeps aligned words whole only if it
     /// begins on one at both ends, and may store its last byte early. So the partial word at the head
     /// and the last word get ranges of their own, and a buffer that is not aligned like `target` in
     /// the peer gets `None`.
     #[inline]
-    pub fn new(
+    pub fn fill(
+        &mut self,
         qp: &QueuePair,
         (offset, len): (u32, u32),
-        (direction, Address(mut target)): (Direction, Address),
+        Address(mut target): Address,
         memory: &impl Memory,
-    ) -> Option<Self> {
-        let mut this = Self { ranges: ArrayVec::new(), direction };
+    ) -> Option<&Self> {
         let visited = qp.visit(qp.oldest_send(), offset, len, memory, |piece| {
             let len = match piece {
                 Piece::Memory(bytes) => bytes.size(),
-                Piece::Bytes(bytes) if direction == Direction::Write => bytes.len() as u64,
+                Piece::Bytes(bytes) if self.direction == Direction::Write => bytes.len() as u64,
                 Piece::Bytes(_) => return Err(Fault),
             };
             let range = IoVec { address: start_of(piece).0, len };
             let is_aligned_alike = range.address % WORD == target % WORD;
-            let begins_on_word = this.ranges.is_empty() || target % WORD == 0;
+            let begins_on_word = self.ranges.is_empty() || target % WORD == 0;
             target += len;
             // A stretch of the null region may be more pieces than one call takes.
-            let fits = this.ranges.remaining_capacity() > 2;
+            let fits = self.ranges.remaining_capacity() > 2;
             (is_aligned_alike && begins_on_word && fits)
-                .then(|| this.ranges.push(range))
+                .then(|| self.ranges.push(range))
                 .ok_or(Fault)
         });
         visited.ok()?;
-        this.split(0, this.ranges.first()?.address.wrapping_neg() % WORD);
-        let last = *this.ranges.last()?;
-        this.split(this.ranges.len() - 1, last.len - tail_len(last.address, last.len));
-        Some(this)
+        self.split(0, self.ranges.first()?.address.wrapping_neg() % WORD);
+        let last = *self.ranges.last()?;
+        self.split(self.ranges.len() - 1, last.len - tail_len(last.address, last.len));
+        Some(self)
     }
 
     /// For whole words in the middle of a message. `None` unless both ends begin on one.

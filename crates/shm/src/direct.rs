@@ -41,6 +41,7 @@ pub(crate) struct Copying<'a> {
     copier: &'a Copier,
     descriptor: CopyDescriptor<'a>,
     serial: Guard<'a, u32>,
+    thread: Tid,
 }
 
 /// Bytes of the peer's, with the QP and the key whose revocation must wait for them.
@@ -72,13 +73,14 @@ impl Copier {
     /// quicker through the ring than behind another thread's chunk.
     #[inline]
     pub fn begin(&self, len: u32) -> Option<Copying<'_>> {
-        let own = Tid::current().0 as usize % PER_PEER;
+        let thread = Tid::current();
+        let own = thread.0 as usize % PER_PEER;
         let mut others = (own..own + PER_PEER).map(|index| index % PER_PEER);
         let free = others.find_map(|index| Some((index, self.serials[index].0.try_lock()?)));
         let wait = || (len >= LONG_DIRECT_COPY).then(|| (own, self.serials[own].0.lock()));
         let (index, serial) = free.or_else(wait)?;
         let descriptor = CopyDescriptor::new(self.descriptors.words(), self.own_slot, index);
-        Some(Copying { copier: self, descriptor, serial })
+        Some(Copying { copier: self, descriptor, serial, thread })
     }
 
     /// Waits for the chunks that are being copied.
@@ -99,7 +101,7 @@ impl Copying<'_> {
         let (copier, descriptor, PeerRange { start, len, qpn, key }) =
             (self.copier, self.descriptor, range);
         *self.serial = self.serial.wrapping_add(1);
-        let chunk = Chunk { start, len, qpn, key, serial: *self.serial, thread: Tid::current() };
+        let chunk = Chunk { start, len, qpn, key, serial: *self.serial, thread: self.thread };
         let copied = descriptor.announce(chunk, || {
             // A dead peer's grants stay, and its thread's id may be another process's by now.
             (copier.grants.liveness().is_alive() && is_allowed())

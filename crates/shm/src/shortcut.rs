@@ -163,8 +163,9 @@ impl<M: Memory> Job<'_, M> {
         let direction =
             if self.transfer == Transfer::Read { Direction::Read } else { Direction::Write };
         let range = PeerRange { start, len, qpn: self.conn_header.destination, key: remote.key };
-        LocalBuffer::new(self.qp, (self.place.offset, len), (direction, start), self.memory)
-            .is_some_and(|it| copying.copy(&it, range, || self.granted() == Some((remote, start))))
+        LocalBuffer::empty(direction)
+            .fill(self.qp, (self.place.offset, len), start, self.memory)
+            .is_some_and(|it| copying.copy(it, range, || self.granted() == Some((remote, start))))
     }
 
     /// Where the rest of the request lies in the peer's memory, if the peer allows all of it.
