@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::OnceLock;
 
+use once_cell::race::OnceBox;
 use rustix::rand::GetRandomFlags;
 use serde::{Deserialize, Serialize};
 use wire::Slot;
@@ -127,17 +127,16 @@ impl Settings {
     /// The libraries' settings, from the environment as it was when they were loaded. The program
     /// may since have cleared it, and may be changing it on another thread.
     pub fn of_program() -> Result<&'static Self> {
-        static SETTINGS: OnceLock<Settings> = OnceLock::new();
-        if let Some(settings) = SETTINGS.get() {
-            return Ok(settings);
-        }
-        let _no_cancel = os::thread::NoCancel::begin();
-        let variables = os::environment::at_load();
-        let settings = Self::within_run(|variable| enclosing::lookup(variables, variable))?;
-        if settings.executable.is_none() {
-            return Err(Error::NoSettings);
-        }
-        Ok(SETTINGS.get_or_init(|| settings))
+        static SETTINGS: OnceBox<Settings> = OnceBox::new();
+        SETTINGS.get_or_try_init(|| {
+            let _no_cancel = os::thread::NoCancel::begin();
+            let variables = os::environment::at_load();
+            let settings = Self::within_run(|variable| enclosing::lookup(variables, variable))?;
+            if settings.executable.is_none() {
+                return Err(Error::NoSettings);
+            }
+            Ok(Box::new(settings))
+        })
     }
 
     fn within_run(own: impl Fn(&str) -> Option<OsString>) -> Result<Self> {

@@ -4,13 +4,14 @@
 //! another reads. A copy is safe from all three.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::OnceLock;
+
+use once_cell::race::OnceBox;
 
 const PREFIX: &[u8] = b"SOFTVERBS_";
 
 type Strings = *const *const c_char;
 
-static VARIABLES: OnceLock<Vec<u8>> = OnceLock::new();
+static VARIABLES: OnceBox<Vec<u8>> = OnceBox::new();
 
 /// glibc passes each constructor the arguments of `main`. Every program under `softverbs run` pays
 /// for this one, so it only copies.
@@ -20,7 +21,7 @@ static CONSTRUCTOR: unsafe extern "C" fn(c_int, Strings, Strings) = on_load;
 
 unsafe extern "C" fn on_load(_count: c_int, _arguments: Strings, environment: Strings) {
     // SAFETY: the loader passes the process's environment.
-    VARIABLES.get_or_init(|| unsafe { copy(environment) });
+    VARIABLES.get_or_init(|| Box::new(unsafe { copy(environment) }));
 }
 
 /// The `NAME=VALUE` entries that are ours, each ended by a zero.
@@ -30,7 +31,7 @@ pub fn at_load() -> &'static [u8] {
     }
     // SAFETY: this is libc's environment. It is read only if another library's constructor has
     // called us before our own has run.
-    VARIABLES.get_or_init(|| unsafe { copy(environ) })
+    VARIABLES.get_or_init(|| Box::new(unsafe { copy(environ) }))
 }
 
 /// # Safety

@@ -1,17 +1,34 @@
 //! What a forked child must not share with its parent.
+//!
+//! The child lacks its parent's other threads, so it must never wait for one. A static with a lock
+//! is therefore a [`PerProcess`]. One that is set once is from `once_cell::race`, since `std`'s
+//! `Once` and `OnceLock` wait for the thread that has begun to set them.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32};
 
 use crate::descriptors::{self, OURS, Set};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-/// This process's id as of its last `fork`, or 0 until we watch for those.
+/// This process's id as of its last `fork`, or 0 while it has nothing that a child must drop.
 static PID: AtomicI32 = AtomicI32::new(0);
 static PRIVATE: Set = Set::new();
+
+/// A `fork` on another thread would miss a handler that only our first call registers.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = register_handler;
+
+extern "C" fn register_handler() {
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !IS_REGISTERED.swap(true, Relaxed) {
+        // SAFETY: the handler only touches atomics and makes system calls.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+}
 
 /// Tells a process from its forked children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,9 +36,10 @@ pub struct Generation(u32);
 
 impl Generation {
     pub fn current() -> Self {
-        if PID.load(Relaxed) == 0 && PID.swap(own_pid(), AcqRel) == 0 {
-            // SAFETY: the handler only touches atomics and makes system calls.
-            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        if PID.load(Relaxed) == 0 {
+            // Another library's constructor may call us before our own has run.
+            register_handler();
+            PID.store(own_pid(), Relaxed);
         }
         Self(FORKS.load(Relaxed))
     }
@@ -49,6 +67,9 @@ pub(crate) fn is_private(fd: RawFd) -> bool {
 }
 
 extern "C" fn in_child() {
+    if PID.load(Relaxed) == 0 {
+        return;
+    }
     FORKS.fetch_add(1, Relaxed);
     PID.store(own_pid(), Relaxed);
     crate::memory::forget_other_threads();
@@ -58,6 +79,7 @@ extern "C" fn in_child() {
         // SAFETY: a `Private` owns the descriptor, and does not close it again in a child.
         unsafe { rustix::io::close(fd) };
     }
+    crate::tokens::replace_inherited();
 }
 
 /// A descriptor that is closed in a forked child, which would otherwise keep it open and so hide

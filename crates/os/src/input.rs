@@ -5,10 +5,10 @@
 use std::ffi::{c_int, c_void};
 use std::io::IsTerminal;
 use std::os::fd::BorrowedFd;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use once_cell::race::{OnceBox, OnceRef};
 use rustix::fs::FileType;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
@@ -26,9 +26,9 @@ static OBSERVER: Observer = Observer { before, after };
 static HEARD: AtomicU64 = AtomicU64::new(0);
 static ASKED: AtomicU64 = AtomicU64::new(0);
 /// By the clock that the kernel stamps files with.
-static OBSERVED_SINCE: OnceLock<Timespec> = OnceLock::new();
-static HANDLED_SIGNALS: OnceLock<&AtomicU64> = OnceLock::new();
-static BEFORE_INPUT: OnceLock<fn()> = OnceLock::new();
+static OBSERVED_SINCE: OnceBox<Timespec> = OnceBox::new();
+static HANDLED_SIGNALS: OnceRef<AtomicU64> = OnceRef::new();
+static BEFORE_INPUT: OnceBox<fn()> = OnceBox::new();
 
 unsafe extern "C" {
     fn _IO_list_lock();
@@ -44,8 +44,8 @@ unsafe extern "C" {
 pub fn observe(before_input: fn()) -> bool {
     type Observe = extern "C" fn(&'static Observer) -> &'static AtomicU64;
 
-    OBSERVED_SINCE.get_or_init(|| clock_gettime(ClockId::RealtimeCoarse));
-    BEFORE_INPUT.get_or_init(|| before_input);
+    OBSERVED_SINCE.get_or_init(|| Box::new(clock_gettime(ClockId::RealtimeCoarse)));
+    BEFORE_INPUT.get_or_init(|| Box::new(before_input));
     // SAFETY: the name is a C string, and the function of that name has this type.
     let observe = unsafe {
         let found = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_observe_input".as_ptr());

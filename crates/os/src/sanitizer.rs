@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
-use std::sync::OnceLock;
+
+use once_cell::race::OnceBox;
 
 use crate::arch::ask_valgrind;
 
@@ -36,14 +37,13 @@ fn function(name: &CStr) -> Option<Mark> {
 impl Sanitizer {
     /// The one that the program runs under. The first call takes the loader's lock.
     pub fn of_program() -> Option<Self> {
-        static FOUND: OnceLock<Option<Sanitizer>> = OnceLock::new();
-        if FOUND.get().is_none() {
+        static FOUND: OnceBox<Option<Sanitizer>> = OnceBox::new();
+        *FOUND.get_or_init(|| {
             let functions = function(c"__asan_poison_memory_region")
                 .zip(function(c"__asan_unpoison_memory_region"));
             let address = functions.map(|(poison, unpoison)| Self::Address { poison, unpoison });
-            let _ = FOUND.set(address.or(is_under_valgrind().then_some(Self::Valgrind)));
-        }
-        *FOUND.get()?
+            Box::new(address.or(is_under_valgrind().then_some(Self::Valgrind)))
+        })
     }
 
     pub fn forbid(self, bytes: Range<u64>) {

@@ -27,6 +27,17 @@ fn fork_exit_and_cancellation_do_no_harm() {
 }
 
 #[test]
+fn a_child_can_be_forked_at_each_step_of_the_first_calls() {
+    let rig = Rig::new(HOST);
+    rig.compile(
+        "fork-at-each-step",
+        &["-fno-builtin", "-rdynamic", "-libverbs", "-lrdmacm", "-ldl"],
+    );
+    let forks = rig.run("fork-at-each-step").finish().success().stdout;
+    assert!(forks.trim().parse::<u32>().unwrap() > 20, "{forks}");
+}
+
+#[test]
 fn random_calls_end_alike_on_both_links() {
     let [local, wire] = [HOST, LINK_UDP].map(|setting| passes(setting, "random.*").stdout);
     let outcomes = |text| str::lines(text).filter(|line| line.starts_with('>')).collect::<Vec<_>>();

@@ -1,7 +1,9 @@
 //! Writing to standard error, whose reader may be slow or stopped.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use os::fork::PerProcess;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -41,8 +43,10 @@ pub(super) fn write_soon(line: String) {
     }
     if !std::mem::replace(&mut backlog.has_writer, true) {
         drop(backlog);
-        static AT_EXIT: Once = Once::new();
-        AT_EXIT.call_once(|| os::thread::at_exit(write_backlog));
+        static WRITES_AT_EXIT: AtomicBool = AtomicBool::new(false);
+        if !WRITES_AT_EXIT.swap(true, Relaxed) {
+            os::thread::at_exit(write_backlog);
+        }
         if os::thread::spawn("softverbs", || write_backlog()).is_err() {
             lock(BACKLOG.get()).has_writer = false;
         }

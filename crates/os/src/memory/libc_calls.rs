@@ -69,16 +69,16 @@ pub fn redirect() -> io::Result<()> {
     if IS_DONE.load(Acquire) {
         return Ok(());
     }
-    // This takes the loader's lock, whose holder may be a constructor that is on its way here.
+    // These take the loader's lock, whose holder may be a constructor that is on its way here.
     let functions = find_functions().ok_or_else(|| io::Error::other("libc.so.6 is not loaded"))?;
+    let code = code_around(functions[0]).ok_or_else(|| io::Error::other("libc has no code"))?;
     let _alone = ONE_AT_A_TIME.get().lock();
-    let outcome = if IS_DONE.load(Acquire) { Ok(()) } else { redirect_calls_to(functions) };
+    let outcome = if IS_DONE.load(Acquire) { Ok(()) } else { redirect_calls(code, functions) };
     IS_DONE.store(true, Release);
     outcome
 }
 
-fn redirect_calls_to(functions: [usize; HOOKS.len()]) -> io::Result<()> {
-    let code = code_around(functions[0]).ok_or_else(|| io::Error::other("libc has no code"))?;
+fn redirect_calls(code: Range<usize>, functions: [usize; HOOKS.len()]) -> io::Result<()> {
     ORIGINALS
         .iter()
         .zip(functions)
@@ -109,30 +109,26 @@ fn find_functions() -> Option<[usize; HOOKS.len()]> {
     (!libc.is_null()).then(find).filter(|functions| !functions.contains(&0))
 }
 
-/// The loaded segment that holds `address`.
+/// The segment that holds `address`, in a shared library that is never unloaded.
+///
+/// `dl_iterate_phdr` would be simpler, but its lock stays taken in a child that is forked meanwhile.
 fn code_around(address: usize) -> Option<Range<usize>> {
-    unsafe extern "C" fn visit(
-        object: *mut libc::dl_phdr_info,
-        _: usize,
-        data: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes an object with its headers, and the range given below.
-        let (object, found) = unsafe { (&*object, &mut *data.cast::<Range<usize>>()) };
-        // SAFETY: as above.
-        let headers =
-            unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
-        let mut segments = headers.iter().filter(|it| it.p_type == libc::PT_LOAD).map(|it| {
-            let start = object.dlpi_addr.wrapping_add(it.p_vaddr) as usize;
-            start..start + it.p_filesz as usize
-        });
-        let wanted = found.start;
-        segments.find(|it| it.contains(&wanted)).map(|segment| *found = segment).is_some().into()
-    }
-
-    let mut found = address..address;
-    // SAFETY: `visit` takes its last argument for what it is.
-    let stopped = unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
-    (stopped != 0).then_some(found)
+    let mut library = mem::MaybeUninit::uninit();
+    // SAFETY: the call only writes its result, which is read only if it has succeeded.
+    let base = unsafe {
+        let found = libc::dladdr(address as *const c_void, library.as_mut_ptr()) != 0;
+        found.then(|| library.assume_init().dli_fbase)?
+    };
+    // SAFETY: a library's mapping begins with its ELF header and its program headers.
+    let headers: &[libc::Elf64_Phdr] = unsafe {
+        let elf = &*base.cast::<libc::Elf64_Ehdr>();
+        std::slice::from_raw_parts(base.byte_add(elf.e_phoff as usize).cast(), elf.e_phnum.into())
+    };
+    let mut segments = headers.iter().filter(|it| it.p_type == libc::PT_LOAD).map(|it| {
+        let start = base.addr() + it.p_vaddr as usize;
+        start..start + it.p_filesz as usize
+    });
+    segments.find(|segment| segment.contains(&address))
 }
 
 /// Maps a stub for each function, and returns how many steps away from the functions they lie.

@@ -8,7 +8,8 @@ use std::ffi::{c_int, c_long};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::OnceLock;
+
+use once_cell::race::OnceBox;
 
 use super::maps::{self, SharedPages};
 use crate::fork;
@@ -39,11 +40,11 @@ pub trait Observer: Sync {
     fn after_mapping(&self, pages: &SharedPages);
 }
 
-static OBSERVER: OnceLock<&dyn Observer> = OnceLock::new();
+static OBSERVER: OnceBox<&dyn Observer> = OnceBox::new();
 
 /// From now on, `observer` hears of all that [`intercept`] sees. Only the first call counts.
 pub fn observe(observer: &'static dyn Observer) {
-    OBSERVER.get_or_init(|| observer);
+    OBSERVER.get_or_init(|| Box::new(observer));
 }
 
 /// The integer arguments of a C function or a system call.

@@ -11,16 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::event::eventfd;
 use rustix::fs;
 
-use crate::descriptors::{OURS, Set};
+use crate::descriptors::Set;
 
 static DESCRIPTORS: Set = Set::new();
 /// The device number that eventfds show, or 0 before the first is made.
 static DEVICE: AtomicU64 = AtomicU64::new(0);
 
 pub fn replace_in_children(fd: BorrowedFd<'_>) -> io::Result<()> {
-    if DEVICE.load(Relaxed) == 0 && DEVICE.swap(fs::fstat(fd)?.st_dev, Relaxed) == 0 {
-        // SAFETY: the handler only touches atomics and makes system calls.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    if DEVICE.load(Relaxed) == 0 {
+        DEVICE.store(fs::fstat(fd)?.st_dev, Relaxed);
     }
     DESCRIPTORS.insert(fd.as_raw_fd());
     Ok(())
@@ -38,10 +37,10 @@ pub fn could_be_ours(fd: RawFd) -> bool {
             .is_ok_and(|status| status.st_dev == DEVICE.load(Relaxed))
 }
 
-extern "C" fn in_child() {
+/// For the fork handler, so it only touches atomics and makes system calls.
+pub fn replace_inherited() {
     for fd in DESCRIPTORS.iter() {
         DESCRIPTORS.remove(fd);
-        OURS.remove(fd);
         if could_be_ours(fd) {
             // A child that has no descriptor to spare keeps the parent's, and its calls still fail.
             let _ = replace(fd);

@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::OFlags;
 
+pub(crate) use self::inherited::replace_inherited;
 pub(crate) use self::withdrawal::can_read_without_waiting;
 pub use self::withdrawal::may_keep;
 use crate::descriptors;

@@ -9,9 +9,10 @@ mod count;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{self, AtomicPtr, AtomicU64, AtomicUsize};
+
+use once_cell::race::OnceRef;
 
 use self::count::Counted;
 use crate::arch::this_thread;
@@ -25,7 +26,7 @@ struct Entry {
     count: AtomicU64,
     /// 0 while it is free.
     thread: AtomicUsize,
-    next: OnceLock<&'static Entry>,
+    next: OnceRef<'static, Entry>,
 }
 
 static FIRST: Entry = Entry::new();
@@ -41,7 +42,7 @@ thread_local! {
 
 impl Entry {
     const fn new() -> Self {
-        Self { count: AtomicU64::new(0), thread: AtomicUsize::new(0), next: OnceLock::new() }
+        Self { count: AtomicU64::new(0), thread: AtomicUsize::new(0), next: OnceRef::new() }
     }
 
     /// A thread-local costs a call in a shared library, so most threads find theirs in [`RECENT`].
@@ -71,7 +72,7 @@ impl Entry {
         super::recovery::unblock_faults();
         let mut entry = &FIRST;
         while entry.thread.compare_exchange(0, this_thread(), Acquire, Relaxed).is_err() {
-            entry = entry.next.get().copied().unwrap_or_else(|| entry.append());
+            entry = entry.next.get_or_init(|| Box::leak(Box::new(Self::new())));
         }
         // A waiter that has missed our entry must be sure that we see its stores.
         atomic::fence(atomic::Ordering::SeqCst);
@@ -81,14 +82,8 @@ impl Entry {
         entry
     }
 
-    /// Allocates first, because a forked child would wait for ever for a half-done `get_or_init`.
-    fn append(&self) -> &'static Self {
-        let new = Box::leak(Box::new(Self::new()));
-        self.next.get_or_init(|| new)
-    }
-
     fn of_other_threads() -> impl Iterator<Item = &'static Self> {
-        let all = std::iter::successors(Some(&FIRST), |entry| entry.next.get().copied());
+        let all = std::iter::successors(Some(&FIRST), |entry| entry.next.get());
         all.filter(|entry| entry.thread.load(Relaxed) != this_thread())
     }
 }
