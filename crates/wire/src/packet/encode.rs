@@ -1,12 +1,15 @@
 //! Writing packets.
 
-use super::{Ack, Body, Carrier, Header, ICRC_LEN, ImmOrInv, Syndrome, Target, opcode};
+use super::{
+    Ack, Body, Carrier, Header, ICRC_LEN, ImmOrInv, MAX_OVERHEAD, Syndrome, Target, opcode,
+};
 
 /// Backward explicit congestion notification.
 const BECN: u8 = 0x40;
 
 struct Writer<'a> {
-    buffer: &'a mut [u8],
+    /// Its fixed length lets the compiler leave out the checks of bounds.
+    buffer: &'a mut [u8; MAX_OVERHEAD],
     at: usize,
 }
 
@@ -23,11 +26,13 @@ impl Writer<'_> {
         self.put((u32::from(tag) << 24 | value & 0xff_ffff).to_be_bytes());
     }
 
+    #[inline(always)]
     fn place(&mut self, address: u64, rkey: u32) {
         self.put(address.to_be_bytes());
         self.put(rkey.to_be_bytes());
     }
 
+    #[inline(always)]
     fn target(&mut self, target: Target) {
         self.place(target.address, target.rkey);
         self.put(target.len.to_be_bytes());
@@ -42,6 +47,7 @@ impl Writer<'_> {
         }
     }
 
+    #[inline(always)]
     fn ack(&mut self, ack: Ack) {
         let syndrome = match ack.syndrome {
             Syndrome::Ack { credits } => credits & 0x1f,
@@ -96,15 +102,16 @@ fn position(first: bool, last: bool, only: u8) -> u8 {
 
 impl Header {
     /// Writes the headers for a payload of `len` bytes, and returns where that goes and how long
-    /// the packet is. `buffer` must have room for `len` and [`super::MAX_OVERHEAD`].
+    /// the packet is. `buffer` must have room for `len` and [`MAX_OVERHEAD`].
     #[inline]
     pub fn encode(&self, len: usize, buffer: &mut [u8]) -> (usize, usize) {
         let pad = len.wrapping_neg() % 4;
-        let mut out = Writer { buffer, at: 0 };
+        let headers = buffer.first_chunk_mut().expect("the buffer has room for any headers");
+        let mut out = Writer { buffer: headers, at: 0 };
         let code = self.body.opcode() | self.srq.map_or(0, |_| opcode::XRC);
         out.put([code, u8::from(self.solicited) << 7 | (pad as u8) << 4]);
         out.put(self.pkey.to_be_bytes());
-        out.tagged(if self.body == Body::Cnp { BECN } else { 0 }, self.destination.get());
+        out.tagged(if matches!(self.body, Body::Cnp) { BECN } else { 0 }, self.destination.get());
         out.tagged(u8::from(self.ack_request) << 7, self.psn.get());
         if let Some(srq) = self.srq.filter(|_| !self.body.is_response()) {
             out.tagged(0, srq);
@@ -149,14 +156,14 @@ impl Header {
         }
         let start = out.at;
         if pad != 0 {
-            out.buffer[start + len..][..pad].fill(0);
+            buffer[start + len..][..pad].fill(0);
         }
         (start, start + len + pad + ICRC_LEN)
     }
 
     /// The whole packet, to be sent by itself.
     pub fn to_packet(&self, payload: &[u8], carrier: &Carrier) -> Vec<u8> {
-        let mut packet = vec![0; payload.len() + super::MAX_OVERHEAD];
+        let mut packet = vec![0; payload.len() + MAX_OVERHEAD];
         let (start, len) = self.encode(payload.len(), &mut packet);
         packet[start..][..payload.len()].copy_from_slice(payload);
         packet.truncate(len);

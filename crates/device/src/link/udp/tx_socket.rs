@@ -155,6 +155,7 @@ impl Batch<'_> {
             return Ok(());
         }
         self.work += Work::socket_call(self.buffer.count as u32, self.buffer.len as u32);
+        self.buffer.seal(self.carrier);
         self.buffer.capture(self.way);
         self.buffer.send(self.way)
     }
@@ -209,11 +210,8 @@ impl PacketLink for Batch<'_> {
             self.flush()?;
             (start, len) = header.encode(size, &mut self.buffer.bytes);
         }
-        // The CRC is taken of our copy, since the application may be changing its own.
         let buffer = &mut *self.buffer;
-        let packet = &mut buffer.bytes[buffer.len..][..len];
-        gather(payload, &mut packet[start..][..size])?;
-        self.carrier.seal(packet, buffer.count as u16);
+        gather(payload, &mut buffer.bytes[buffer.len + start..][..size])?;
         if buffer.count == 0 {
             buffer.segment = len;
         }
@@ -230,6 +228,15 @@ impl GsoBuffer {
             && self.len == self.count * self.segment
             && self.count < self.most_segments
             && self.len + len <= udp::MAX_BYTES
+    }
+
+    /// The CRCs are taken of our copies, since the application may be changing its own. Taken in
+    /// one go, none has to wait for its packet's stores, and the processor overlaps them.
+    #[inline]
+    fn seal(&mut self, carrier: &Carrier) {
+        for (packet, id) in self.bytes[..self.len].chunks_mut(self.segment).zip(0..) {
+            carrier.seal(packet, id);
+        }
     }
 
     #[inline]
