@@ -118,3 +118,36 @@ fn a_sweep_tries_later_seeds_before_it_blames_a_stall_or_several_kinds() {
         sweep.arg(script).finish().exits_with(99).prints("under --chaos=qp-order with seed 3");
     }
 }
+
+#[test]
+fn a_stall_passes_over_a_handshake_among_many_qps_with_most_seeds() {
+    let rig = Rig::new(HOST);
+    let source = r#"
+        #include "chaos.h"
+        static void try(struct loopback *l, enum ibv_wr_opcode opcode, const char *name) {
+            struct ibv_wc wc;
+            start(l, opcode, 64);
+            if (!completes_within(&l->client, 0.7, &wc))
+                puts(name), complete(&l->client);
+        }
+        int main(int argc, char **argv) {
+            struct loopback l = connect_loopback();
+            if (argc > 1)
+                make_end_on(l.pd, IBV_QPT_RC, NULL);
+            replace_buffer(&l.server, BUFFER_SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+            receive(&l.server, 64);
+            try(&l, IBV_WR_SEND, "handshake");
+            try(&l, IBV_WR_RDMA_WRITE, "transfer");
+        }"#;
+    let headers = format!("-I{}/examples/chaos", repository().display());
+    rig.compile_text("deadline", source, &[&headers, "-libverbs"]);
+    for (seed, line, stalled) in [
+        (2, "deadline", "handshake\n"),
+        (2, "deadline third-qp", "transfer\n"),
+        (11, "deadline third-qp", "handshake\n"),
+    ] {
+        let ended =
+            rig.run_on(Host::Client, &format!("--chaos=stall --seed {seed}"), line).finish();
+        assert_eq!(ended.success().stdout, stalled, "{line} with seed {seed}");
+    }
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use control::{ChaosKind, ChaosKinds};
 use fastrand::Rng;
-use queue::{Attributes, SendFlags, SendWqe};
+use queue::{Attributes, Operation, SendFlags, SendWqe};
 
 use crate::lock;
 
@@ -19,7 +19,12 @@ const AT_FULL_LENGTH: u64 = 16;
 const LATER_AT_FULL_LENGTH: u64 = 6;
 
 /// Longer than the second that programs like to allow a request.
-const STALL_MICROSECONDS: Range<u64> = 1_100_000..1_150_000;
+const STALL_MICROSECONDS: Range<u64> = 1_050_000..1_100_000;
+/// In a process with more than so many QPs, a SEND up to this long is taken for part of a handshake.
+/// Most seeds pass over those. Handshakes follow each other, so the processes' stalls would add up,
+/// and none would be left for the transfers that have deadlines.
+const FEW_QPS: u32 = 2;
+const LONGEST_HANDSHAKE: u32 = 256;
 
 /// Each kind has its own, so that leaving one out does not change the choices of the others.
 struct Draws {
@@ -34,6 +39,7 @@ pub(crate) struct Chaos {
     kinds: ChaosKinds,
     /// At full rate, one in so many opportunities is taken. Any three seeds in a row have all the rates.
     one_in: u64,
+    stalls_handshakes: bool,
     draws: Vec<Mutex<Draws>>,
 }
 
@@ -51,6 +57,7 @@ impl Chaos {
         Self {
             kinds,
             one_in: [8, 1, 2][(seed % 3) as usize],
+            stalls_handshakes: seed / 3 % 4 == 3,
             draws: ChaosKind::ALL.iter().map(draws).collect(),
         }
     }
@@ -103,11 +110,22 @@ impl Chaos {
 
     /// Stalls one request of the process, for as long as its retries could take. The seed says
     /// whether that is the first with a result, the first with data, or any. The last is often shorter.
-    pub fn stall(&self, send: &SendWqe, attributes: &Attributes) -> Option<Duration> {
+    pub fn stall(
+        &self,
+        send: &SendWqe,
+        attributes: &Attributes,
+        count_qps: impl Fn() -> u32,
+    ) -> Option<Duration> {
         self.with_draws(ChaosKind::Stall, |Draws { random, taken, .. }| {
             let has_data = send.len > 8 && !send.flags.contains(SendFlags::INLINE);
+            let is_handshake = || {
+                matches!(send.operation, Operation::Send { .. })
+                    && send.len <= LONGEST_HANDSHAKE
+                    && count_qps() > FEW_QPS
+            };
             let is_meant = match self.one_in {
                 1 => send.operation.is_rd_atomic(),
+                2 if !self.stalls_handshakes && is_handshake() => false,
                 2 => has_data && !send.operation.is_rd_atomic(),
                 _ => random.u64(..AT_FULL_RATE) == 0,
             };

@@ -331,10 +331,10 @@ impl QpInner {
         services: &Services,
         posted: (SqIndex, &SendRequest),
         arrivals: Option<u64>,
-        has_other_qps: impl Fn() -> bool,
+        count_qps: impl Fn() -> u32,
     ) {
         let (monitored, qp) = self.monitored();
-        monitored.on_posted(services, qp, posted, arrivals, has_other_qps);
+        monitored.on_posted(services, qp, posted, arrivals, count_qps);
     }
 
     /// Ends a hold of chaos.

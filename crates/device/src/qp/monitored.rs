@@ -44,7 +44,7 @@ impl Monitored {
         qp: &mut QueuePair,
         (index, request): (SqIndex, &SendRequest),
         arrivals: Option<u64>,
-        has_other_qps: impl Fn() -> bool,
+        count_qps: impl Fn() -> u32,
     ) {
         let (monitors, Some(&send)) = (services.monitors(), qp.send(index)) else { return };
         let destination = request.destination.filter(|_| qp.config().qp_type == QpType::Ud);
@@ -60,7 +60,7 @@ impl Monitored {
         let hold = send
             .wqe_error
             .is_none()
-            .then(|| disturb(monitors, qp, (index, &send), has_other_qps))
+            .then(|| disturb(monitors, qp, (index, &send), count_qps))
             .flatten();
         if let Some((kind, due)) = hold {
             qp.hold_send(index, true);
@@ -142,7 +142,7 @@ fn disturb(
     monitors: &Monitors,
     qp: &mut QueuePair,
     (index, send): (SqIndex, &SendWqe),
-    has_other_qps: impl Fn() -> bool,
+    count_qps: impl Fn() -> u32,
 ) -> Option<(ChaosKind, Instant)> {
     let Monitors { chaos, holds, .. } = monitors;
     let lasting = |kind, time| (kind, clock::now() + time);
@@ -170,9 +170,9 @@ fn disturb(
         qp.repeat_read_later(read);
     }
     let choose = |kind| Some(lasting(kind, chaos.choose(kind)?));
-    let stall = is_reliable.then(|| chaos.stall(send, qp.attributes())).flatten();
+    let stall = is_reliable.then(|| chaos.stall(send, qp.attributes(), &count_qps)).flatten();
     // If the next request were held too, it could not overtake this one.
-    let may_fall_behind = || holds.due(ChaosKind::QpOrder).is_none() && has_other_qps();
+    let may_fall_behind = || holds.due(ChaosKind::QpOrder).is_none() && count_qps() > 1;
     stall
         .map(|time| lasting(ChaosKind::Stall, time))
         .or_else(|| may_fall_behind().then(|| choose(ChaosKind::QpOrder))?)

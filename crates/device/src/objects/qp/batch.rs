@@ -98,7 +98,7 @@ impl SendBatch<'_> {
         status.into_iter().for_each(|status| inner.qp.inject_error(status));
         if engine.services.monitors().is_on() {
             inner.monitor_request(&engine.services, (index, request), None, || {
-                engine.numbers.alive(Kind::Qp) > 1
+                engine.numbers.alive(Kind::Qp)
             });
         }
         Ok(())

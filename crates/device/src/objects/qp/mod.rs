@@ -271,7 +271,7 @@ impl Qp {
             inner.post_express(services, ExpressRequest { wr_id, target: None, flags, sge });
         if is_posted {
             let request = SendRequest { wr_id, flags, sges: &[sge], ..SendRequest::default() };
-            inner.monitor_request(services, (index, &request), Some(arrivals), || false);
+            inner.monitor_request(services, (index, &request), Some(arrivals), || 1);
         }
         is_posted
     }
