@@ -119,35 +119,50 @@ fn a_sweep_tries_later_seeds_before_it_blames_a_stall_or_several_kinds() {
     }
 }
 
+/// `deadline QPS WRITES TIMEOUT RETRIES SECONDS` says which of a SEND and some WRITEs takes that long.
+const DEADLINE: &str = r#"
+    #include "chaos.h"
+    static double seconds;
+    static void try(struct loopback *l, enum ibv_wr_opcode opcode, const char *name) {
+        struct ibv_wc wc;
+        start(l, opcode, 64);
+        if (!completes_within(&l->client, seconds, &wc))
+            puts(name), complete(&l->client);
+    }
+    int main(int argc, char **argv) {
+        struct loopback l = open_loopback(IBV_QPT_RC);
+        seconds = atof(argv[5]);
+        for (int qps = 2; qps < atoi(argv[1]); qps++)
+            make_end(l.pd, IBV_QPT_RC);
+        l.client.attr.timeout = atoi(argv[3]);
+        l.client.attr.retry_cnt = atoi(argv[4]);
+        connect_end(&l.client);
+        connect_end(&l.server);
+        replace_buffer(&l.server, BUFFER_SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+        receive(&l.server, 64);
+        try(&l, IBV_WR_SEND, "handshake");
+        for (int i = 0; i < atoi(argv[2]); i++)
+            try(&l, IBV_WR_RDMA_WRITE, i == 0 ? "first" : i < 10 ? "early" : "later");
+    }"#;
+
 #[test]
-fn a_stall_passes_over_a_handshake_among_many_qps_with_most_seeds() {
+fn the_seed_and_the_qp_decide_which_request_stalls() {
     let rig = Rig::new(HOST);
-    let source = r#"
-        #include "chaos.h"
-        static void try(struct loopback *l, enum ibv_wr_opcode opcode, const char *name) {
-            struct ibv_wc wc;
-            start(l, opcode, 64);
-            if (!completes_within(&l->client, 0.7, &wc))
-                puts(name), complete(&l->client);
-        }
-        int main(int argc, char **argv) {
-            struct loopback l = connect_loopback();
-            if (argc > 1)
-                make_end_on(l.pd, IBV_QPT_RC, NULL);
-            replace_buffer(&l.server, BUFFER_SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-            receive(&l.server, 64);
-            try(&l, IBV_WR_SEND, "handshake");
-            try(&l, IBV_WR_RDMA_WRITE, "transfer");
-        }"#;
     let headers = format!("-I{}/examples/chaos", repository().display());
-    rig.compile_text("deadline", source, &[&headers, "-libverbs"]);
-    for (seed, line, stalled) in [
-        (2, "deadline", "handshake\n"),
-        (2, "deadline third-qp", "transfer\n"),
-        (11, "deadline third-qp", "handshake\n"),
+    rig.compile_text("deadline", DEADLINE, &[&headers, "-libverbs"]);
+    for (seed, arguments, stalled) in [
+        (2, "2 1 14 7 0.45", "handshake\n"),
+        (2, "3 1 14 7 0.45", "first\n"),
+        (8, "3 1 14 3 0.95", "first\n"),
+        (14, "3 1 14 7 0.45", "handshake\n"),
+        (5, "3 20 14 7 0.45", "early\n"),
+        (11, "3 20 14 7 0.95", "later\n"),
+        (8, "2 1 0 7 0.95", "handshake\n"),
+        (8, "2 1 20 0 0.95", "handshake\n"),
+        (8, "2 1 14 0 0.95", ""),
     ] {
-        let ended =
-            rig.run_on(Host::Client, &format!("--chaos=stall --seed {seed}"), line).finish();
-        assert_eq!(ended.success().stdout, stalled, "{line} with seed {seed}");
+        let options = format!("--chaos=stall --seed {seed}");
+        let ended = rig.run_on(Host::Client, &options, &format!("deadline {arguments}")).finish();
+        assert_eq!(ended.success().stdout, stalled, "{arguments} with seed {seed}");
     }
 }

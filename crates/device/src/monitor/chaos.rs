@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use control::{ChaosKind, ChaosKinds};
 use fastrand::Rng;
-use queue::{Attributes, Operation, SendFlags, SendWqe};
+use queue::{Attributes, SendWqe};
 
+use super::stall::Stall;
 use crate::lock;
 
 /// A kind takes its first so many opportunities at the seed's full rate. After that the rate falls
@@ -18,19 +19,11 @@ const RAREST: u64 = 512;
 const AT_FULL_LENGTH: u64 = 16;
 const LATER_AT_FULL_LENGTH: u64 = 6;
 
-/// Longer than the second that programs like to allow a request.
-const STALL_MICROSECONDS: Range<u64> = 1_050_000..1_100_000;
-/// In a process with more than so many QPs, a SEND up to this long is taken for part of a handshake.
-/// Most seeds pass over those. Handshakes follow each other, so the processes' stalls would add up,
-/// and none would be left for the transfers that have deadlines.
-const FEW_QPS: u32 = 2;
-const LONGEST_HANDSHAKE: u32 = 256;
-
 /// Each kind has its own, so that leaving one out does not change the choices of the others.
 struct Draws {
     random: Rng,
     opportunities: u64,
-    /// For the kinds that cost a program one of its own timeouts: how many they have taken, and the last.
+    /// How many datagrams have been lost, and at which opportunity the last was.
     taken: u32,
     last_taken: Option<u64>,
 }
@@ -39,8 +32,8 @@ pub(crate) struct Chaos {
     kinds: ChaosKinds,
     /// At full rate, one in so many opportunities is taken. Any three seeds in a row have all the rates.
     one_in: u64,
-    stalls_handshakes: bool,
     draws: Vec<Mutex<Draws>>,
+    stall: Mutex<Stall>,
 }
 
 impl Chaos {
@@ -57,8 +50,8 @@ impl Chaos {
         Self {
             kinds,
             one_in: [8, 1, 2][(seed % 3) as usize],
-            stalls_handshakes: seed / 3 % 4 == 3,
             draws: ChaosKind::ALL.iter().map(draws).collect(),
+            stall: Mutex::new(Stall::new(seed, random)),
         }
     }
 
@@ -108,35 +101,14 @@ impl Chaos {
         self.with_draws(ChaosKind::DatagramLoss, lose).is_some()
     }
 
-    /// Stalls one request of the process, for as long as its retries could take. The seed says
-    /// whether that is the first with a result, the first with data, or any. The last is often shorter.
+    /// How long to hold this request, if it is the one of its process that stalls.
     pub fn stall(
         &self,
         send: &SendWqe,
         attributes: &Attributes,
         count_qps: impl Fn() -> u32,
     ) -> Option<Duration> {
-        self.with_draws(ChaosKind::Stall, |Draws { random, taken, .. }| {
-            let has_data = send.len > 8 && !send.flags.contains(SendFlags::INLINE);
-            let is_handshake = || {
-                matches!(send.operation, Operation::Send { .. })
-                    && send.len <= LONGEST_HANDSHAKE
-                    && count_qps() > FEW_QPS
-            };
-            let is_meant = match self.one_in {
-                1 => send.operation.is_rd_atomic(),
-                2 if !self.stalls_handshakes && is_handshake() => false,
-                2 => has_data && !send.operation.is_rd_atomic(),
-                _ => random.u64(..AT_FULL_RATE) == 0,
-            };
-            if !is_meant || std::mem::replace(taken, 1) == 1 {
-                return None;
-            }
-            let halvings = if self.one_in > 2 { random.u32(..4) } else { 0 };
-            let retries =
-                transport::ack_timeout(attributes.timeout)? * attributes.retry_count.into();
-            Some(retries.min(Duration::from_micros(random.u64(STALL_MICROSECONDS) >> halvings)))
-        })
+        self.has(ChaosKind::Stall).then(|| lock(&self.stall).choose(send, attributes, count_qps))?
     }
 }
 

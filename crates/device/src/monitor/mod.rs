@@ -7,6 +7,7 @@ mod holds;
 mod marks;
 mod ownership;
 mod single_thread;
+mod stall;
 mod trace;
 
 use std::sync::Arc;
