@@ -80,6 +80,16 @@ fn a_sweep_names_the_rule_of_a_race_that_needs_no_chaos() {
     sweep.arg(script).finish().exits_with(99).prints("rule: cm-order: ");
 }
 
+/// Seed 1 takes every opportunity, so its next pause could let the next message in.
+#[test]
+fn a_wake_up_stays_empty_at_the_full_rate() {
+    let rig = Rig::new(HOST);
+    install(&rig, "empty-wake-ups", &[]);
+    let script = "for i in 1 2 3; do empty-wake-ups || exit; done";
+    let mut run = rig.run_on(Host::Client, "--chaos=empty-wake-ups --seed 1", "sh -c");
+    run.arg(script).finish().exits_with(1).complains("count > 0");
+}
+
 #[test]
 fn a_run_prints_the_seed_that_it_has_taken() {
     let rig = Rig::new(HOST);

@@ -18,6 +18,8 @@ pub(crate) struct SharedCq {
     /// The queue's length, which an empty poll reads without the lock.
     pub waiting: AtomicUsize,
     pub last_poll_was_empty: AtomicBool,
+    /// Whether chaos has let an event come before the last arming returned.
+    pub has_early_event: AtomicBool,
     pub cookie: Cookie,
     pub channel: Option<Arc<EventQueue<CqEvent>>>,
     pub async_events: Arc<EventQueue<AsyncEvent>>,

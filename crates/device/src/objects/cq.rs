@@ -119,6 +119,7 @@ impl Cq {
             queue: Lock::new(queue),
             waiting: AtomicUsize::new(0),
             last_poll_was_empty: false.into(),
+            has_early_event: false.into(),
             cookie,
             channel: channel.map(|channel| channel.0.0.clone()),
             async_events: context.events().clone(),

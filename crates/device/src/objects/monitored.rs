@@ -79,14 +79,20 @@ fn await_established(engine: &Engine, qpn: Qpn) {
 pub(super) fn arm(engine: &Engine, cq: &SharedCq, arm: Arm) {
     let pause = |kind| {
         let time = cq.channel.as_ref().and_then(|_| engine.services.monitors().chaos.choose(kind));
-        time.into_iter().for_each(|time| stand_still(engine, time));
+        time.inspect(|time| stand_still(engine, *time)).is_some()
     };
-    pause(ChaosKind::Arming);
+    // A pause now would bring the early event a completion after all.
+    let follows_early_event = cq.has_early_event.swap(false, Relaxed);
+    if !follows_early_event {
+        pause(ChaosKind::Arming);
+    }
     match engine.services.monitors().chaos.has(ChaosKind::Arming) {
         true => cq.queue.lock().arm(arm),
         false => cq.arm(arm),
     }
-    pause(ChaosKind::EmptyWakeUps);
+    if !follows_early_event && pause(ChaosKind::EmptyWakeUps) {
+        cq.has_early_event.store(cq.queue.lock().armed().is_none(), Relaxed);
+    }
 }
 
 /// Lets a message that is on its way come first, if it would find no receive.
