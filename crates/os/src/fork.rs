@@ -76,8 +76,14 @@ extern "C" fn in_child() {
     OURS.iter().for_each(|fd| OURS.remove(fd));
     for fd in PRIVATE.iter() {
         PRIVATE.remove(fd);
-        // SAFETY: a `Private` owns the descriptor, and does not close it again in a child.
-        unsafe { rustix::io::close(fd) };
+        // The kernel copies the descriptors before the memory, so one that another thread opened in
+        // between is listed but not open.
+        // SAFETY: a `Private` owns the number, and does not close it again in a child.
+        unsafe {
+            if rustix::io::fcntl_getfd(BorrowedFd::borrow_raw(fd)).is_ok() {
+                rustix::io::close(fd);
+            }
+        }
     }
     crate::tokens::replace_inherited();
 }
@@ -154,5 +160,35 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The wait status of a forked child that exits with what `work` returns.
+    fn status_of(work: impl FnOnce() -> i32) -> i32 {
+        let mut status = -1;
+        // SAFETY: the child only makes system calls.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(work()),
+                child => libc::waitpid(child, &mut status, 0),
+            }
+        };
+        status
+    }
+
+    #[test]
+    fn a_child_may_lack_a_descriptor_that_was_opened_during_its_fork() {
+        let status = status_of(|| {
+            let event = rustix::event::eventfd(0, rustix::event::EventfdFlags::empty()).unwrap();
+            let private = ManuallyDrop::new(Private::new(event));
+            // SAFETY: nothing uses or closes it again.
+            unsafe { rustix::io::close(private.as_raw_fd()) };
+            (status_of(|| 0) != 0).into()
+        });
+        assert_eq!(status, 0);
     }
 }
